@@ -11,14 +11,11 @@
 // can be invalidated, and by a peer only those that were exposed to that peer.
 // A refused operation changes nothing.
 //
-// Indexes and first variants are random (RFC 5040, 8.1.1). Operations on
+// Indexes and first variants are random (RFC 5040, 8.1.1). Uses of
 // different keys share no lock, and only adding a key allocates.
 package keys
 
 import (
-	"crypto/rand"
-	"encoding/binary"
-	"fmt"
 	"sync"
 	"sync/atomic"
 
@@ -59,19 +56,15 @@ func (Fault) Is(target error) bool { return target == backend.ErrInvalid }
 // An Owner tells apart the connections that share a table.
 type Owner uint64
 
-// maxKeys leaves most indexes unused, which keeps them hard to guess and quick
-// to draw.
-const maxKeys = 1 << 22
-
 // A Table holds the keys of one domain. P is what the provider keeps for each
 // piece of memory. The zero Table is empty, and safe for concurrent use.
 type Table[P any] struct {
-	entries sync.Map // key index to *entry[P]
-	count   atomic.Int64
+	entries directory[P]
 }
 
 // An entry is memory or a region.
 type entry[P any] struct {
+	index   uint32
 	region  bool
 	payload P           // memory only
 	removed atomic.Bool // set under mu
@@ -103,32 +96,12 @@ func (t *Table[P]) AddMemory(addr uint64, size int, access backend.Access, paylo
 	}
 	e := &entry[P]{payload: payload}
 	e.mapping = mapping[P]{memory: e, addr: addr, size: uint64(size), access: access}
-	return t.add(e)
+	return t.entries.add(e)
 }
 
 // AddRegion creates an unmapped region.
 func (t *Table[P]) AddRegion() (backend.Key, error) {
-	return t.add(&entry[P]{region: true})
-}
-
-func (t *Table[P]) add(e *entry[P]) (backend.Key, error) {
-	if t.count.Add(1) > maxKeys {
-		t.count.Add(-1)
-		return 0, fmt.Errorf("%w: all %d keys are in use", backend.ErrNoMemory, maxKeys)
-	}
-	e.unpinned.L = &e.mu
-	for {
-		var b [4]byte
-		rand.Read(b[:])
-		key := backend.Key(binary.BigEndian.Uint32(b[:]))
-		if key.Index() == 0 {
-			continue
-		}
-		e.setKey(key)
-		if _, taken := t.entries.LoadOrStore(key.Index(), e); !taken {
-			return key, nil
-		}
-	}
+	return t.entries.add(&entry[P]{region: true})
 }
 
 // RemoveMemory destroys a key from AddMemory and returns its payload, once no
@@ -138,7 +111,7 @@ func (t *Table[P]) RemoveMemory(key backend.Key) (payload P, err error) {
 	switch {
 	case e != nil && e.region:
 		return payload, ErrNotMemory
-	case e == nil || e.lkey != key || !t.remove(key.Index(), e):
+	case e == nil || e.lkey != key || !t.remove(e):
 		return payload, ErrKey
 	}
 	return e.payload, nil
@@ -150,7 +123,7 @@ func (t *Table[P]) RemoveRegion(key backend.Key) error {
 	switch {
 	case e != nil && !e.region:
 		return ErrNotRegion
-	case e == nil || !t.remove(key.Index(), e):
+	case e == nil || !t.remove(e):
 		return ErrKey
 	}
 	return nil
@@ -159,8 +132,8 @@ func (t *Table[P]) RemoveRegion(key backend.Key) error {
 // Clear destroys every key, and returns the payloads of the memory.
 func (t *Table[P]) Clear() []P {
 	var payloads []P
-	for index, v := range t.entries.Range {
-		if e := v.(*entry[P]); t.remove(index.(uint32), e) && !e.region {
+	for _, e := range t.entries.all() {
+		if t.remove(e) && !e.region {
 			payloads = append(payloads, e.payload)
 		}
 	}
@@ -168,13 +141,12 @@ func (t *Table[P]) Clear() []P {
 }
 
 // Len counts memory and regions.
-func (t *Table[P]) Len() int { return int(t.count.Load()) }
+func (t *Table[P]) Len() int { return t.entries.len() }
 
-func (t *Table[P]) remove(index uint32, e *entry[P]) bool {
-	if !t.entries.CompareAndDelete(index, e) {
+func (t *Table[P]) remove(e *entry[P]) bool {
+	if !t.entries.remove(e) {
 		return false
 	}
-	t.count.Add(-1)
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.removed.Store(true)
@@ -185,11 +157,7 @@ func (t *Table[P]) remove(index uint32, e *entry[P]) bool {
 	return true
 }
 
-func (t *Table[P]) find(key backend.Key) *entry[P] {
-	v, _ := t.entries.Load(key.Index())
-	e, _ := v.(*entry[P])
-	return e
-}
+func (t *Table[P]) find(key backend.Key) *entry[P] { return t.entries.find(key.Index()) }
 
 // CheckAccess refuses unknown rights, and RemoteWrite without LocalWrite.
 func CheckAccess(access backend.Access) error {

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"sync"
 	"testing"
 	"testing/synctest"
 
@@ -200,5 +201,44 @@ func TestBundleDoesNotAllocate(t *testing.T) {
 	})
 	if allocs != 0 {
 		t.Errorf("%v allocations", allocs)
+	}
+}
+
+func TestKeysStayApartWhileTheTableGrows(t *testing.T) {
+	const workers, each = 4, 2000
+	var table Table[int]
+	var running sync.WaitGroup
+	for worker := range workers {
+		running.Go(func() {
+			var kept []backend.Key
+			for i := range 2 * each {
+				key, err := table.AddMemory(base, size, 0, worker*each+len(kept))
+				if err == nil && i%2 == 0 {
+					_, err = table.RemoveMemory(key)
+				} else {
+					kept = append(kept, key)
+				}
+				if err != nil {
+					t.Error(err)
+				}
+			}
+			for i, key := range kept {
+				if got, _, err := table.Lookup(backend.Span{Key: key, Addr: base, Length: 1}, 0); got != worker*each+i || err != nil {
+					t.Errorf("key %d of worker %d leads to %d: %v", i, worker, got, err)
+				}
+			}
+		})
+	}
+	running.Wait()
+	if n := table.Len(); n != workers*each || len(table.Clear()) != n {
+		t.Errorf("the table had %d keys, and has %d after Clear", n, table.Len())
+	}
+}
+
+func TestAnotherIndexWithTheSameSlotIsUnknown(t *testing.T) {
+	f := newFixture(t, 0)
+	check(t, f.RemoveRegion(f.old^1<<31), ErrKey)
+	if !f.mapped() {
+		t.Error("the region is gone")
 	}
 }
