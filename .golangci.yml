@@ -29,7 +29,7 @@ linters:
       rules:
         leaves:
           list-mode: strict
-          files: ["**/internal/xdr/**", "**/internal/lend/**", "**/internal/lograte/**", "**/internal/spin/**", "**/internal/convoy/**", "!$test"]
+          files: ["**/internal/xdr/**", "**/internal/lend/**", "**/internal/lograte/**", "**/internal/spin/**", "**/internal/convoy/**", "**/internal/prefetch/**", "!$test"]
           allow:
             - $gostd
             - golang.org/x/sys
@@ -43,6 +43,7 @@ linters:
             - $gostd
             - golang.org/x/sys
             - github.com/nfsrdma/nfsrdma/internal/spin
+            - github.com/nfsrdma/nfsrdma/internal/prefetch
             - github.com/nfsrdma/nfsrdma/backend
             - go.uber.org/goleak
         chunk:
@@ -89,6 +90,7 @@ linters:
             - github.com/nfsrdma/nfsrdma/internal/xdr
             - github.com/nfsrdma/nfsrdma/internal/lograte
             - github.com/nfsrdma/nfsrdma/internal/convoy
+            - github.com/nfsrdma/nfsrdma/internal/prefetch
             - github.com/nfsrdma/nfsrdma/backend$
             - github.com/nfsrdma/nfsrdma/chunk
             - github.com/nfsrdma/nfsrdma/rpcrdma

@@ -174,7 +174,7 @@ func (s *Server) privateData(info backend.Info) rpcrdma.PrivateData {
 func (c *conn) open(ep backend.Endpoint, info backend.Info) (err error) {
 	s := c.server
 	c.queue.slots = min(sendDepth, info.MaxQueues.Send)
-	if c.qp, err = ep.Open(backend.Queues{Send: c.queue.slots, Recv: receivesFor(c.credits)}); err != nil {
+	if c.qp, err = ep.Open(backend.Queues{Send: c.queue.slots, Recv: receivesFor(c.credits), AnyRecv: true}); err != nil {
 		return err
 	}
 	c.ctx, c.cancel = context.WithCancel(s.aborting)

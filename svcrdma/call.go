@@ -14,23 +14,29 @@ import (
 // A call carries one message at a time from its receive to its reply. At any
 // moment it is free, parked, or in the hands of one goroutine.
 type call struct {
-	conn     *conn
-	id       backend.RequestID // its index in conn.calls, and the ID of its chains
-	exchange *oncrpc.Exchange
-	send     area
+	conn *conn
+	id   backend.RequestID // its index in conn.calls, and the ID of its chains
+	send area
 	// These are k.resume and k.resumeInConvoy, kept so that a hand-off allocates nothing.
 	work, convoyWork func()
 
+	*draft // nil once the reply is queued
+	region *frmr.Region
+	chain  []backend.WorkRequest
+
+	parked parking // guarded by conn.mu
+}
+
+// A draft is what a call needs only until its reply is queued. Calls that run one
+// after the other share one, which so stays in the CPU's cache.
+type draft struct {
+	exchange *oncrpc.Exchange
 	message  received
 	header   rpcrdma.Header // of the call, then turned into that of the reply
 	plan     chunk.Plan
 	layout   layout
-	region   *frmr.Region
 	stage    stage
-	mayBlock bool // it is not on the goroutine that polls
-	chain    []backend.WorkRequest
-
-	parked parking // guarded by conn.mu
+	mayBlock bool // the call is not on the goroutine that polls
 }
 
 // A stage is what a call does next.

@@ -4,6 +4,7 @@ import (
 	"log/slog"
 
 	"github.com/nfsrdma/nfsrdma/backend"
+	"github.com/nfsrdma/nfsrdma/internal/prefetch"
 )
 
 // A received is a message that no call has taken up yet.
@@ -49,8 +50,36 @@ func (c *conn) nextCall() *call {
 	}
 	k := c.free[last]
 	c.free = c.free[:last]
+	k.draft = c.takeDraft()
 	k.message = c.backlog.pop()
 	return k
+}
+
+// warm prefetches what the next few calls of the backlog will use.
+func (c *conn) warm() {
+	const most = 8
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	next := c.free[len(c.free)-min(c.backlog.len, len(c.free), most):]
+	for _, k := range next {
+		prefetch.Value(k)
+	}
+	prefetch.Room(c.queue.receives, len(next))
+	for _, k := range next {
+		prefetch.Head(k.send.bytes)
+		prefetch.Room(k.chain, 1)
+	}
+}
+
+// takeDraft needs c.mu.
+func (c *conn) takeDraft() *draft {
+	last := len(c.drafts) - 1
+	if last < 0 {
+		return &draft{exchange: c.session.NewExchange()}
+	}
+	d := c.drafts[last]
+	c.drafts = c.drafts[:last]
+	return d
 }
 
 // grow runs on its own goroutine, as registering memory can block.
@@ -80,7 +109,7 @@ func (c *conn) addCalls(n int) error {
 	c.memory = append(c.memory, mem)
 	for offset := 0; offset < n*size; offset += size {
 		k := &call{
-			conn: c, id: backend.RequestID(len(c.calls)), exchange: c.session.NewExchange(),
+			conn: c, id: backend.RequestID(len(c.calls)),
 			send: area{mem.Bytes[offset : offset+size : offset+size], mem.Span(offset, size)},
 		}
 		k.work, k.convoyWork = k.resume, k.resumeInConvoy

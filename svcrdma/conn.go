@@ -41,6 +41,7 @@ type conn struct {
 	memory   []backend.Memory // all that the connection has registered
 	calls    []*call          // by index; see call.id
 	free     []*call
+	drafts   []*draft // that no call has
 	maxCalls int
 	growing  bool
 	backlog  backlog
@@ -80,6 +81,9 @@ func (c *conn) poll() error {
 		}
 		for i := range batch[:n] {
 			c.complete(&batch[i])
+		}
+		if n > 1 && batch[n-1].Op == backend.OpRecv {
+			c.warm()
 		}
 		c.advance()
 	}

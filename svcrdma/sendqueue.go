@@ -51,9 +51,10 @@ func (c *conn) park(k *call, why parking) {
 	}
 }
 
-// repost queues k's receive buffer. c.mu is held.
+// repost queues k's receive buffer, and takes back the draft that refers to it. c.mu is held.
 func (c *conn) repost(k *call) {
 	c.queue.receives = append(c.queue.receives, c.receiveRequest(k.message.buffer))
+	c.drafts, k.draft = append(c.drafts, k.draft), nil
 }
 
 // unpark returns the call whose chain has succeeded.

@@ -1,5 +1,7 @@
 package soft
 
+import "github.com/nfsrdma/nfsrdma/internal/prefetch"
+
 // A fifo is a queue that grows on demand, so that an idle connection stays small.
 type fifo[T any] struct {
 	ring       []T // its length is zero or a power of two
@@ -25,6 +27,18 @@ func (f *fifo[T]) push(v T) {
 func (f *fifo[T]) pop() T {
 	v := f.ring[f.head]
 	f.head = (f.head + 1) & (len(f.ring) - 1)
-	f.size--
+	if f.size--; f.size == 0 {
+		f.head = 0 // so that a short queue stays in the same cache lines
+	}
 	return v
 }
+
+// promoteNewest makes the newest item the oldest.
+func (f *fifo[T]) promoteNewest() {
+	v := *f.at(f.size - 1)
+	f.head = (f.head - 1) & (len(f.ring) - 1)
+	f.ring[f.head] = v
+}
+
+// warm prefetches where n items would go if the queue were empty.
+func (f *fifo[T]) warm(n int) { prefetch.Room(f.ring, n) }
