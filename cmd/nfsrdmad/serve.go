@@ -94,6 +94,7 @@ func serve(ctx context.Context, o *serveOptions, stdout, stderr io.Writer) error
 	if err := o.fitSystem(); err != nil {
 		return err
 	}
+	deferSysmon()
 	stopProfile, err := startCPUProfile(o.cpuProfile)
 	if err != nil {
 		return err
