@@ -8,5 +8,5 @@ import (
 //go:embed packages-bench.txt
 var benchPackages string
 
-// BenchPackages lists what the benchmark's native rows need besides.
+// BenchPackages lists what some rows of the benchmark need besides.
 func BenchPackages() []string { return strings.Fields(benchPackages) }

@@ -87,10 +87,10 @@ func costOf(m *meter, turn contender, rounds int) (*cost, error) {
 		total.calls, total.cpu = total.calls+s.calls, total.cpu+s.cpu
 		total.userTicks, total.systemTicks = total.userTicks+s.userTicks, total.systemTicks+s.systemTicks
 	}
-	micros := total.cpu.Seconds() * 1e6 / total.calls
-	user := micros * float64(total.userTicks) / float64(max(total.userTicks+total.systemTicks, 1))
-	return &cost{figure(user), figure(micros - user), figure(float64(counted.syscalls) / counted.calls)}, nil
+	return &cost{micros(total.cpu-total.system(), total.calls), micros(total.system(), total.calls), figure(float64(counted.syscalls) / counted.calls)}, nil
 }
+
+func micros(d time.Duration, calls float64) figure { return figure(d.Seconds() * 1e6 / calls) }
 
 var idealCard = sandbox.Build("idealcard", "build", sandbox.Module+"/e2e/internal/cmd/idealcard")
 

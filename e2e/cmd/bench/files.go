@@ -6,7 +6,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/sandbox"
 )
 
@@ -20,7 +19,7 @@ var smallFiles = sandbox.Build("smallfiles", "build", sandbox.Module+"/e2e/inter
 
 // filesJob gives a result for the life of a file, and one for each phase of it.
 // Its turns are a share of the files, not a time.
-var filesJob = mountJob{filesJobName, func(ctx context.Context, client *rig.Node, dirs [2]string, o *options) ([]result, error) {
+var filesJob = mountJob{filesJobName, "CREATE", func(ctx context.Context, c *contest, dirs [2]string) ([]result, error) {
 	program, err := smallFiles()
 	if err != nil {
 		return nil, err
@@ -30,16 +29,16 @@ var filesJob = mountJob{filesJobName, func(ctx context.Context, client *rig.Node
 		for _, side := range order(rounds) {
 			args = append(args, dirs[side])
 		}
-		return client.Run(ctx, args...)
+		return c.client.Run(ctx, args...)
 	}
 	if _, err := run(warmUpFiles, 1); err != nil {
 		return nil, err
 	}
-	out, err := run(o.files, o.rounds)
+	out, err := run(c.files, c.rounds)
 	if err != nil {
 		return nil, err
 	}
-	return filesResults(out, o.rounds)
+	return filesResults(out, c.rounds)
 }}
 
 // filesResults reads the output of smallfiles.

@@ -16,6 +16,7 @@ type finding struct {
 
 	Ratio      *ratio      `json:"ratio,omitempty"`
 	Sharing    *sharing    `json:"sharing,omitempty"`
+	Profile    *profile    `json:"profile,omitempty"`
 	Cost       *cost       `json:"cost,omitempty"`
 	Contention *contention `json:"contention,omitempty"`
 }

@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"path/filepath"
 	"strings"
-
-	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
 )
 
 // Each side's directory has this file.
@@ -22,23 +20,23 @@ type fioRate struct {
 
 // fioJob is direct I/O with depth calls in flight.
 func fioJob(rw, size string, depth int) mountJob {
-	job, unit := mountJob{name: fmt.Sprintf("%s-%s-%d", rw, size, depth)}, "op/s"
+	job, unit := mountJob{name: fmt.Sprintf("%s-%s-%d", rw, size, depth), procedure: strings.ToUpper(strings.TrimPrefix(rw, "rand"))}, "op/s"
 	if size == "1M" {
 		unit = "MiB/s"
 	}
-	job.run = func(ctx context.Context, client *rig.Node, dirs [2]string, o *options) ([]result, error) {
+	job.run = func(ctx context.Context, c *contest, dirs [2]string) ([]result, error) {
 		args := []string{
 			"fio", "--output-format=json", "--thread", "--direct=1", "--ioengine=libaio", "--time_based",
-			fmt.Sprintf("--size=%dM", fioMiB), fmt.Sprintf("--runtime=%dms", o.turn.Milliseconds()),
+			fmt.Sprintf("--size=%dM", fioMiB), fmt.Sprintf("--runtime=%dms", c.turn.Milliseconds()),
 			"--rw=" + rw, "--bs=" + size, fmt.Sprint("--iodepth=", depth),
 		}
 		// The emulator translates code when it first runs, so each side has a
 		// turn that does not count.
-		turns := append(order(1), order(o.rounds)...)
+		turns := append(order(1), order(c.rounds)...)
 		for i, side := range turns {
 			args = append(args, fmt.Sprint("--name=turn", i), "--filename="+filepath.Join(dirs[side], fioFile), "--stonewall")
 		}
-		out, err := client.Run(ctx, args...)
+		out, err := c.client.Run(ctx, args...)
 		if err != nil {
 			return nil, err
 		}

@@ -19,17 +19,17 @@ import (
 // A mountJob is work for Linux's client.
 type mountJob struct {
 	name string
+	// procedure is called once for each thing that the job's first result counts.
+	procedure string
 	// run takes the turns of order. dirs has each side's mount.
-	run func(ctx context.Context, client *rig.Node, dirs [2]string, o *options) ([]result, error)
+	run func(ctx context.Context, c *contest, dirs [2]string) ([]result, error)
 }
 
-var fioJobs = []mountJob{
-	fioJob("write", "1M", 8),
-	fioJob("read", "1M", 8),
-	fioJob("randread", "4k", 1),
-	fioJob("randread", "4k", 32),
-	fioJob("randwrite", "4k", 32),
-}
+var (
+	loneReads, smallWrites = fioJob("randread", "4k", 1), fioJob("randwrite", "4k", 32)
+
+	fioJobs = []mountJob{fioJob("write", "1M", 8), fioJob("read", "1M", 8), loneReads, fioJob("randread", "4k", 32), smallWrites}
+)
 
 // served has each side's directory, a tmpfs.
 var served = [2]string{"/mnt/ours", "/mnt/peer"}
@@ -40,6 +40,7 @@ type contest struct {
 	fabric         rig.Fabric
 	client, server *rig.Node
 	knfsd          *rig.KernelServer
+	report         func(finding)
 }
 
 func againstKernel(f rig.Fabric, jobs ...mountJob) func(context.Context, *rig.Rig, *options, func(finding)) error {
@@ -48,7 +49,7 @@ func againstKernel(f rig.Fabric, jobs ...mountJob) func(context.Context, *rig.Ri
 		if len(jobs) == 0 {
 			return nil
 		}
-		c := &contest{options: o, fabric: f}
+		c := &contest{options: o, fabric: f, report: report}
 		if err := c.boot(ctx, r); err != nil {
 			return err
 		}
@@ -139,7 +140,7 @@ func (c *contest) takeTurns(ctx context.Context, job mountJob, subject rig.Expor
 			return res, err
 		}
 	}
-	res, err = job.run(ctx, c.client, [2]string{mounts[ours].Dir, mounts[peer].Dir}, c.options)
+	res, err = job.run(ctx, c, [2]string{mounts[ours].Dir, mounts[peer].Dir})
 	if err != nil {
 		return res, err
 	}

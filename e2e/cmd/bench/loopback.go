@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"regexp"
+	"runtime"
 	"time"
 
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
@@ -42,6 +43,9 @@ func againstLoopback(ctx context.Context, r *rig.Rig, o *options, report func(fi
 					return err
 				}
 				report(j.speed(j.String(), samples))
+				if j.op.MovesData() {
+					report(j.speed(j.String()+ceilingSuffix, [2][]sample{ours: kernelOnly(samples[ours]), peer: samples[peer]}))
+				}
 				return nil
 			}); err != nil {
 				return err
@@ -49,6 +53,17 @@ func againstLoopback(ctx context.Context, r *rig.Rig, o *options, report func(fi
 		}
 		return nil
 	})
+}
+
+const ceilingSuffix = "/ceiling"
+
+// kernelOnly returns the turns as they would be if the server and its client took no
+// time outside the kernel, and kept every core busy.
+func kernelOnly(turns []sample) (ideal []sample) {
+	for _, s := range turns {
+		ideal = append(ideal, sample{calls: s.calls, elapsed: (s.system() + s.clientSystem) / time.Duration(runtime.NumCPU())})
+	}
+	return ideal
 }
 
 // iperf counts a mebibyte as a call.

@@ -40,6 +40,7 @@ var rows = []row{
 		name: "rxe", heading: "verbs against the kernel's server, both on rdma_rxe", pace: guestPace,
 		run: againstKernel(rig.OverRXE, append(fioJobs, filesJob)...), claims: slices.Concat(fioClaims, filesClaims),
 	},
+	{name: "profile", pace: pace{6, time.Second}, needsPeers: true, run: againstKernel(rig.OverRXE, profiledJobs()...), more: []tableMaker{profileTable}},
 	{name: "soft", heading: "soft against the kernel's server on siw", pace: guestPace, run: againstKernel(rig.OverSoft, fioJobs...), claims: fioClaims},
 	{name: "ganesha", heading: "TCP against NFS-Ganesha", pace: nativePace, needsPeers: true, run: againstGanesha, claims: ganeshaClaims},
 	{name: "loopback", heading: "soft against bare TCP", pace: nativePace, needsPeers: true, run: againstLoopback, claims: loopbackClaims},

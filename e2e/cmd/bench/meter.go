@@ -36,6 +36,11 @@ func (u usage) since(v usage) usage {
 	return usage{u.cpu - v.cpu, u.syscalls - v.syscalls, u.userTicks - v.userTicks, u.systemTicks - v.systemTicks}
 }
 
+// system is the part of cpu that was spent in the kernel.
+func (u usage) system() time.Duration {
+	return u.cpu * time.Duration(u.systemTicks) / time.Duration(max(u.userTicks+u.systemTicks, 1))
+}
+
 // meterFor finds the sandbox's process that has arg among its arguments.
 func meterFor(arg string) (*meter, error) {
 	lines, err := filepath.Glob("/proc/[0-9]*/cmdline")

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/backend/soft"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/agent"
@@ -46,8 +48,9 @@ type sample struct {
 	calls   float64
 	elapsed time.Duration
 	usage
-	generator time.Duration // its CPU time; only the row ganesha has it
-	grownKiB  int           // resident, at the peak; only the row growth has it
+	generator    time.Duration // its CPU time; only the row ganesha has it
+	clientSystem time.Duration // our own client's time in the kernel
+	grownKiB     int           // resident, at the peak; only the row growth has it
 }
 
 func (s sample) perCPU() float64 { return s.calls / s.cpu.Seconds() }
@@ -190,7 +193,9 @@ func (s *nativeServer) turn(ctx context.Context, o offer) (sample, load.Result, 
 				o.underWay()
 			}
 			u, err := s.read()
-			marks, meterErr = append(marks, sample{calls: float64(t.Calls), elapsed: t.Elapsed, usage: u}), errors.Join(meterErr, err)
+			var self unix.Rusage
+			meterErr = errors.Join(meterErr, err, unix.Getrusage(unix.RUSAGE_SELF, &self))
+			marks = append(marks, sample{calls: float64(t.Calls), elapsed: t.Elapsed, usage: u, clientSystem: time.Duration(self.Stime.Nano())})
 		},
 	})
 	switch err = errors.Join(err, meterErr); {
@@ -200,7 +205,10 @@ func (s *nativeServer) turn(ctx context.Context, o offer) (sample, load.Result, 
 		return sample{}, res, errors.New("the client reconnected or stood still, which spoils the figures")
 	}
 	first, last := marks[0], marks[len(marks)-1]
-	return sample{calls: last.calls - first.calls, elapsed: last.elapsed - first.elapsed, usage: last.since(first.usage)}, res, nil
+	return sample{
+		calls: last.calls - first.calls, elapsed: last.elapsed - first.elapsed,
+		usage: last.since(first.usage), clientSystem: last.clientSystem - first.clientSystem,
+	}, res, nil
 }
 
 // startAndAwait starts a program that ends with the rig, and waits until it prints text.

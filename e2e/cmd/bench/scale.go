@@ -30,42 +30,63 @@ type sharing struct {
 
 const sharingSuffix = "/sharing"
 
+// leanJob is scaleJob on soft, from a client that leaves most of the CPU to the server.
+const leanJob = "lean-getattr-depth-8"
+
+// A crowd is a way to load many connections.
+type crowd struct {
+	job  string
+	via  route
+	turn func(*nativeServer, context.Context, offer) (sample, load.Result, error)
+	// shares says that the job also has a [sharing].
+	shares bool
+}
+
+var crowds = []crowd{
+	{overTCP.job(scaleJob), overTCP, (*nativeServer).turn, true},
+	{leanJob, overSoft, (*nativeServer).leanTurn, true},
+	{overSoft.job(scaleJob), overSoft, (*nativeServer).turn, false},
+}
+
 // againstFewConnections has the server as its own peer.
 func againstFewConnections(ctx context.Context, r *rig.Rig, o *options, report func(finding)) error {
 	return inMemory(ctx, r, func(dir string) error {
-		for _, via := range []route{overTCP, overSoft} {
-			name := via.job(scaleJob)
-			if !o.jobs.MatchString(name) {
+		for _, c := range crowds {
+			if !o.jobs.MatchString(c.job) {
 				continue
 			}
-			if err := withNativeServer(ctx, r, o, "scale-"+name, dir, func(s *nativeServer) error {
-				idle, each, err := s.idleMemory(ctx, via)
-				if err != nil {
-					return err
-				}
-				least := 1.0
-				on := func(connections int) contender {
-					return func() (sample, error) {
-						got, res, err := s.turn(ctx, offer{via: via, nativeJob: scaleJob, connections: connections, length: o.turn})
-						if err == nil && connections == manyConnections {
-							least = min(least, float64(slices.Min(res.PerConnection))*manyConnections/float64(res.Calls))
-						}
-						return got, err
-					}
-				}
-				samples, err := alternate(o.rounds, [2]contender{on(manyConnections), on(fewConnections)})
-				if err != nil {
-					return err
-				}
-				report(scaleJob.speed(name, samples))
-				report(finding{Job: name + sharingSuffix, Rounds: o.rounds, Sharing: &sharing{figure(least), figure(idle) / 1024, figure(each)}})
-				return nil
-			}); err != nil {
+			if err := withNativeServer(ctx, r, o, "scale-"+c.job, dir, func(s *nativeServer) error { return c.measure(ctx, s, o, report) }); err != nil {
 				return err
 			}
 		}
 		return nil
 	})
+}
+
+func (c crowd) measure(ctx context.Context, s *nativeServer, o *options, report func(finding)) error {
+	idle, each, err := s.idleMemory(ctx, c.via)
+	if err != nil {
+		return err
+	}
+	least := 1.0
+	on := func(connections int) contender {
+		return func() (sample, error) {
+			got, res, err := c.turn(s, ctx, offer{via: c.via, nativeJob: scaleJob, connections: connections, length: o.turn})
+			if err == nil && connections == manyConnections {
+				least = min(least, float64(slices.Min(res.PerConnection))*manyConnections/float64(res.Calls))
+			}
+			return got, err
+		}
+	}
+	samples, err := alternate(o.rounds, [2]contender{on(manyConnections), on(fewConnections)})
+	if err != nil {
+		return err
+	}
+	report(scaleJob.speed(c.job, samples))
+	if c.shares {
+		report(finding{Job: c.job + sharingSuffix, Rounds: o.rounds, Sharing: &sharing{figure(least), figure(idle) / 1024, figure(each)}})
+	}
+	return nil
 }
 
 // idleMemory returns the KiB that a fresh server has resident, and those that it
@@ -127,11 +148,13 @@ func sharingTable(get func(job string) finding) table {
 		}
 		return f.String() + ", " + missed.markdown()
 	}
-	for _, via := range []route{overTCP, overSoft} {
-		if s := get(via.job(scaleJob) + sharingSuffix).Sharing; s == nil {
-			t.add(via.label)
-		} else {
-			t.add(via.label, cell(s.LeastShare, s.LeastShare >= leastShare), cell(s.IdleMiB, s.IdleMiB < mostIdleMiB),
+	for _, c := range crowds {
+		switch s := get(c.job + sharingSuffix).Sharing; {
+		case !c.shares:
+		case s == nil:
+			t.add(c.via.label)
+		default:
+			t.add(c.via.label, cell(s.LeastShare, s.LeastShare >= leastShare), cell(s.IdleMiB, s.IdleMiB < mostIdleMiB),
 				cell(s.KiBPerConnection, s.KiBPerConnection < mostKiBPerConnection))
 		}
 	}

@@ -101,15 +101,20 @@ var ganeshaClaims = []claim{
 	{job: "write-1M-depth-8/cpu", label: forSameCPU},
 }
 
+const ceiling = "… at best, by the kernel's time alone"
+
 var loopbackClaims = []claim{
 	{"read-1M-depth-8", "READ 1 MiB, against iperf3", atLeast(0.7)},
+	{job: "read-1M-depth-8" + ceilingSuffix, label: ceiling},
 	{"write-1M-depth-8", "WRITE 1 MiB, against iperf3", atLeast(0.7)},
+	{job: "write-1M-depth-8" + ceilingSuffix, label: ceiling},
 	{"getattr-depth-1", "GETATTR, against a TCP round trip", atLeast(1 / 1.3)},
 }
 
 var scaleClaims = []claim{
 	{"tcp-getattr-depth-8", "GETATTR on TCP", atLeast(0.8)},
-	{"soft-getattr-depth-8", "GETATTR on soft", atLeast(0.8)},
+	{leanJob, "GETATTR on soft", atLeast(0.8)},
+	{job: "soft-getattr-depth-8", label: "… from nfsrdmad's client"},
 }
 
 const forSameMemory = "… for the same memory"

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nfsrdma/nfsrdma/backend"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/lean"
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
 )
 
@@ -27,7 +28,7 @@ type card struct {
 	mu       sync.Mutex
 	polled   sync.Cond // there are completions
 	drained  sync.Cond // no call is in progress
-	caller   *caller
+	caller   *lean.Caller
 	memory   [][]byte // by the index of its key
 	receives []backend.RecvRequest
 	done     []backend.Completion
@@ -37,7 +38,7 @@ type card struct {
 	moved                uint64 // bytes of Reads and Writes
 }
 
-func newCard(caller *caller, depth int) *card {
+func newCard(caller *lean.Caller, depth int) *card {
 	c := &card{caller: caller, depth: depth, memory: make([][]byte, 1)}
 	c.polled.L, c.drained.L = &c.mu, &c.mu
 	return c
@@ -57,7 +58,7 @@ func (c *card) stop() (int, error) {
 	for c.running = false; c.inProgress > 0; {
 		c.drained.Wait()
 	}
-	if c.moved != uint64(c.answered)*c.caller.size {
+	if c.moved != uint64(c.answered)*c.caller.Size() {
 		return 0, fmt.Errorf("%d calls moved %d bytes", c.answered, c.moved)
 	}
 	return c.answered, nil
@@ -69,7 +70,7 @@ func (c *card) deliver() {
 	for ; c.running && c.inProgress < c.depth && taken < len(c.receives); taken++ {
 		r := c.receives[taken]
 		c.inProgress++
-		c.done = append(c.done, backend.Completion{ID: r.ID, Op: backend.OpRecv, Length: uint32(len(c.caller.appendCall(c.bytes(r.Local)[:0])))})
+		c.done = append(c.done, backend.Completion{ID: r.ID, Op: backend.OpRecv, Length: uint32(len(c.caller.AppendCall(c.bytes(r.Local)[:0])))})
 	}
 	c.receives = slices.Delete(c.receives, 0, taken)
 	if len(c.done) > 0 {
@@ -95,7 +96,7 @@ func (c *card) PostSend(reqs []backend.WorkRequest) (int, error) {
 		case backend.OpRead, backend.OpWrite:
 			c.moved += uint64(r.Local.Length)
 		case backend.OpSend, backend.OpSendWithInv:
-			if err := c.caller.check(c.bytes(r.Local)); err != nil {
+			if err := c.caller.Check(c.bytes(r.Local)); err != nil {
 				log.Print(err)
 				return 0, err // the server disconnects
 			}

@@ -18,6 +18,7 @@ import (
 	"strconv"
 	"syscall"
 
+	"github.com/nfsrdma/nfsrdma/e2e/internal/lean"
 	"github.com/nfsrdma/nfsrdma/internal/activity"
 	"github.com/nfsrdma/nfsrdma/internal/exports"
 	"github.com/nfsrdma/nfsrdma/internal/gate"
@@ -60,7 +61,7 @@ func run(path string, procedure oncrpc.ProcedureNumber, size, depth int) error {
 	if err != nil {
 		return err
 	}
-	c := newCard(newCaller(procedure, file, size), depth)
+	c := newCard(lean.NewCaller(procedure, file, size), depth)
 	server := svcrdma.NewServer(oncrpc.MuxConfig{}.NewMux(activity.NewMeter().Wrap(nfs3.Program(g))...), svcrdma.Config{})
 	go func() { log.Fatal(server.Serve(c)) }()
 
@@ -80,7 +81,7 @@ func run(path string, procedure oncrpc.ProcedureNumber, size, depth int) error {
 }
 
 func lookUp(g *gate.Gate, path string) (res nfsproto.LookupResult, err error) {
-	call := oncrpc.Call{CallHeader: oncrpc.CallHeader{Cred: root}, Origin: oncrpc.Origin{Transport: oncrpc.RDMA, Peer: address}}
+	call := oncrpc.Call{CallHeader: oncrpc.CallHeader{Cred: lean.Root}, Origin: oncrpc.Origin{Transport: oncrpc.RDMA, Peer: address}}
 	dir, status := g.Mount(&call, filepath.Dir(path))
 	if status != nfsproto.OK {
 		return res, status.Err()

@@ -1,4 +1,4 @@
-package main
+package lean
 
 import (
 	"errors"
@@ -11,10 +11,11 @@ import (
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
 )
 
-var root = oncrpc.Credential{Flavor: oncrpc.AuthSys}
+// Root is the credential of every call.
+var Root = oncrpc.Credential{Flavor: oncrpc.AuthSys}
 
-// A caller goes through a file in order, with each call's data in one segment.
-type caller struct {
+// A Caller goes through a file in order, with each call's data in one segment.
+type Caller struct {
 	file                   nfsproto.Handle
 	size, offset, fileSize uint64
 
@@ -22,10 +23,11 @@ type caller struct {
 	call, reply rpcrdma.Header
 }
 
-func newCaller(procedure oncrpc.ProcedureNumber, file nfsproto.LookupResult, size int) *caller {
-	c := &caller{
+// NewCaller returns a caller of GETATTR, or of READ or WRITE with size bytes.
+func NewCaller(procedure oncrpc.ProcedureNumber, file nfsproto.LookupResult, size int) *Caller {
+	c := &Caller{
 		file: file.File, size: uint64(size), fileSize: file.Attr.Size,
-		rpc:  oncrpc.CallHeader{Program: nfsproto.Program, Version: nfsproto.Version, Procedure: procedure, Cred: root},
+		rpc:  oncrpc.CallHeader{Program: nfsproto.Program, Version: nfsproto.Version, Procedure: procedure, Cred: Root},
 		call: rpcrdma.Header{Version: rpcrdma.Version1, Credits: 128},
 	}
 	data := chunk.Chunk{{Key: 1 << 8, Length: uint32(size)}}
@@ -38,8 +40,8 @@ func newCaller(procedure oncrpc.ProcedureNumber, file nfsproto.LookupResult, siz
 	return c
 }
 
-// appendCall appends the next call's Send.
-func (c *caller) appendCall(dst []byte) []byte {
+// AppendCall appends the next call's Send.
+func (c *Caller) AppendCall(dst []byte) []byte {
 	c.rpc.XID++
 	c.call.XID = rpcrdma.XID(c.rpc.XID)
 	if c.offset += c.size; c.offset+c.size > c.fileSize {
@@ -48,7 +50,7 @@ func (c *caller) appendCall(dst []byte) []byte {
 	return c.appendRPC(c.call.Append(dst))
 }
 
-func (c *caller) appendRPC(dst []byte) []byte {
+func (c *Caller) appendRPC(dst []byte) []byte {
 	dst = c.rpc.Append(dst)
 	switch c.rpc.Procedure {
 	case nfsproto.ProcRead:
@@ -59,8 +61,8 @@ func (c *caller) appendRPC(dst []byte) []byte {
 	return (&nfsproto.HandleArgs{File: c.file}).Append(dst)
 }
 
-// check fails unless a Send is the reply to a call that succeeded.
-func (c *caller) check(send []byte) error {
+// Check fails unless a Send is the reply to a call that succeeded.
+func (c *Caller) Check(send []byte) error {
 	body, err := c.reply.Parse(send)
 	if err != nil {
 		return err
@@ -72,3 +74,6 @@ func (c *caller) check(send []byte) error {
 	d := xdr.NewDecoder(results)
 	return errors.Join(err, nfsproto.Status(d.Uint32()).Err(), d.Err())
 }
+
+// Size returns the bytes of data in each call.
+func (c *Caller) Size() uint64 { return c.size }
