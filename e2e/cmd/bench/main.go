@@ -44,7 +44,7 @@ var rows = []row{
 	{name: "soft", heading: "soft against the kernel's server on siw", pace: guestPace, run: againstKernel(rig.OverSoft, fioJobs...), claims: fioClaims},
 	{name: "ganesha", heading: "TCP against NFS-Ganesha", pace: nativePace, needsPeers: true, run: againstGanesha, claims: ganeshaClaims},
 	{name: "loopback", heading: "soft against bare TCP", pace: nativePace, needsPeers: true, run: againstLoopback, claims: loopbackClaims},
-	{name: "scale", heading: "256 connections against 4", pace: nativePace, run: againstFewConnections, claims: scaleClaims, more: []tableMaker{sharingTable}},
+	{name: "scale", heading: "256 connections against 4", pace: pace{30, time.Second}, run: againstFewConnections, claims: scaleClaims, more: []tableMaker{sharingTable}},
 	{name: "growth", pace: pace{5, time.Second}, run: againstATenth, claims: growthClaims},
 	{name: "cost", pace: pace{3, time.Second}, run: measureCosts, more: []tableMaker{costTable, coresTable, contentionTable}},
 }
