@@ -4,28 +4,34 @@ import (
 	"os"
 	"runtime"
 	"strconv"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
 
+// longestSlice is the most that Linux lets a thread ask for.
+const longestSlice = 100 * time.Millisecond
+
 // deferSysmon keeps the Go runtime's monitor thread from interrupting calls, if they
 // have to share one CPU with it. That thread wakes with each call that ends a lull,
-// and then every 20 µs, to see whether a system call has blocked. Under SCHED_BATCH it
-// waits for the CPU instead, which a system call that blocks does give up. Threads that
-// it starts inherit the policy.
-//
-// Only speed is at stake, so a refusal is no error.
+// and then every 20 µs, to see whether a system call has blocked. It can as well wait
+// for the CPU, which such a system call gives up.
 func deferSysmon() {
 	if runtime.NumCPU() > 1 {
 		return
 	}
-	tid, ok := sysmonThread()
-	if !ok {
-		return
+	if tid, ok := sysmonThread(); ok {
+		deferThread(tid)
 	}
-	// Any other policy is the administrator's choice.
-	if attr, err := unix.SchedGetAttr(tid, 0); err == nil && attr.Policy == unix.SCHED_NORMAL {
-		_ = unix.SchedSetAttr(tid, &unix.SchedAttr{Policy: unix.SCHED_BATCH, Nice: attr.Nice}, 0)
+}
+
+// deferThread asks for a long time slice, which from Linux 6.12 on puts a waking thread
+// behind the others. Unlike SCHED_BATCH, that can be kept from the threads that it
+// starts. Only speed is at stake, so a refusal is no error.
+func deferThread(tid int) {
+	// An administrator's choice of policy stays, and so does a priority that the flag would reset.
+	if attr, err := unix.SchedGetAttr(tid, 0); err == nil && attr.Policy == unix.SCHED_NORMAL && attr.Nice >= 0 {
+		_ = unix.SchedSetAttr(tid, &unix.SchedAttr{Flags: unix.SCHED_FLAG_RESET_ON_FORK, Nice: attr.Nice, Runtime: uint64(longestSlice)}, 0)
 	}
 }
 

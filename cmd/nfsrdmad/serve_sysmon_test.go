@@ -57,16 +57,44 @@ func TestSysmonYieldsOnlyOnOneCPU(t *testing.T) {
 		}
 		threads, _ := dir.Readdirnames(2)
 		dir.Close()
-		want := []uint32{unix.SCHED_NORMAL, unix.SCHED_NORMAL}
-		if cpus.Count() == 1 {
-			want[1] = unix.SCHED_BATCH
-		}
-		for i, policy := range want {
+		for i, want := range []bool{false, cpus.Count() == 1 && ordinary(t)} {
 			tid, _ := strconv.Atoi(threads[i])
-			if attr, err := unix.SchedGetAttr(tid, 0); err != nil || attr.Policy != policy {
-				t.Errorf("on %d CPUs, thread %d has %+v (%v), want the policy %d", cpus.Count(), i, attr, err, policy)
+			if got := deferred(t, tid); got != want {
+				t.Errorf("on %d CPUs, thread %d is deferred: %t", cpus.Count(), i, got)
 			}
 		}
 		s.stop()
 	}
+}
+
+// The monitor starts threads that go on to run calls.
+func TestDeferringIsNotInherited(t *testing.T) {
+	runtime.LockOSThread() // for good, so that the thread ends with the test
+	if deferThread(unix.Gettid()); deferred(t, 0) != ordinary(t) {
+		t.Fatalf("the thread has %+v", schedulingOf(t, 0))
+	}
+	if pid := startServer(t, t.TempDir()).cmd.Process.Pid; deferred(t, pid) {
+		t.Errorf("its child has %+v", schedulingOf(t, pid))
+	}
+}
+
+func schedulingOf(t *testing.T, tid int) *unix.SchedAttr {
+	t.Helper()
+	attr, err := unix.SchedGetAttr(tid, 0)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return attr
+}
+
+// deferred also goes by the flag, since Linux before 6.12 ignores the slice.
+func deferred(t *testing.T, tid int) bool {
+	attr := schedulingOf(t, tid)
+	return attr.Runtime == uint64(longestSlice) || attr.Flags&unix.SCHED_FLAG_RESET_ON_FORK != 0
+}
+
+// ordinary reports whether the tests run with no scheduling that a server must keep.
+func ordinary(t *testing.T) bool {
+	attr := schedulingOf(t, 0)
+	return attr.Policy == unix.SCHED_NORMAL && attr.Nice >= 0
 }
