@@ -17,7 +17,7 @@ import (
 // leanWarmUp lets every connection get its credits.
 const leanWarmUp = 250 * time.Millisecond
 
-// leanTurn is turn for GETATTR on soft, from package lean.
+// leanTurn is turn for GETATTR on soft, from package lean. It has only a sample.
 func (s *nativeServer) leanTurn(ctx context.Context, o offer) (sample, load.Result, error) {
 	v, err := s.open(ctx, o.via)
 	if err != nil {
@@ -37,22 +37,20 @@ func (s *nativeServer) leanTurn(ctx context.Context, o offer) (sample, load.Resu
 	}
 	close(begin)
 	var got sample
-	res := load.Result{PerConnection: make([]uint64, len(conns))}
 	if err == nil {
+		answered := func() (calls uint64) {
+			for _, c := range conns {
+				calls += c.Answered()
+			}
+			return calls
+		}
 		time.Sleep(leanWarmUp)
 		got, err = s.during(func() (float64, error) {
-			before := make([]uint64, len(conns))
-			for i, c := range conns {
-				before[i] = c.Answered()
-			}
+			before := answered()
 			time.Sleep(o.length)
-			for i, c := range conns {
-				res.PerConnection[i] = c.Answered() - before[i]
-				res.Calls += res.PerConnection[i]
-			}
-			return float64(res.Calls), nil
+			return float64(answered() - before), nil
 		})
 	}
 	stop()
-	return got, res, errors.Join(err, running.Wait())
+	return got, load.Result{}, errors.Join(err, running.Wait())
 }

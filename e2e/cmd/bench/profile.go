@@ -32,7 +32,7 @@ type profile struct {
 	Elapsed [2]figure `json:"elapsed_us"`
 }
 
-// ceiling is the ratio if our own code took no time, and the client waited for all of it now.
+// ceiling is the ratio if our own code took no time, but asked the same of the runtime and the kernel.
 func (p *profile) ceiling() figure { return p.Elapsed[peer] / (p.Elapsed[ours] - p.Own) }
 
 // profiled has the jobs of small calls, which cost a process most.
@@ -155,7 +155,7 @@ func parseProfile(report string, calls [2]int) (*profile, error) {
 func profileTable(get func(job string) finding) table {
 	t := table{name: "profile", head: []string{
 		"µs for", "nfsrdmad's own code", "Go's runtime, and C libraries", "The kernel, for nfsrdmad", "All `nfsd` threads",
-		"Elapsed", "Ratio", "At best, without our own code",
+		"Elapsed", "Ratio", "Ratio less our own code's time",
 	}}
 	for _, j := range profiled {
 		if p := get(j.name).Profile; p == nil {

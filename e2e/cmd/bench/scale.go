@@ -44,8 +44,8 @@ type crowd struct {
 
 var crowds = []crowd{
 	{overTCP.job(scaleJob), overTCP, (*nativeServer).turn, true},
-	{leanJob, overSoft, (*nativeServer).leanTurn, true},
-	{overSoft.job(scaleJob), overSoft, (*nativeServer).turn, false},
+	{leanJob, overSoft, (*nativeServer).leanTurn, false},
+	{overSoft.job(scaleJob), overSoft, (*nativeServer).turn, true},
 }
 
 // againstFewConnections has the server as its own peer.
@@ -72,7 +72,7 @@ func (c crowd) measure(ctx context.Context, s *nativeServer, o *options, report 
 	on := func(connections int) contender {
 		return func() (sample, error) {
 			got, res, err := c.turn(s, ctx, offer{via: c.via, nativeJob: scaleJob, connections: connections, length: o.turn})
-			if err == nil && connections == manyConnections {
+			if err == nil && c.shares && connections == manyConnections {
 				least = min(least, float64(slices.Min(res.PerConnection))*manyConnections/float64(res.Calls))
 			}
 			return got, err

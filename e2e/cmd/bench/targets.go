@@ -101,7 +101,7 @@ var ganeshaClaims = []claim{
 	{job: "write-1M-depth-8/cpu", label: forSameCPU},
 }
 
-const ceiling = "… at best, by the kernel's time alone"
+const ceiling = "… by the kernel's time alone"
 
 var loopbackClaims = []claim{
 	{"read-1M-depth-8", "READ 1 MiB, against iperf3", atLeast(0.7)},
@@ -113,8 +113,8 @@ var loopbackClaims = []claim{
 
 var scaleClaims = []claim{
 	{"tcp-getattr-depth-8", "GETATTR on TCP", atLeast(0.8)},
-	{leanJob, "GETATTR on soft", atLeast(0.8)},
-	{job: "soft-getattr-depth-8", label: "… from nfsrdmad's client"},
+	{"soft-getattr-depth-8", "GETATTR on soft", atLeast(0.8)},
+	{leanJob, "GETATTR on soft, from a lean client", atLeast(0.8)},
 }
 
 const forSameMemory = "… for the same memory"
