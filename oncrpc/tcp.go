@@ -44,10 +44,11 @@ type tcpConn struct {
 	sender   sender
 	calls    atomic.Uint64
 
-	idle    chan *task   // tasks that have finished
-	active  atomic.Int32 // tasks that run
-	running sync.WaitGroup
-	convoy  convoy.Convoy
+	idle     chan *task   // tasks that have finished
+	active   atomic.Int32 // tasks that run
+	running  sync.WaitGroup
+	convoy   convoy.Convoy
+	follower follower
 
 	// Only the reader uses these.
 	in          *bufio.Reader
@@ -76,6 +77,7 @@ func newTCPConn(s *Server, nc net.Conn, origin Origin) *tcpConn {
 	c.sender = sender{conn: nc, stall: s.cfg.StallTimeout, fail: c.fail, turn: make(chan struct{}, 1)}
 	c.sender.splicer.init(nc)
 	c.convoy.Init(&c.running, c.sender.flush)
+	c.follower.init()
 	c.poller.init(c.sender.splicer.socket)
 	c.lowWater.init(c.sender.splicer.socket)
 	c.in = bufio.NewReaderSize(c, batchSize)

@@ -15,6 +15,7 @@ type task struct {
 	exchange *Exchange
 	run      func() // kept, so that starting a goroutine allocates nothing
 	inConvoy bool
+	followed bool // the reader waits for it
 	loan     *lend.Loan[[]byte]
 	out      []byte
 	own      [taskSize]byte
@@ -57,10 +58,15 @@ func (c *tcpConn) start(f fragment, callSize, replySize int) error {
 	}
 	c.active.Add(1)
 	c.running.Add(1)
-	t.inConvoy = true
+	// Behind a call that still runs, perhaps on a slow disk, the reader does not pause.
+	follow := t.exchange.Serial() != 0 && c.active.Load() == 1 && c.follower.prepare(len(msg))
+	t.inConvoy, t.followed = true, follow
 	if !c.convoy.Add(convoy.Key(t.exchange.Serial()), t.run) {
 		t.inConvoy = false
 		go t.run()
+	}
+	if follow {
+		c.follower.wait()
 	}
 	return nil
 }
@@ -91,6 +97,9 @@ func (t *task) borrow(size int) (err error) {
 func (t *task) serve() {
 	c, x := t.conn, t.exchange
 	defer c.running.Done()
+	if t.followed {
+		defer c.follower.finished()
+	}
 	defer c.active.Add(-1)
 	defer t.finish()
 	if x.room.Bulk >= minSplice && !x.proc.Cached && c.sender.splicer.socket != nil {
