@@ -64,9 +64,12 @@ func againstFewConnections(ctx context.Context, r *rig.Rig, o *options, report f
 }
 
 func (c crowd) measure(ctx context.Context, s *nativeServer, o *options, report func(finding)) error {
-	idle, each, err := s.idleMemory(ctx, c.via)
-	if err != nil {
-		return err
+	var idle, each int
+	if c.shares {
+		var err error
+		if idle, each, err = s.idleMemory(ctx, c.via); err != nil {
+			return err
+		}
 	}
 	least := 1.0
 	on := func(connections int) contender {
@@ -148,13 +151,11 @@ func sharingTable(get func(job string) finding) table {
 		}
 		return f.String() + ", " + missed.markdown()
 	}
-	for _, c := range crowds {
-		switch s := get(c.job + sharingSuffix).Sharing; {
-		case !c.shares:
-		case s == nil:
-			t.add(c.via.label)
-		default:
-			t.add(c.via.label, cell(s.LeastShare, s.LeastShare >= leastShare), cell(s.IdleMiB, s.IdleMiB < mostIdleMiB),
+	for _, via := range []route{overTCP, overSoft} {
+		if s := get(via.job(scaleJob) + sharingSuffix).Sharing; s == nil {
+			t.add(via.label)
+		} else {
+			t.add(via.label, cell(s.LeastShare, s.LeastShare >= leastShare), cell(s.IdleMiB, s.IdleMiB < mostIdleMiB),
 				cell(s.KiBPerConnection, s.KiBPerConnection < mostKiBPerConnection))
 		}
 	}
