@@ -32,3 +32,14 @@ func TestReaderPausesOnceForAHungLargeCall(t *testing.T) {
 		})
 	}
 }
+
+func TestFollowingAllocatesNothing(t *testing.T) {
+	f := follower{done: make(chan struct{}, 1)}
+	if n := testing.AllocsPerRun(200, func() {
+		f.prepare(followSize)
+		f.finished()
+		f.wait()
+	}); n > 0 {
+		t.Errorf("%v allocations for a call", n)
+	}
+}
