@@ -169,7 +169,7 @@ func openFilesystem(o *serveOptions, store *state.Dir, log *slog.Logger) (*local
 func (d *daemon) listen() (err error) {
 	// FSINFO offers transfers that no datagram holds, so NFS stays off UDP.
 	large := []oncrpc.Program{nfs3.Program(d.gate), nfsacl.Program(d.gate)}
-	small := []oncrpc.Program{mount.Program(d.gate), d.locks.manager.Program(), d.locks.monitor.Program()}
+	small := append([]oncrpc.Program{mount.Program(d.gate)}, d.locks.programs()...)
 	d.admin.meter = activity.NewMeter()
 	large, small = d.admin.meter.Wrap(large...), d.admin.meter.Wrap(small...)
 	muxConfig := oncrpc.MuxConfig{Logger: d.log, CacheEntries: d.options.cacheEntries}
@@ -197,11 +197,7 @@ func (d *daemon) run(ctx context.Context, signals <-chan os.Signal, stdout, stde
 	services.Go(d.sockets.run)
 	services.Go(func() { d.rdma.run(ctx) })
 
-	var announcer *portmap.Announcer
-	if d.options.portmap == portmapAuto {
-		announcer = portmap.Announce(ctx, d.services, d.log)
-	}
-	d.locks.start(ctx, announcer, d.sockets.bound[0])
+	announcer := d.announce(ctx)
 
 	d.hints(rdmaBound).print(stderr)
 	fmt.Fprintf(stdout, "ready rdma=%s tcp=%s backend=%s\n", firstOf(rdmaBound), firstOf(d.sockets.bound), d.rdma.choice)

@@ -74,6 +74,23 @@ func newLockService(o *lockOptions, g *gate.Gate, store *state.Dir, stateDir str
 	return s, nil
 }
 
+func (s *lockService) programs() []oncrpc.Program {
+	return []oncrpc.Program{s.manager.Program(), s.monitor.Program()}
+}
+
+// announce lists the daemon's services in the port mapper, and starts the locks
+// that depend on it. It returns nil with --portmap off.
+func (d *daemon) announce(ctx context.Context) (announcer *portmap.Announcer) {
+	if d.options.portmap == portmapAuto {
+		for i, s := range d.services {
+			d.services[i].Yields = s.Program == nlm.ProgramNumber || s.Program == nsm.ProgramNumber
+		}
+		announcer = portmap.Announce(ctx, d.services, d.log)
+	}
+	d.locks.start(ctx, announcer, d.sockets.bound[0])
+	return announcer
+}
+
 // A lockStanding is what the port mapper's entries mean for locks.
 type lockStanding struct {
 	// unavailable is why clients cannot find the lock manager, and how to put that right.

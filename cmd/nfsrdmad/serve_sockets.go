@@ -7,8 +7,6 @@ import (
 	"net/netip"
 	"sync"
 
-	"github.com/nfsrdma/nfsrdma/internal/nlm"
-	"github.com/nfsrdma/nfsrdma/internal/nsm"
 	"github.com/nfsrdma/nfsrdma/internal/portmap"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
@@ -49,10 +47,7 @@ func (s *socketService) services(tcpOnly, both []oncrpc.Program) []portmap.Servi
 	var services []portmap.Service
 	add := func(programs []oncrpc.Program, udp []netip.AddrPort) {
 		for _, p := range programs {
-			services = append(services, portmap.Service{
-				Name: p.Name, Program: p.Number, Version: p.Version, TCP: s.bound, UDP: udp,
-				Yields: p.Number == nlm.ProgramNumber || p.Number == nsm.ProgramNumber,
-			})
+			services = append(services, portmap.Service{Name: p.Name, Program: p.Number, Version: p.Version, TCP: s.bound, UDP: udp})
 		}
 	}
 	add(tcpOnly, nil)
