@@ -29,7 +29,7 @@ linters:
       rules:
         leaves:
           list-mode: strict
-          files: ["**/internal/xdr/**", "**/internal/lend/**", "**/internal/lograte/**", "**/internal/spin/**", "**/internal/convoy/**", "**/internal/prefetch/**", "!$test"]
+          files: ["**/internal/xdr/**", "**/internal/lend/**", "**/internal/lograte/**", "**/internal/spin/**", "**/internal/convoy/**", "**/internal/prefetch/**", "**/internal/sockowner/**", "!$test"]
           allow:
             - $gostd
             - golang.org/x/sys
@@ -137,6 +137,7 @@ linters:
             - github.com/nfsrdma/nfsrdma/oncrpc
             - github.com/nfsrdma/nfsrdma/internal/lograte
             - github.com/nfsrdma/nfsrdma/internal/nfsproto
+            - github.com/nfsrdma/nfsrdma/internal/sockowner
             - github.com/nfsrdma/nfsrdma/internal/exports
             - github.com/nfsrdma/nfsrdma/internal/localfs
             - github.com/nfsrdma/nfsrdma/internal/gate

@@ -91,6 +91,8 @@ func (t Transport) String() string {
 type Origin struct {
 	Transport   Transport
 	Peer, Local netip.AddrPort
+	// Device names the RDMA device, and is empty if the call came through a socket.
+	Device string
 }
 
 // A Call is a request to run a procedure.

@@ -86,7 +86,7 @@ func TestAdmissionFollowsChanges(t *testing.T) {
 			p.expect(words(1, 1, 1, 1, 5))
 		}
 	}
-	want := Origin{TCP, netip.MustParseAddrPort(p.LocalAddr().String()), netip.MustParseAddrPort(r.addr)}
+	want := Origin{Transport: TCP, Peer: netip.MustParseAddrPort(p.LocalAddr().String()), Local: netip.MustParseAddrPort(r.addr)}
 	if got := *origin.Load(); got != want {
 		t.Errorf("origin %v, want %v", got, want)
 	}

@@ -94,7 +94,7 @@ func TestUDPRepliesFromTheAddressCalled(t *testing.T) {
 		port := r.serveUDP(network, ":0")
 		p := dialUDP(t, 1, 9, port)
 		p.call(callOf(1, procNull, nil), replyOf(1, nil))
-		if got, want := <-origins, (Origin{UDP, addrPort(p.LocalAddr()), netip.AddrPortFrom(netip.MustParseAddr("127.0.0.9"), port)}); got != want {
+		if got, want := <-origins, (Origin{Transport: UDP, Peer: addrPort(p.LocalAddr()), Local: netip.AddrPortFrom(netip.MustParseAddr("127.0.0.9"), port)}); got != want {
 			t.Errorf("%s: origin %v, want %v", network, got, want)
 		}
 	}

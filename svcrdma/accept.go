@@ -41,7 +41,7 @@ func (s *Server) accept(ep backend.Endpoint) {
 		return
 	}
 	s.running.Go(func() {
-		c := &conn{server: s, origin: oncrpc.Origin{Transport: oncrpc.RDMA, Peer: info.Peer, Local: info.Local}}
+		c := &conn{server: s, origin: oncrpc.Origin{Transport: oncrpc.RDMA, Peer: info.Peer, Local: info.Local, Device: info.Device}}
 		got, err := s.host(c, ep, info)
 		// Whoever learns of the refusal, or of the end from Stats, finds the seat free.
 		s.door.Leave(peer)

@@ -40,7 +40,8 @@ func newServeCommand() *cobra.Command {
 		Short: "Serve a directory, or an exports file",
 		Long: `Serve DIR, or the exports of a file, by NFSv3 over RDMA and TCP.
 
-DIR is exported under its absolute path, as rw,sync,insecure. Once it listens,
+DIR is exported under its absolute path, as rw,sync. A user of this host acts only as
+itself, and other hosts are believed only from a privileged port. Once it listens,
 serve prints one line on standard output:
 
   ready rdma=ADDR:PORT tcp=ADDR:PORT backend=NAME
@@ -94,6 +95,9 @@ func serve(ctx context.Context, o *serveOptions, stdout, stderr io.Writer) error
 	if err := o.fitSystem(); err != nil {
 		return err
 	}
+	// A port proves who a caller is, which is of no use to a server that acts as itself.
+	o.impersonates = localfs.CanImpersonate()
+	o.directory.Insecure = o.directory.Insecure || !o.impersonates
 	deferSysmon()
 	stopProfile, err := startCPUProfile(o.cpuProfile)
 	if err != nil {
@@ -144,7 +148,7 @@ func serve(ctx context.Context, o *serveOptions, stdout, stderr io.Writer) error
 	if privileged != nil {
 		log.Warn("running with more capabilities than needed, which also slows WRITE", "reason", privileged.Error())
 	}
-	if !fs.Impersonates() {
+	if !o.impersonates && o.admitsOtherUsers() {
 		log.Warn("not running as root: every user of an admitted host has this user's access to the files", "uid", os.Geteuid())
 	}
 	if err := d.run(ctx, signals, stdout, stderr); err != nil {
@@ -255,11 +259,12 @@ func (d *daemon) hints(rdmaBound []netip.AddrPort) mountHints {
 	if all := d.gate.Table().Exports(); len(all) > 0 {
 		h.path = all[0].Path
 	}
-	local := o.exportsFile == "" && !slices.ContainsFunc(o.directory.Allow, func(p netip.Prefix) bool { return !p.Addr().IsLoopback() })
+	local := !o.admitsOtherUsers()
 	h.host = hintHost(hostAddresses(), d.sockets.bound, o.directory.Allow, local, h.rdmaPort != 0)
 	// A mount with locks on this very host would displace the lock manager.
 	h.locks = d.locks.available() && !local
 	h.onlyLocal = o.exportsFile == "" && len(o.directory.Allow) == 0
+	h.lookers = o.whoMayLook()
 	return h
 }
 

@@ -43,6 +43,8 @@ type serveOptions struct {
 	dir, exportsFile string
 	directory        exports.DirectoryOptions
 	manageGIDs       bool
+	// impersonates is no flag: it says that the server can act as its callers.
+	impersonates bool
 
 	listen            []netip.Addr
 	rdmaPort, tcpPort uint16
@@ -77,6 +79,7 @@ func (o *serveOptions) register(cmd *cobra.Command) {
 	f.Var(&listFlag[netip.Prefix]{&o.directory.Allow, parseNetwork}, "allow", "with DIR: admit the network `CIDR`; repeatable (default: this host's own addresses)")
 	f.BoolVar(&o.directory.ReadOnly, "read-only", false, "with DIR: refuse changes")
 	f.BoolVar(&o.directory.NoRootSquash, "no-root-squash", false, "with DIR: let a client's root act as root")
+	f.BoolVar(&o.directory.Insecure, "insecure", false, "with DIR: believe other hosts' unprivileged ports, and so every user there")
 	f.BoolVar(&o.manageGIDs, "manage-gids", false, "look callers' groups up on this host, for users in more than 16")
 
 	f.Var(&listFlag[netip.Addr]{&o.listen, parseListenAddress}, "listen", "listen on the IP address `ADDR`; repeatable (default: all, IPv4 and IPv6)")
@@ -115,7 +118,7 @@ func (o *serveOptions) check(cmd *cobra.Command) error {
 	if (o.dir == "") == (o.exportsFile == "") {
 		return errors.New("name either a directory to serve or an --exports file, as in 'nfsrdmad serve /srv/data'")
 	}
-	for _, name := range []string{"allow", "read-only", "no-root-squash"} {
+	for _, name := range []string{"allow", "read-only", "no-root-squash", "insecure"} {
 		if o.exportsFile != "" && cmd.Flags().Changed(name) {
 			return fmt.Errorf("--%s goes with a directory; with --exports, put it in %s", name, o.exportsFile)
 		}
@@ -140,6 +143,11 @@ func (o *serveOptions) check(cmd *cobra.Command) error {
 		return errors.New("--stall-timeout and --idle-timeout must be at least 1s")
 	}
 	return o.metrics.check()
+}
+
+// admitsOtherUsers reports whether there may be callers whom no socket of this host vouches for.
+func (o *serveOptions) admitsOtherUsers() bool {
+	return o.exportsFile != "" || o.directory.AdmitsOtherHosts()
 }
 
 // parseNetwork also takes a single address.

@@ -20,6 +20,19 @@ type mountHints struct {
 	rdmaPort, tcpPort uint16 // rdmaPort is zero without RDMA
 	backend           backendChoice
 	onlyLocal, locks  bool
+	lookers           string // who may use the client commands
+}
+
+func (o *serveOptions) whoMayLook() string {
+	switch {
+	case o.exportsFile != "":
+		return "root, or any user where the export is insecure"
+	case !o.impersonates:
+		return "this user"
+	case o.directory.AdmitsOtherHosts() && !o.directory.Insecure:
+		return "root, or any user of this host"
+	}
+	return "any user"
 }
 
 func (h mountHints) print(w io.Writer) {
@@ -40,7 +53,9 @@ func (h mountHints) print(w io.Writer) {
 	}
 	var b strings.Builder
 	scheme, port, query := "nfs", h.tcpPort, ""
-	if h.rdmaPort != 0 {
+	// A device does not tell which user of this host is calling.
+	needsAllow := h.onlyLocal && h.backend == chooseVerbs
+	if h.rdmaPort != 0 && !needsAllow {
 		scheme, port, query = "nfs+rdma", h.rdmaPort, fmt.Sprintf("?mountport=%d", h.tcpPort)
 		client := "a client"
 		if h.backend == chooseSoft {
@@ -52,9 +67,12 @@ func (h mountHints) print(w io.Writer) {
 	if !h.locks {
 		b.WriteString("With nolock, a file lock holds only among the programs of one client.\n")
 	}
-	b.WriteString("To look without mounting, as any user:\n  nfsrdmad ls " + shellQuote(hintURL(scheme, h.host, port, h.path)+query) + "\n")
+	b.WriteString("To look without mounting, as " + h.lookers + ":\n  nfsrdmad ls " + shellQuote(hintURL(scheme, h.host, port, h.path)+query) + "\n")
 	if h.onlyLocal {
 		b.WriteString("Only this host is admitted. Admit others with --allow, as in --allow 192.0.2.0/24.\n")
+	}
+	if needsAllow {
+		b.WriteString("Through an RDMA device, this host too must be named in --allow.\n")
 	}
 	_, _ = io.WriteString(w, b.String())
 }

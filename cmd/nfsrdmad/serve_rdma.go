@@ -76,9 +76,13 @@ func (r *rdmaService) choose() error {
 			r.log.Warn("waiting for an RDMA device, and serving only TCP until one appears", "reason", err.Error())
 		case r.choice == chooseVerbs:
 			return fmt.Errorf("--backend verbs: %w", err)
-		case r.options.exportsFile != "":
-			return fmt.Errorf("%w; or choose --backend verbs to wait for a device, off to serve only TCP, "+
-				"or soft, which lets any user of an admitted host past the secure option", err)
+		case !r.options.softIsSafe():
+			r.choice = chooseOff
+			if verbs.Built {
+				r.choice = chooseVerbs // run takes a device when one appears
+			}
+			r.log.Warn("serving only TCP, for want of an RDMA device; --backend soft needs none, but lets every user of an admitted host claim to be any other",
+				"reason", err.Error())
 		default:
 			r.choice = chooseSoft
 			r.log.Info("using the soft backend, which iWARP and siw clients can reach", "reason", err.Error())
@@ -90,6 +94,11 @@ func (r *rdmaService) choose() error {
 	return nil
 }
 
+// softIsSafe reports whether soft, which any socket can reach, gives nobody more than TCP does.
+func (o *serveOptions) softIsSafe() bool {
+	return !o.admitsOtherUsers() || o.exportsFile == "" && !o.impersonates
+}
+
 func (r *rdmaService) openDevices() error {
 	p, err := verbs.New(verbs.Config{Logger: r.log, TOS: r.options.tos, StrictRegistration: r.options.strictRegistration})
 	if err != nil {
@@ -97,8 +106,8 @@ func (r *rdmaService) openDevices() error {
 	}
 	r.provider, r.device = p, p
 	devices, err := verbs.Devices()
-	if err == nil && r.options.exportsFile != "" && slices.ContainsFunc(devices, func(d verbs.Device) bool { return d.Fabric == verbs.IWARP }) {
-		r.log.Warn("an iWARP device takes connections from any TCP port, so any user of an admitted host can get past the secure option")
+	if err == nil && !r.options.softIsSafe() && slices.ContainsFunc(devices, func(d verbs.Device) bool { return d.Fabric == verbs.IWARP }) {
+		r.log.Warn("an iWARP device takes connections from any TCP port, so every user of an admitted host can claim to be any other")
 	}
 	return nil
 }

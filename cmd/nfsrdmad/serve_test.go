@@ -127,7 +127,6 @@ func TestServeNamesTheCauseAndTheWayOut(t *testing.T) {
 	}
 	if !verbs.Built {
 		tests["verbs is not built in"] = failure{[]string{dir, "--backend", "verbs"}, []string{"-tags verbs"}}
-		tests["soft is not chosen silently"] = failure{[]string{"--exports", file, "--backend", "auto"}, []string{"secure", "soft", "off"}}
 	}
 	for name, test := range tests {
 		t.Run(name, func(t *testing.T) { fails(t, serveArgs(t.TempDir(), test.args...), test.says...) })

@@ -82,7 +82,7 @@ func (c *Client) mount(ctx context.Context) (*Volume, error) {
 	case errors.Is(err, nfsproto.ErrStale), errors.Is(err, nfsproto.ErrBadHandle):
 		return nil, fmt.Errorf("%s: %w; if the host runs two NFS servers, name the right one's MOUNT port with ?mountport=N", v.Name(v.Path), err)
 	case errors.Is(err, nfsproto.ErrPerm), errors.Is(err, nfsproto.ErrAccess):
-		return nil, fmt.Errorf("%s: %w; %s", v.Name(v.Path), err, admissionAdvice)
+		return nil, fmt.Errorf("%s: %w; %s", v.Name(v.Path), err, c.admissionAdvice())
 	case err != nil:
 		return nil, fmt.Errorf("%s: %w", v.Name(v.Path), err)
 	}
@@ -96,15 +96,26 @@ func transferSize(sizes nfsproto.TransferSizes) int {
 	return int(min(cmp.Or(sizes.Preferred, limit), limit))
 }
 
-const admissionAdvice = "check that the export admits this host (--allow, or its exports), and is marked insecure if you are not root"
+// admissionAdvice names the causes that a refusal of this process can have. No status tells which it is.
+func (c *Client) admissionAdvice() string {
+	advice := "check that the export admits this host (--allow, or its exports)"
+	if c.provider != nil && c.provider.Name() == "verbs" {
+		advice += "; through an RDMA device, even the server's own host must be in --allow"
+	}
+	if os.Geteuid() != 0 {
+		advice += "; you are not root, so a server on another host needs --insecure, an exports file needs the option insecure, " +
+			"and a server on this host must run as root or as you"
+	}
+	return advice + "; the server's log has the cause"
+}
 
 // findRoot mounts the innermost export that holds the URL's path.
 func (v *Volume) findRoot(ctx context.Context, m *Mounter) error {
 	wanted := path.Clean(v.url.Path)
 	// A server may hide its list. If the connection is at fault, MNT will say so.
-	exports, _ := m.Exports(ctx)
+	offered, _ := m.Exports(ctx)
 	var listed, candidates []string
-	for _, e := range exports {
+	for _, e := range offered {
 		listed = append(listed, Printable(e.Path))
 		if _, ok := namesBelow(e.Path, wanted); ok {
 			candidates = append(candidates, e.Path)
@@ -128,7 +139,7 @@ func (v *Volume) findRoot(ctx context.Context, m *Mounter) error {
 			return fmt.Errorf("cannot mount %s: %w", v.Name(candidate), explainCall(err))
 		}
 		if refusal == nil {
-			refusal = fmt.Errorf("cannot mount %s: %w; %s", v.Name(candidate), err, admissionAdvice)
+			refusal = fmt.Errorf("cannot mount %s: %w; %s", v.Name(candidate), err, v.admissionAdvice())
 		}
 	}
 	if !guessing || len(listed) == 0 {

@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"sync/atomic"
 	"time"
@@ -18,10 +19,25 @@ type DirectoryOptions struct {
 	Allow        []netip.Prefix
 	ReadOnly     bool
 	NoRootSquash bool
+	// Insecure admits other hosts from any port.
+	Insecure bool
 }
 
-// ForDirectory exports dir under its absolute path as rw,sync,insecure. It does
-// not check that dir exists. Matching on the result never waits.
+// A LocalTrust says how far an export believes the callers on this host.
+type LocalTrust uint8
+
+const (
+	// AsAnyHost is the rule of exports(5): the address and the port decide.
+	AsAnyHost LocalTrust = iota
+	// ByOwner believes a caller as far as the owner of its socket goes, and refuses
+	// one whose owner cannot be told.
+	ByOwner
+	// ByOwnerIfKnown takes that one as it does any host, since its address is listed.
+	ByOwnerIfKnown
+)
+
+// ForDirectory exports dir under its absolute path as rw,sync. It does not check
+// that dir exists. Matching on the result never waits.
 func ForDirectory(dir string, opt DirectoryOptions) (*Table, error) {
 	if dir == "" {
 		return nil, errors.New("the directory's name is empty")
@@ -34,18 +50,33 @@ func ForDirectory(dir string, opt DirectoryOptions) (*Table, error) {
 	options.ReadOnly, options.Secure, options.RootSquash = opt.ReadOnly, false, !opt.NoRootSquash
 
 	e := newExport(abs)
+	e.Local = ByOwnerIfKnown
 	for _, p := range opt.Allow {
 		if !p.IsValid() {
 			return nil, errors.New("an allowed network is not valid")
 		}
 		r := newNetworkRule(p)
-		e.Clients = append(e.Clients, &Client{Name: netip.Prefix(r).String(), Options: options, kind: kindNetwork, rule: r})
+		c := &Client{Name: netip.Prefix(r).String(), Options: options, kind: kindNetwork, rule: r}
+		c.Secure = !opt.Insecure && leavesHost(p)
+		e.Clients = append(e.Clients, c)
 	}
 	if len(e.Clients) == 0 {
-		e.Clients = []*Client{{Name: "localhost", Options: options, kind: kindHost, rule: &thisHostRule{list: interfaceAddresses}}}
+		e.Local, e.Clients = ByOwner, []*Client{{Name: "localhost", Options: options, kind: kindHost, rule: thisHost}}
 	}
 	return &Table{exports: []*Export{e}}, nil
 }
+
+// AdmitsOtherHosts reports whether Allow reaches beyond loopback.
+func (opt *DirectoryOptions) AdmitsOtherHosts() bool {
+	return slices.ContainsFunc(opt.Allow, leavesHost)
+}
+
+func leavesHost(p netip.Prefix) bool { return !p.Masked().Addr().IsLoopback() }
+
+var thisHost = &thisHostRule{list: interfaceAddresses}
+
+// MayBeThisHost reports whether addr is one of this host's own, or these cannot be listed.
+func MayBeThisHost(addr netip.Addr) bool { return thisHost.test(addr).outcome != no }
 
 // ownAddressLife is how soon a change of this host's addresses is noticed.
 const ownAddressLife = 2 * time.Second

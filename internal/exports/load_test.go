@@ -114,7 +114,7 @@ func TestForDirectory(t *testing.T) {
 
 	table, err = ForDirectory("a", DirectoryOptions{Allow: []netip.Prefix{netip.MustParsePrefix("10.1.2.3/8")}, ReadOnly: true, NoRootSquash: true})
 	must(t, err)
-	if got, want := s.shorten(spell(table)), "$R/a 10.0.0.0/8(insecure,no_root_squash)"; got != want {
+	if got, want := s.shorten(spell(table)), "$R/a 10.0.0.0/8(no_root_squash)"; got != want {
 		t.Errorf("got %q, want %q", got, want)
 	}
 	wantMatch(t, table.Exports()[0], "127.0.0.1", ErrRefused)

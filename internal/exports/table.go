@@ -41,6 +41,8 @@ type Export struct {
 	Mountpoint string
 	// CrossMount and NoHide say that at least one client has that option.
 	CrossMount, NoHide bool
+	// Local is left to the caller to enforce, like [Options.Secure].
+	Local LocalTrust
 	// Clients is in the order in which they are tried.
 	Clients []*Client
 }

@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net/netip"
+	"os"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -46,7 +47,9 @@ type Gate struct {
 	log    *lograte.Logger
 	groups *groupCache // nil unless groups are looked up
 	totals *totals
-	gone   *load // of the exports that no longer exist
+	gone   *load    // of the exports that no longer exist
+	uid    uint32   // of the server
+	peers  sync.Map // by connection; see peerOf
 
 	reload  sync.Mutex // makes the FS and current agree on the last table
 	current atomic.Pointer[view]
@@ -68,7 +71,7 @@ type export struct {
 
 // New returns a gate to the exports of cfg.Table.
 func New(cfg Config) (*Gate, error) {
-	g := &Gate{fs: cfg.FS, log: lograte.New(cfg.Logger), totals: newTotals(&cfg)}
+	g := &Gate{fs: cfg.FS, log: lograte.New(cfg.Logger), totals: newTotals(&cfg), uid: uint32(os.Geteuid())}
 	g.gone = g.totals.newLoad()
 	if cfg.Groups != nil {
 		g.groups = newGroupCache(cfg.Groups, g.log)

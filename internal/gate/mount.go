@@ -32,7 +32,7 @@ func (g *Gate) Mount(call *oncrpc.Call, path string) (localfs.Handle, nfsproto.S
 func (g *Gate) mount(call *oncrpc.Call, path string) (root localfs.Handle, err error) {
 	r := g.newRequest(call)
 	defer r.release()
-	place, client, err := r.view.choose(call, path)
+	place, client, err := g.choose(r.view, call, path)
 	if err != nil {
 		return root, err
 	}
@@ -54,10 +54,10 @@ func (g *Gate) mount(call *oncrpc.Call, path string) (root localfs.Handle, err e
 	return root, err
 }
 
-func (v *view) choose(call *oncrpc.Call, path string) (exports.Place, *exports.Client, error) {
+func (g *Gate) choose(v *view, call *oncrpc.Call, path string) (exports.Place, *exports.Client, error) {
 	refusal := errNotExported
 	for _, place := range v.table.Covering(path) {
-		client, err := match(place.Export, call)
+		client, err := g.match(place.Export, call)
 		if !errors.Is(err, exports.ErrRefused) {
 			return place, client, err
 		}
@@ -68,7 +68,7 @@ func (v *view) choose(call *oncrpc.Call, path string) (exports.Place, *exports.C
 
 func mountStatusOf(err error) nfsproto.Status {
 	switch {
-	case errors.Is(err, errNotExported), errors.Is(err, errInsecurePort):
+	case errors.Is(err, errNotExported), errors.Is(err, errNotBelieved):
 		return nfsproto.ErrAccess
 	case errors.Is(err, errNotReady), errors.Is(err, syscall.ESTALE):
 		return nfsproto.ErrNoEnt

@@ -12,15 +12,9 @@ import (
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
-// Only root can bind a port below this one.
-const firstUnprivilegedPort = 1024
-
 const msgHung = "export hangs: further calls are told to try again"
 
-var (
-	errInsecurePort = errors.New("the source port is not below 1024, and the export lacks the option insecure")
-	errGroups       = errors.New("the user's groups cannot be looked up")
-)
+var errGroups = errors.New("the user's groups cannot be looked up")
 
 // A Request is an admitted call. It lasts until the function that got it returns.
 type Request struct {
@@ -30,6 +24,7 @@ type Request struct {
 	// Options is the caller's entry in the export, and must not be changed.
 	Options *exports.Options
 
+	gate   *Gate
 	rpc    *oncrpc.Call
 	view   *view
 	export *export
@@ -41,7 +36,7 @@ var requests = sync.Pool{New: func() any { return new(Request) }}
 
 func (g *Gate) newRequest(call *oncrpc.Call) *Request {
 	r := requests.Get().(*Request)
-	r.rpc, r.view = call, g.current.Load()
+	r.gate, r.rpc, r.view = g, call, g.current.Load()
 	return r
 }
 
@@ -95,7 +90,7 @@ func (g *Gate) admit(r *Request, handle nfsproto.Handle) (err error) {
 	if r.export = r.view.byID[r.File.Export()]; r.export == nil {
 		return syscall.ESTALE
 	}
-	client, err := match(r.export.Export, r.rpc)
+	client, err := g.match(r.export.Export, r.rpc)
 	if err != nil {
 		return err
 	}
@@ -104,17 +99,16 @@ func (g *Gate) admit(r *Request, handle nfsproto.Handle) (err error) {
 }
 
 // match finds the entry of e that admits call.
-func match(e *exports.Export, call *oncrpc.Call) (client *exports.Client, err error) {
+func (g *Gate) match(e *exports.Export, call *oncrpc.Call) (client *exports.Client, err error) {
 	if call.NoWait {
 		client, err = e.MatchNow(call.Peer.Addr())
 	} else {
 		client, err = e.Match(call.Context(), call.Peer.Addr())
 	}
-	// RDMA has no privileged ports, and Linux's client always uses a high one.
-	if err == nil && client.Secure && call.Transport != oncrpc.RDMA && call.Peer.Port() >= firstUnprivilegedPort {
-		return nil, errInsecurePort
+	if err != nil {
+		return nil, err
 	}
-	return client, err
+	return client, g.believe(e, client, call)
 }
 
 func (r *Request) grant(client *exports.Client) {
@@ -124,19 +118,22 @@ func (r *Request) grant(client *exports.Client) {
 }
 
 // identify sets who the call acts as.
-func (g *Gate) identify(r *Request) (err error) {
+func (g *Gate) identify(r *Request) error {
 	claimed, o := &r.rpc.Cred, r.Options
 	if claimed.Flavor != oncrpc.AuthSys {
 		r.Call.UID, r.Call.GID = o.AnonUID, o.AnonGID
 		return nil
 	}
-	groups := claimed.Groups
+	gid, groups, err := g.groupsOf(r)
+	if err != nil {
+		return err
+	}
 	if g.groups != nil && !o.AllSquash {
 		if groups, err = g.groups.get(r.rpc); err != nil {
 			return err
 		}
 	}
-	r.Call.UID, r.Call.GID = o.SquashUID(uint32(claimed.UID)), o.SquashGID(uint32(claimed.GID))
+	r.Call.UID, r.Call.GID = o.SquashUID(uint32(claimed.UID)), o.SquashGID(uint32(gid))
 	r.Call.Groups = exports.AppendGroups(r.Call.Groups, o, groups)
 	return nil
 }
@@ -159,7 +156,7 @@ func (g *Gate) run(r *Request, op func(*Request) error) (err error) {
 func (g *Gate) report(r *Request, status nfsproto.Status, err error) {
 	var msg string
 	switch {
-	case errors.Is(err, exports.ErrRefused), errors.Is(err, errInsecurePort):
+	case errors.Is(err, exports.ErrRefused), errors.Is(err, errNotBelieved):
 		g.refusedCalls.Add(1)
 		msg = "call refused"
 	case r.rpc.NoWait && status == nfsproto.ErrJukebox:
@@ -197,7 +194,7 @@ func (c *crossing) Enters(id localfs.ExportID) bool {
 	if inner == nil {
 		return false
 	}
-	client, err := match(inner.Export, c.rpc)
+	client, err := c.gate.match(inner.Export, c.rpc)
 	if err != nil && statusOf(err) == nfsproto.ErrJukebox {
 		// The client would cache the empty directory that it got for a no.
 		c.undecided = err

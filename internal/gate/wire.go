@@ -63,7 +63,7 @@ func statusOf(err error) nfsproto.Status {
 		return nfsproto.ErrNotSync
 	case errors.Is(err, exports.ErrRefused):
 		return nfsproto.ErrAccess
-	case errors.Is(err, errInsecurePort):
+	case errors.Is(err, errNotBelieved):
 		return nfsproto.ErrPerm
 	}
 	return nfsproto.ErrIO

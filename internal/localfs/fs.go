@@ -146,6 +146,13 @@ func (fs *FS) Close() error {
 // Impersonates reports whether calls act with their Cred, or else as the server's user.
 func (fs *FS) Impersonates() bool { return fs.self.impersonates }
 
+// CanImpersonate reports what [FS.Impersonates] will, before there is an FS.
+func CanImpersonate() bool {
+	var threads threadPool
+	defer threads.close()
+	return threads.examineSelf().impersonates
+}
+
 // Stats is what an FS holds now, and what it has done since New.
 type Stats struct {
 	Descriptors, MaxDescriptors int // open for files that calls have used

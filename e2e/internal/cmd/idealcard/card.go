@@ -15,6 +15,8 @@ import (
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
 )
 
+const device = "ideal0"
+
 // address is only a name. There is no socket.
 var address = netip.MustParseAddrPort("127.0.0.1:20049")
 
@@ -149,7 +151,7 @@ func (c *card) Accept() (backend.Endpoint, error) {
 func (c *card) Info() backend.Info {
 	const reads, queue, inline = 16, 4096, 4096
 	return backend.Info{
-		Local: address, Peer: address, PeerIRD: reads, ORD: reads, MaxQueues: backend.Queues{Send: queue, Recv: queue}, SendWithInv: true,
+		Local: address, Peer: address, Device: device, PeerIRD: reads, ORD: reads, MaxQueues: backend.Queues{Send: queue, Recv: queue}, SendWithInv: true,
 		PrivateData: rpcrdma.PrivateData{SendSize: inline, RecvSize: inline, RemoteInvalidate: true}.Append(nil),
 	}
 }

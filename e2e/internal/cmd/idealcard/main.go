@@ -12,6 +12,7 @@ import (
 	"errors"
 	"fmt"
 	"log"
+	"net/netip"
 	"os"
 	"os/signal"
 	"path/filepath"
@@ -45,7 +46,7 @@ func main() {
 }
 
 func run(path string, procedure oncrpc.ProcedureNumber, size, depth int) error {
-	table, err := exports.ForDirectory(filepath.Dir(path), exports.DirectoryOptions{NoRootSquash: true})
+	table, err := exports.ForDirectory(filepath.Dir(path), exports.DirectoryOptions{Allow: []netip.Prefix{netip.PrefixFrom(address.Addr(), 32)}, NoRootSquash: true})
 	if err != nil {
 		return err
 	}
@@ -81,7 +82,7 @@ func run(path string, procedure oncrpc.ProcedureNumber, size, depth int) error {
 }
 
 func lookUp(g *gate.Gate, path string) (res nfsproto.LookupResult, err error) {
-	call := oncrpc.Call{CallHeader: oncrpc.CallHeader{Cred: lean.Root}, Origin: oncrpc.Origin{Transport: oncrpc.RDMA, Peer: address}}
+	call := oncrpc.Call{CallHeader: oncrpc.CallHeader{Cred: lean.Root}, Origin: oncrpc.Origin{Transport: oncrpc.RDMA, Peer: address, Device: device}}
 	dir, status := g.Mount(&call, filepath.Dir(path))
 	if status != nfsproto.OK {
 		return res, status.Err()
