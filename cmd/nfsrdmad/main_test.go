@@ -39,6 +39,9 @@ func TestMain(m *testing.M) {
 		if os.Getenv(inContainer) != "" {
 			refuseKernelHandles()
 		}
+		if claim := os.Getenv(falseClaim); claim != "" {
+			readAs(claim, os.Args[1])
+		}
 		main()
 		return
 	}
@@ -146,7 +149,12 @@ func startServer(t *testing.T, args ...string) *server {
 
 func startServerOn(t *testing.T, stateDir string, args ...string) *server {
 	t.Helper()
-	s := &server{cmd: program(t, serveArgs(stateDir, args...)...), stateDir: stateDir}
+	return startCommand(t, program(t, serveArgs(stateDir, args...)...), stateDir)
+}
+
+func startCommand(t *testing.T, cmd *exec.Cmd, stateDir string) *server {
+	t.Helper()
+	s := &server{cmd: cmd, stateDir: stateDir}
 	s.cmd.Stderr = &s.log
 	stdout, err := s.cmd.StdoutPipe()
 	if err == nil {

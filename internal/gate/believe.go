@@ -111,13 +111,19 @@ const (
 	localClosed                 // the address is this host's, and nobody has the socket
 )
 
-// peerOf asks once for each connection, which its context stands for.
+// A connection differs by its context from a later one between the same ports.
+type connection struct {
+	ctx    context.Context
+	origin oncrpc.Origin
+}
+
+// peerOf asks once for each connection.
 func (g *Gate) peerOf(call *oncrpc.Call) (*peer, error) {
-	ctx := call.Context()
 	if call.Transport == oncrpc.UDP {
 		return g.examine(sockowner.UDP, &call.Origin)
 	}
-	if p, ok := g.peers.Load(ctx); ok {
+	conn := connection{call.Context(), call.Origin}
+	if p, ok := g.peers.Load(conn); ok {
 		return p.(*peer), nil
 	}
 	if call.NoWait {
@@ -125,21 +131,21 @@ func (g *Gate) peerOf(call *oncrpc.Call) (*peer, error) {
 	}
 	p, err := g.examine(sockowner.TCP, &call.Origin)
 	if err == nil {
-		g.peers.Store(ctx, p)
-		context.AfterFunc(ctx, func() { g.peers.Delete(ctx) })
+		g.peers.Store(conn, p)
+		context.AfterFunc(conn.ctx, func() { g.peers.Delete(conn) })
 	}
 	return p, err
 }
 
 func (g *Gate) examine(protocol sockowner.Protocol, o *oncrpc.Origin) (*peer, error) {
-	if o.Device != "" {
+	if o.Device != "" || !exports.MayBeThisHost(o.Peer.Addr()) {
 		return &peer{kind: unknown}, nil
 	}
 	uid, err := sockowner.Of(protocol, o.Peer, o.Local)
 	switch {
-	case errors.Is(err, sockowner.ErrNoSocket) && exports.MayBeThisHost(o.Peer.Addr()):
+	case errors.Is(err, sockowner.ErrNoSocket):
 		return &peer{kind: localClosed}, nil
-	case errors.Is(err, sockowner.ErrNoSocket), errors.Is(err, sockowner.ErrUnsupported):
+	case errors.Is(err, sockowner.ErrUnsupported):
 		return &peer{kind: unknown}, nil
 	case err != nil:
 		return nil, err

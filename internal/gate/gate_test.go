@@ -265,7 +265,7 @@ func TestRefusedMountIsLogged(t *testing.T) {
 	s := gatetest.NewSite(t, "$D/a 192.0.2.0/24(rw)", gate.Config{Logger: slog.New(slog.NewJSONHandler(&log, nil))})
 	for _, tc := range []struct{ peer, path, want string }{
 		{"192.0.2.1:700", "/\x1b[2J\n\u009b\xff", `"path":"/\\x1b[2J\\n\\u009b\\xff","reason":"the path is in no export"`},
-		{"192.0.2.2:40000", s.Path("a"), "lacks the option insecure"},
+		{"192.0.2.2:40000", s.Path("a"), "or with the option insecure"},
 		{"198.51.100.1:700", s.Path("a"), "not exported to this address"},
 	} {
 		log.Reset()

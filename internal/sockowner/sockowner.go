@@ -13,8 +13,7 @@ import (
 )
 
 var (
-	// ErrNoSocket says that no process in this network namespace has such a socket:
-	// the peer is elsewhere, or has closed it.
+	// ErrNoSocket says that no process in this network namespace has such a socket.
 	ErrNoSocket = errors.New("no process of this host has that socket")
 	// ErrUnsupported says that the kernel lacks sock_diag for the protocol, or that
 	// this process may not use it.
@@ -60,7 +59,8 @@ const (
 )
 
 // Of returns the owner of the socket that is bound to peer and sends to local. The
-// kernel's own sockets belong to root. It does not block.
+// kernel's own sockets belong to root. It does not block. The caller knows that peer
+// is an address of this host: a UDP socket that is bound to none would match any.
 func Of(protocol Protocol, peer, local netip.AddrPort) (uid uint32, err error) {
 	req := request{Family: unix.AF_INET6, Protocol: protocol, ID: idOf(peer, local)}
 	if peer.Addr().Is4() {
