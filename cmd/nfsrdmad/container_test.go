@@ -14,20 +14,25 @@ import (
 // inContainer makes the program under test call refuseKernelHandles.
 const inContainer = "NFSRDMA_TEST_IN_CONTAINER"
 
-// refuseKernelHandles installs a seccomp filter, as container runtimes do.
-func refuseKernelHandles() {
+// intercept installs a seccomp filter that takes an action in place of a system call.
+func intercept(call, action uint32) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	filter := []unix.SockFilter{
 		{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS}, // the call's number
-		{Code: unix.BPF_JMP | unix.BPF_JEQ, K: unix.SYS_NAME_TO_HANDLE_AT, Jt: 2},
-		{Code: unix.BPF_JMP | unix.BPF_JEQ, K: unix.SYS_OPEN_BY_HANDLE_AT, Jt: 1},
+		{Code: unix.BPF_JMP | unix.BPF_JEQ, K: call, Jt: 1},
 		{Code: unix.BPF_RET, K: unix.SECCOMP_RET_ALLOW},
-		{Code: unix.BPF_RET, K: unix.SECCOMP_RET_ERRNO | uint32(unix.EPERM)},
+		{Code: unix.BPF_RET, K: action},
 	}
 	program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
 	_ = unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
 	_, _, _ = unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, unix.SECCOMP_FILTER_FLAG_TSYNC, uintptr(unsafe.Pointer(&program)))
+}
+
+// refuseKernelHandles does as container runtimes do.
+func refuseKernelHandles() {
+	intercept(unix.SYS_NAME_TO_HANDLE_AT, unix.SECCOMP_RET_ERRNO|uint32(unix.EPERM))
+	intercept(unix.SYS_OPEN_BY_HANDLE_AT, unix.SECCOMP_RET_ERRNO|uint32(unix.EPERM))
 	if _, _, err := unix.NameToHandleAt(unix.AT_FDCWD, "/", 0); err != unix.EPERM {
 		panic("the seccomp filter has no effect")
 	}

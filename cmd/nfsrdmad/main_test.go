@@ -39,6 +39,9 @@ func TestMain(m *testing.M) {
 		if os.Getenv(inContainer) != "" {
 			refuseKernelHandles()
 		}
+		if call, err := strconv.ParseUint(os.Getenv(fatalCall), 10, 32); err == nil {
+			dieAt(uint32(call))
+		}
 		if claim := os.Getenv(falseClaim); claim != "" {
 			readAs(claim, os.Args[1])
 		}
@@ -154,6 +157,14 @@ func startServerOn(t *testing.T, stateDir string, args ...string) *server {
 
 func startCommand(t *testing.T, cmd *exec.Cmd, stateDir string) *server {
 	t.Helper()
+	s := launch(t, cmd, stateDir)
+	t.Cleanup(s.stop)
+	return s
+}
+
+// launch leaves it to the caller to see the server end.
+func launch(t *testing.T, cmd *exec.Cmd, stateDir string) *server {
+	t.Helper()
 	s := &server{cmd: cmd, stateDir: stateDir}
 	s.cmd.Stderr = &s.log
 	stdout, err := s.cmd.StdoutPipe()
@@ -173,11 +184,11 @@ func startCommand(t *testing.T, cmd *exec.Cmd, stateDir string) *server {
 			t.Errorf("the server ended with %v, and logged:\n%s", err, &s.log)
 		}
 	})
-	t.Cleanup(s.stop)
 	lines.Scan()
 	s.ready = lines.Text()
 	m := regexp.MustCompile(`^ready rdma=(\S+) tcp=(\S+) backend=\w+$`).FindStringSubmatch(s.ready)
 	if m == nil {
+		s.stop()
 		t.Fatalf("the first line is %q", s.ready)
 	}
 	s.rdma, _ = netip.ParseAddrPort(m[1]) // it may be "none"

@@ -1,6 +1,7 @@
 package localfs
 
 import (
+	"cmp"
 	"errors"
 	"math"
 
@@ -86,8 +87,8 @@ func (n *node) apply(c *Call, ch *Change) error {
 		if err := n.truncate(c, int64(ch.Size)); err != nil {
 			return err
 		}
-		if set&setTimes == SetMtimeNow {
-			set &^= SetMtimeNow
+		if set&SetMtime == 0 {
+			set |= SetMtimeNow // as with the kernel's server, even if the size is the same
 		}
 	}
 	if set&setOwners != 0 {
@@ -101,27 +102,35 @@ func (n *node) apply(c *Call, ch *Change) error {
 		}
 	}
 	if set&setTimes != 0 {
-		return n.touch(&c.Cred, ch)
+		return n.touch(&c.Cred, &Change{Set: set, Atime: ch.Atime, Mtime: ch.Mtime})
 	}
 	return nil
 }
 
-func (n *node) truncate(c *Call, size int64) (err error) {
-	if err := n.mustBe(Regular); err != nil {
+// truncate does without opening the file where it can. Programs that watch the directory
+// would take the close for the end of the file, before any data came.
+func (n *node) truncate(c *Call, size int64) error {
+	fs := n.vol.fs
+	attr, err := attrOf(n.fd, 0)
+	if err = cmp.Or(n.mustBe(Regular), err); err != nil {
 		return err
 	}
-	l := n.borrowCached(&c.Cred, forWriting, 0)
-	if l.Descriptor == nil {
-		if l, err = n.authorize(c, forWriting, 0, true); err != nil {
+	// By path, XFS leaves an empty file's set-id bits, and the owner gets no exception.
+	if attr.Mode&setIDBits == 0 {
+		if err := fs.as(&c.Cred, func() error { return unix.Truncate(procPath(n.fd), size) }); !errors.Is(err, unix.EACCES) {
 			return err
 		}
 	}
+	l, err := n.authorize(c, forWriting, 0, true)
+	if err != nil {
+		return err
+	}
 	defer l.Release()
 	truncate := func() error { return unix.Ftruncate(l.fd, size) }
-	if n.vol.fs.mustRestoreSetID(&c.Cred) {
+	if fs.mustRestoreSetID(&c.Cred) {
 		return n.keepingSetID(truncate)
 	}
-	return n.vol.fs.as(&c.Cred, truncate)
+	return fs.as(&c.Cred, truncate)
 }
 
 func (n *node) chown(c *Cred, ch *Change) error {
@@ -132,7 +141,22 @@ func (n *node) chown(c *Cred, ch *Change) error {
 	if ch.Set&SetGID != 0 {
 		gid = int(ch.GID)
 	}
-	return n.vol.fs.as(c, func() error { return unix.Fchownat(n.fd, "", uid, gid, unix.AT_EMPTY_PATH) })
+	fs, chown := n.vol.fs, func() error { return unix.Fchownat(n.fd, "", uid, gid, unix.AT_EMPTY_PATH) }
+	if fs.mustRestoreSetID(c) {
+		attr, err := attrOf(n.fd, 0)
+		if err != nil {
+			return err
+		}
+		if attr.Mode&unix.S_ISGID != 0 {
+			// As in asModeSetter, and the kernel asks about the new group too.
+			root := Cred{GID: attr.GID}
+			if ch.Set&SetGID != 0 {
+				root.Groups = []uint32{ch.GID}
+			}
+			return fs.threads.run(&root, chown)
+		}
+	}
+	return fs.as(c, chown)
 }
 
 func (n *node) touch(c *Cred, ch *Change) error {

@@ -2,7 +2,7 @@ package localfs
 
 import (
 	"bytes"
-	"encoding/binary"
+	"cmp"
 	"errors"
 
 	"golang.org/x/sys/unix"
@@ -12,17 +12,17 @@ import (
 type creation struct {
 	typ  Type
 	attr Change
-	// make runs as the caller. For a regular file it returns a descriptor that is open for writing.
+	// make runs as the caller. For a regular file it returns a descriptor that is open for reading.
 	make func(dir int, name string, mode uint32) (fd int, err error)
 }
 
 // Create makes a regular file. The WCC is the directory's.
 func (fs *FS) Create(c *Call, dir *Handle, name []byte, how *CreateHow) (Object, WCC, error) {
-	cr := creation{typ: Regular, attr: how.Attr, make: func(dir int, name string, mode uint32) (int, error) {
-		return unix.Openat(dir, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, mode)
-	}}
+	cr := creation{typ: Regular, attr: how.Attr, make: createFile}
 	if how.Mode == Exclusive {
-		cr.attr = verifierAsTimes(how.Verifier)
+		cr = creation{typ: Regular, make: func(dir int, name string, _ uint32) (int, error) {
+			return fs.createExclusive(&c.Cred, dir, name, how.Verifier)
+		}}
 	}
 	if cr.attr.Size == 0 {
 		cr.attr.Set &^= SetSize
@@ -40,14 +40,10 @@ func (fs *FS) Create(c *Call, dir *Handle, name []byte, how *CreateHow) (Object,
 	return Object{}, WCC{}, unix.EAGAIN
 }
 
-// verifierAsTimes stores a verifier where Linux's server does, in the 31 bits
-// of a time that every filesystem holds.
-func verifierAsTimes(v [8]byte) Change {
-	return Change{
-		Set:   SetMtime | SetAtime,
-		Mtime: Time{Sec: int64(binary.BigEndian.Uint32(v[:4]) &^ (1 << 31))},
-		Atime: Time{Sec: int64(binary.BigEndian.Uint32(v[4:]) &^ (1 << 31))},
-	}
+// createFile does not open for writing. Programs that watch the directory would take
+// the close for the end of the file, and the first WRITE may be long in coming.
+func createFile(dir int, name string, mode uint32) (int, error) {
+	return unix.Openat(dir, name, unix.O_RDONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, mode)
 }
 
 // reuse answers a Create whose name exists.
@@ -56,11 +52,8 @@ func (fs *FS) reuse(c *Call, dir *Handle, name []byte, how *CreateHow) (Object, 
 	if err != nil {
 		return Object{}, err
 	}
-	a, stored := &o.Attr, verifierAsTimes(how.Verifier)
 	switch {
-	case a.Type != Regular:
-		return Object{}, unix.EEXIST
-	case how.Mode == Exclusive && (a.Mtime.Sec != stored.Mtime.Sec || a.Atime.Sec != stored.Atime.Sec || a.Size != 0):
+	case o.Attr.Type != Regular, how.Mode == Exclusive && !holdsVerifier(&o.Attr, how.Verifier):
 		return Object{}, unix.EEXIST
 	case how.Mode != Exclusive && how.Attr.Set&SetSize != 0:
 		wcc, err := fs.SetAttr(c, &o.Handle, &Change{Set: SetSize, Size: how.Attr.Size}, nil)
@@ -125,9 +118,9 @@ func (cr *creation) split(root bool) (mode uint32, rest Change) {
 	if !root {
 		rest.Set &^= setOwners
 	}
-	// A chmod would override the directory's default ACL. Only root's setuid and
-	// setgid bits need one, since creating the file or giving it away may drop them.
-	if !root || cr.typ != Regular || mode&setIDBits == 0 {
+	// A chmod would override the directory's default ACL. Only setuid and setgid
+	// bits need one, since giving the file away drops them.
+	if rest.Set&setOwners == 0 || cr.typ == Directory || mode&setIDBits == 0 {
 		rest.Set &^= SetMode
 	}
 	if cr.typ != Regular {
@@ -145,12 +138,16 @@ func (fs *FS) create(c *Call, dirHandle *Handle, name []byte, cr *creation) (Obj
 	mode, rest := cr.split(fs.self.actor(&c.Cred) == 0)
 	since := dir.inode.flusher.mark()
 	var n *node
-	wcc, err := dir.alterEntry(c, name, unix.EEXIST, func() (err error) {
-		if err := rest.check(); err != nil {
+	wcc, err := dir.alter(c, func(parent *Attr) (err error) {
+		if err := cmp.Or(dir.mayAlterEntry(c, name, unix.EEXIST), rest.check()); err != nil {
 			return err
 		}
+		creator := &c.Cred
+		if fs.mustRestoreSetID(creator) && mode&parent.Mode&unix.S_ISGID != 0 {
+			creator = &Cred{GID: parent.GID} // the file gets that group anyway; see asModeSetter
+		}
 		var fd int
-		err = fs.as(&c.Cred, func() (err error) {
+		err = fs.as(creator, func() (err error) {
 			fd, err = cr.make(dir.fd, string(name), mode)
 			return err
 		})
@@ -163,7 +160,6 @@ func (fs *FS) create(c *Call, dirHandle *Handle, name []byte, cr *creation) (Obj
 		if err != nil || rest.Set == 0 {
 			return err
 		}
-		// Under the directory's lock, so that a repeated call finds the verifier in place.
 		// A new directory's own lock would be out of order, and only a size needs it.
 		if cr.typ == Regular {
 			n.inode.change.Lock()
@@ -206,12 +202,12 @@ func (n *node) unmake(c *Cred, name []byte, t Type) bool {
 }
 
 // adoptChild returns the node of a file that c has just made, for the caller to
-// release. It takes over writer, unless that is -1.
-func (n *node) adoptChild(c *Cred, name []byte, t Type, writer int) (*node, error) {
+// release. It takes over reader, unless that is -1.
+func (n *node) adoptChild(c *Cred, name []byte, t Type, reader int) (*node, error) {
 	var f file
 	var err error
-	if writer >= 0 {
-		f, err = examine(n.vol.fs.proc.reopen(writer, unix.O_PATH))
+	if reader >= 0 {
+		f, err = examine(n.vol.fs.proc.reopen(reader, unix.O_PATH))
 	} else {
 		f, err = examine(openPath(n.fd, name))
 	}
@@ -227,14 +223,14 @@ func (n *node) adoptChild(c *Cred, name []byte, t Type, writer int) (*node, erro
 		}
 	}
 	if err != nil {
-		if writer >= 0 {
-			unix.Close(writer)
+		if reader >= 0 {
+			unix.Close(reader)
 		}
 		return nil, err
 	}
 	child := n.vol.adopt(&o.Handle, f.fd, f.key, o.Attr.FSID)
-	if writer >= 0 {
-		child.keep(c, forWriting, 0, writer, &o.Attr, child.stamp()).Release()
+	if reader >= 0 {
+		child.keep(c, forReading, 0, reader, &o.Attr, child.stamp()).Release()
 	}
 	return child, nil
 }

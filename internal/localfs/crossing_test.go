@@ -143,7 +143,9 @@ func TestMountedFullDisk(t *testing.T) {
 		t.Fatalf("wrote %d: %v", w.Count, err)
 	}
 	fails(t, second(s.Write(s.c, h, 64<<10, data, Unstable)), unix.ENOSPC)
-	equal(t, s.currentVerifier(), w.Verifier)
+	verifier, _, err := s.Commit(s.c, h)
+	must(t, err)
+	equal(t, verifier, w.Verifier)
 }
 
 func TestMountedOverlay(t *testing.T) {

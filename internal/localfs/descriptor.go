@@ -22,19 +22,30 @@ type Descriptor struct {
 	fd     int
 	access access
 	refs   atomic.Int32
-	orphan atomic.Bool   // no grant holds it, so a write still running has to flush for itself
-	open   *atomic.Int64 // the count that it is part of
+	orphan atomic.Bool // no grant holds it, so a write still running has to flush for itself
+	fs     *FS
 }
 
 // Fd returns the descriptor, for calls that take an offset.
 func (d *Descriptor) Fd() int { return d.fd }
 
-// Release ends the loan.
+// Release ends the loan. It never waits.
 func (d *Descriptor) Release() {
 	if d.refs.Add(-1) == 0 {
-		unix.Close(d.fd)
-		d.open.Add(-1)
+		d.fs.background.Go(d.close)
 	}
+}
+
+// drop is Release for those who may wait, and want the file closed when they go on.
+func (d *Descriptor) drop() {
+	if d.refs.Add(-1) == 0 {
+		d.close()
+	}
+}
+
+func (d *Descriptor) close() {
+	unix.Close(d.fd)
+	d.fs.nodes.open.Add(-1)
 }
 
 // opened is a descriptor that a grant holds.
@@ -83,17 +94,32 @@ func (o *opened) lend(size int, at instant) loan {
 	return loan{o.d, o.allowance > 0, o.setID}
 }
 
-// authorize asks the kernel by opening the file. locked says that the caller
-// holds the inode's lock.
+// authorize asks the kernel. locked says that the caller holds the inode's lock.
+//
+// A caller's descriptor for writing is opened only once, because programs that watch
+// the directory take each close of one for the end of the file.
 func (n *node) authorize(c *Call, a access, size int, locked bool) (loan, error) {
 	asked := n.stamp()
 	attr, err := n.stat(c)
 	if err != nil {
 		return loan{}, err
 	}
+	if a == forWriting && n.isOpen(&c.Cred, a) {
+		if err := n.mayStillWrite(&c.Cred, &attr); err != nil {
+			return loan{}, err
+		}
+		if l := n.renew(&c.Cred, a, size, &attr, asked); l.Descriptor != nil {
+			return l, nil
+		}
+	}
+	if a == forWriting && !locked {
+		n.inode.change.Lock()
+		defer n.inode.change.Unlock()
+		return n.authorize(c, a, size, true)
+	}
 	fd, err := n.open(&c.Cred, a, &attr)
 	if self := &n.vol.fs.self; errors.Is(err, unix.EACCES) && !self.impersonates && attr.UID == self.UID {
-		if l := n.renew(&c.Cred, a, size, asked); l.Descriptor != nil {
+		if l := n.renew(&c.Cred, a, size, &attr, asked); l.Descriptor != nil {
 			return l, nil
 		}
 		if !locked {
@@ -108,28 +134,60 @@ func (n *node) authorize(c *Call, a access, size int, locked bool) (loan, error)
 	return n.keep(&c.Cred, a, size, fd, &attr, asked), nil
 }
 
+func (n *node) isOpen(c *Cred, a access) bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	g := n.grantOf(c)
+	return g != nil && g.opened[a].d != nil
+}
+
+// mayStillWrite gives the answer that opening the file again would.
+func (n *node) mayStillWrite(c *Cred, attr *Attr) error {
+	fs := n.vol.fs
+	return fs.as(c, func() error {
+		var x unix.Statx_t
+		if unix.Statx(n.fd, "", unix.AT_EMPTY_PATH, 0, &x) == nil && x.Attributes&unix.STATX_ATTR_APPEND != 0 {
+			return unix.EPERM
+		}
+		err := mayAccess(n.fd, unix.W_OK)
+		if errors.Is(err, unix.EACCES) && attr.UID == fs.self.actor(c) {
+			return nil // see open
+		}
+		return err
+	})
+}
+
 // renew trusts the descriptor that c has for another while, if there is one.
-func (n *node) renew(c *Cred, a access, size int, asked stamp) loan {
+func (n *node) renew(c *Cred, a access, size int, attr *Attr, asked stamp) loan {
+	next := n.terms(c, a, attr, asked)
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	g := n.grantOf(c)
 	if g == nil || g.opened[a].d == nil {
 		return loan{}
 	}
-	g.opened[a].stamp = asked
-	return g.opened[a].lend(size, now())
+	next.d, g.used = g.opened[a].d, now()
+	g.opened[a] = next
+	return g.opened[a].lend(size, g.used)
+}
+
+// terms returns how c may use a descriptor, which the caller adds.
+func (n *node) terms(c *Cred, a access, attr *Attr, asked stamp) opened {
+	o := opened{stamp: asked, setID: attr.Mode&setIDBits != 0}
+	if a == forWriting {
+		o.allowance = n.allowance(c, o.setID)
+	}
+	return o
 }
 
 // keep takes over fd, which proves that c has the access. A descriptor that c has
 // already stays in its place, since it is owed the errors of its earlier writes.
 func (n *node) keep(c *Cred, a access, size, fd int, attr *Attr, asked stamp) (l loan) {
 	fs := n.vol.fs
-	next := opened{d: &Descriptor{fd: fd, access: a, open: &fs.nodes.open}, stamp: asked, setID: attr.Mode&setIDBits != 0}
+	next := n.terms(c, a, attr, asked)
+	next.d = &Descriptor{fd: fd, access: a, fs: fs}
 	next.d.refs.Store(1)
 	fs.nodes.open.Add(1)
-	if a == forWriting {
-		next.allowance = n.allowance(c, next.setID)
-	}
 	var spare *Descriptor
 	n.updateGrant(c, func(g *grant) {
 		if old := g.opened[a].d; old != nil {
@@ -139,7 +197,7 @@ func (n *node) keep(c *Cred, a access, size, fd int, attr *Attr, asked stamp) (l
 		l = g.opened[a].lend(size, g.used)
 	})
 	if spare != nil {
-		spare.Release()
+		spare.drop()
 	}
 	fs.trim(n.vol.export)
 	return l

@@ -72,6 +72,61 @@ func TestMountedDisksKeepTheirOwnHandles(t *testing.T) {
 	})
 }
 
+func TestMountedDiskThatFailsLeavesOtherVerifiersAlone(t *testing.T) {
+	eachDisk(t, func(t *testing.T, s *site, attach func(int)) {
+		s.c.CrossMounts = true
+		attach(0)
+		verifiers := func(h *Handle) (w, c Verifier) {
+			written, err := s.Write(s.c, h, 0, []byte("x"), Unstable)
+			must(t, err)
+			c, _, err = s.Commit(s.c, h)
+			must(t, err)
+			return written.Verifier, c
+		}
+		healthy, failing := s.file("f", "", 0o644), s.file("disk/f", "", 0o644)
+		kept, _ := verifiers(healthy)
+		lost, _ := verifiers(failing)
+		s.sync = func(int, Stability) error { return unix.EIO }
+		fails(t, third(s.Commit(s.c, failing)), unix.EIO)
+		s.sync = syncFile
+		s.forget()
+		if w, c := verifiers(healthy); w != kept || c != kept {
+			t.Errorf("the healthy disk's verifier went from %x to %x and %x", kept, w, c)
+		}
+		if w, c := verifiers(failing); w == lost || c != w {
+			t.Errorf("the failed disk's verifier went from %x to %x and %x", lost, w, c)
+		}
+	})
+}
+
+// A copy of the disk's image is what a power cut would leave.
+func TestMountedSpecialFilesAreStableWithoutOthersData(t *testing.T) {
+	for _, fileType := range []Type{Symlink, FIFO, Socket} {
+		eachDisk(t, func(t *testing.T, s *site, attach func(int)) {
+			s.c.CrossMounts = true
+			attach(0)
+			path := s.path("disk/special")
+			if fileType == Symlink {
+				must(t, os.Symlink("nowhere", path))
+			} else {
+				must(t, unix.Mknod(path, typeBits[fileType], 0))
+			}
+			h := s.find("disk/special")
+			must(t, second(s.SetAttr(s.c, s.find("disk"), &Change{Set: SetMode, Mode: 0o755}, nil)))
+			s.syncAll = func(int) error { return errors.New("it waits for everyone's data") }
+			closes := s.watchCloses("disk")
+			must(t, second(s.SetAttr(s.c, h, &Change{Set: SetMtime | SetUID, Mtime: Time{5, 6}, UID: 7}, nil)))
+			must(t, exec.CommandContext(t.Context(), "cp", "--sparse=always", s.base+"/0", s.base+"/1").Run())
+			equal(t, closes(), 0)
+			s.unmount("disk")
+			attach(1)
+			if got := s.stat("disk/special"); got.Uid != 7 || got.Mtim != (unix.Timespec{Sec: 5, Nsec: 6}) {
+				t.Errorf("type %v: the disk has the owner %d and the time %v", fileType, got.Uid, got.Mtim)
+			}
+		})
+	}
+}
+
 // The tests of handles, cookies and rights run again on each type of filesystem.
 func TestMountedDisksPassTheSameTests(t *testing.T) {
 	again := func(t *testing.T, s *site) {

@@ -94,6 +94,7 @@ func TestIdleDescriptorsClose(t *testing.T) {
 	s := newSite(t)
 	polled, idle := s.file("polled", "", 0o755), s.file("idle", "", 0o644)
 	must(t, errors.Join(s.write(s.c, polled, "x"), s.write(s.c, idle, "x"), second(s.read(s.c, idle))))
+	must(t, errors.Join(third(s.Commit(s.c, polled)), third(s.Commit(s.c, idle))))
 	// A client that only asks for attributes must not keep a program from running.
 	eventually(t, "only the polled file and the root are open", func() bool {
 		s.is(polled, nil)

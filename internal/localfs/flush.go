@@ -3,6 +3,7 @@ package localfs
 import (
 	"encoding/binary"
 	"errors"
+	"math/rand/v2"
 	"sync"
 	"sync/atomic"
 
@@ -70,25 +71,39 @@ func syncFile(fd int, how Stability) error {
 	}
 }
 
-func (fs *FS) currentVerifier() (v Verifier) {
-	binary.BigEndian.PutUint64(v[:], fs.verifier.Load())
+// A verifier is the write verifier of one filesystem. It lasts as long as the FS,
+// since a client may commit long after it wrote.
+type verifier struct{ atomic.Uint64 }
+
+func (fs *FS) verifierOf(dev uint64) *verifier {
+	known, ok := fs.verifiers.Load(dev)
+	if !ok {
+		fresh := new(verifier)
+		fresh.Store(rand.Uint64())
+		known, _ = fs.verifiers.LoadOrStore(dev, fresh)
+	}
+	return known.(*verifier)
+}
+
+func (n *node) currentVerifier() (v Verifier) {
+	binary.BigEndian.PutUint64(v[:], n.vol.fs.verifierOf(n.inode.key.dev).Load())
 	return v
 }
 
-// lostWrites makes clients send again whatever they have not seen committed.
-func (fs *FS) lostWrites() {
-	fs.verifier.Add(1)
-	fs.counts.failures.Add(1)
+// lostWrites makes clients send again whatever they have not seen committed on n's filesystem.
+func (n *node) lostWrites() {
+	n.vol.fs.verifierOf(n.inode.key.dev).Add(1)
+	n.vol.fs.counts.failures.Add(1)
 }
 
 // synced accounts for a flush. Its error never invites the client to try again,
 // because the change was made, and a second flush would pass.
-func (v *volume) synced(err error) error {
-	v.fs.counts.syncs.Add(1)
+func (n *node) synced(err error) error {
+	n.vol.fs.counts.syncs.Add(1)
 	if err == nil {
 		return nil
 	}
-	v.fs.lostWrites()
+	n.lostWrites()
 	if errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) || errors.Is(err, unix.ESTALE) {
 		return err
 	}
@@ -107,7 +122,7 @@ func (n *node) syncThrough(fd int, how Stability) error {
 	if errors.Is(err, unix.EINVAL) && n.handle.fileType() == Directory {
 		err = nil // a filesystem that has no such thing as syncing a directory
 	}
-	return n.vol.synced(err)
+	return n.synced(err)
 }
 
 // flush makes the file's data and attributes stable.
@@ -119,7 +134,7 @@ func (n *node) flush(c *Call, since flushMark) error {
 }
 
 func (n *node) sync(how Stability) error {
-	if d := n.anyWriter(); d != nil {
+	if d := n.anyDescriptor(); d != nil {
 		defer d.Release()
 		return n.syncThrough(d.fd, how)
 	}
@@ -129,25 +144,24 @@ func (n *node) sync(how Stability) error {
 			return n.syncThrough(fd, how)
 		}
 	}
-	// What cannot be opened is synced along with everything else.
 	v := n.vol
-	return v.flusher.flush(FileSync, v.flusher.mark(), func(Stability) error {
-		if !v.readable {
-			unix.Sync()
-			return v.synced(nil)
-		}
-		return v.synced(unix.Syncfs(v.top.fd))
-	})
+	if n.handle.fileType() == Regular {
+		return n.synced(v.syncEverything())
+	}
+	return v.flusher.flush(FileSync, v.flusher.mark(), func(Stability) error { return n.synced(v.syncMetadata()) })
 }
 
-// anyWriter returns a descriptor that was written to, for the caller to release, or nil.
-func (n *node) anyWriter() *Descriptor {
+// anyDescriptor returns a descriptor for the caller to release, or nil. One that was
+// written to comes first, since it is owed the errors of those writes.
+func (n *node) anyDescriptor() *Descriptor {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	for _, g := range n.grants {
-		if d := g.opened[forWriting].d; d != nil {
-			d.refs.Add(1)
-			return d
+	for _, a := range [...]access{forWriting, forReading} {
+		for _, g := range n.grants {
+			if d := g.opened[a].d; d != nil {
+				d.refs.Add(1)
+				return d
+			}
 		}
 	}
 	return nil
@@ -168,5 +182,5 @@ func (fs *FS) Commit(c *Call, h *Handle) (Verifier, Attr, error) {
 	}
 	attr, err := n.failed(c, err)
 	// It is read after the flush, so that it tells of any failure up to then.
-	return fs.currentVerifier(), attr, err
+	return n.currentVerifier(), attr, err
 }

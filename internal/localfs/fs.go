@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"math/rand/v2"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -20,6 +19,9 @@ const (
 	// idleTime is how long a descriptor stays open without use.
 	idleTime   = 2 * time.Second
 	sweepEvery = idleTime / 4
+	// commitTime is how much longer a file stays open if a client has yet to commit its
+	// writes, and so is not done with it. By then the kernel has written them back anyway.
+	commitTime = 35 * time.Second
 
 	// DefaultMaxHints is the default of Config.MaxHints, at about 50 MiB.
 	DefaultMaxHints = 1 << 18
@@ -56,11 +58,12 @@ type FS struct {
 	seals   sync.Map // by f_fsid, so that the owner of an export can undo a chmod 0
 	threads threadPool
 
-	verifier atomic.Uint64
-	counts   struct{ syncs, failures, scans atomic.Uint64 }
+	verifiers sync.Map // by device
+	counts    struct{ syncs, failures, scans atomic.Uint64 }
 
 	// Tests replace these, to meet a failing disk and a strict container.
 	sync       func(fd int, how Stability) error
+	syncAll    func(fd int) error
 	denyHandle error
 
 	ctx        context.Context // ends with Close
@@ -76,7 +79,7 @@ func New(cfg Config) (*FS, error) {
 	}
 	fs := &FS{
 		log: cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler)), signer: newSigner(cfg.Key), proc: proc, born: now(),
-		hints: newHints(cmp.Or(cfg.MaxHints, DefaultMaxHints)), sync: syncFile,
+		hints: newHints(cmp.Or(cfg.MaxHints, DefaultMaxHints)), sync: syncFile, syncAll: unix.Syncfs,
 	}
 	if err := fs.secrets.open(cfg.Secrets); err != nil {
 		unix.Close(int(proc))
@@ -85,7 +88,6 @@ func New(cfg Config) (*FS, error) {
 	unix.Umask(0)
 	fs.exports.Store(new(map[ExportID]*export))
 	fs.nodes.limit = int64(cmp.Or(cfg.MaxDescriptors, descriptorShare()))
-	fs.verifier.Store(rand.Uint64())
 	fs.self = fs.threads.examineSelf()
 	fs.ctx, fs.stop = context.WithCancel(context.Background())
 	fs.background.Go(fs.sweepUntilClosed)
@@ -136,7 +138,7 @@ func (fs *FS) Close() error {
 	}
 	fs.stop()
 	fs.background.Wait()
-	fs.sweep(now() + 1)
+	fs.sweep(forever)
 	fs.background.Wait()
 	fs.threads.close()
 	fs.secrets.close()
@@ -162,7 +164,7 @@ type Stats struct {
 	Handoffs uint64 // pieces of work given to those threads
 	Scans    uint64 // searches of an export for files whose names were not known
 	Syncs    uint64 // flushes, each of which may serve many calls
-	Failures uint64 // writes and flushes that failed, and so changed the verifier
+	Failures uint64 // writes and flushes that failed, and so changed a verifier
 }
 
 // Stats returns the current figures.

@@ -98,6 +98,6 @@ func (n *node) closeDescriptors(list []*Descriptor) {
 		if d.orphan.Store(true); d.access == forWriting && n.inode.dirty.Load() {
 			_ = n.flushThrough(d.fd, DataSync, n.inode.flusher.mark()) // a failure changes the verifier
 		}
-		d.Release()
+		d.drop()
 	}
 }

@@ -144,10 +144,38 @@ func TestWritesClearSetuidUnlessByRoot(t *testing.T) {
 	}
 }
 
+// Each of these drops setgid if the caller is outside a group, unless it has CAP_FSETID.
+func TestRootKeepsSetgidAsItWouldLocally(t *testing.T) {
+	s := impersonating(t)
+	for i, tc := range []struct {
+		gid, mode, want uint32
+		change          Change
+	}{
+		{8, 0o2666, 0o2666, Change{Set: SetUID, UID: 9}},
+		{8, 0o2666, 0o2666, Change{Set: SetGID, GID: 9}},
+		{8, 0o6666, 0o2666, Change{Set: SetGID, GID: 9}},
+		{0, 0o6666, 0o2666, Change{Set: SetGID, GID: 9}},
+		{8, 0o6676, 0o0676, Change{Set: SetGID, GID: 9}},
+	} {
+		name := fmt.Sprint(i)
+		h := s.file(name, "", 0)
+		must(t, errors.Join(unix.Chown(s.path(name), 7, int(tc.gid)), s.chmod(s.c, h, tc.mode)))
+		if wcc, err := s.SetAttr(s.c, h, &tc.change, nil); err != nil || wcc.After.Mode != tc.want {
+			t.Errorf("%o of group %d, after %+v: %o, %v", tc.mode, tc.gid, tc.change, wcc.After.Mode, err)
+		}
+	}
+	must(t, errors.Join(unix.Chown(s.path(""), 7, 8), s.chmod(s.c, s.root, 0o2777)))
+	for name, attr := range map[string]Change{"fifo": {Set: SetMode, Mode: 0o2775}, "given": {Set: SetMode | SetUID, Mode: 0o2775, UID: 9}} {
+		o, _, err := s.Mknod(s.c, s.root, []byte(name), FIFO, Device{}, &attr)
+		must(t, err)
+		equal(t, [2]uint32{o.Attr.GID, o.Attr.Mode}, [2]uint32{8, 0o2775})
+	}
+}
+
 func TestWhoMayWriteMaySetThePresentTime(t *testing.T) {
 	s := impersonating(t)
 	open, closed := s.file("open", "", 0o666), s.file("closed", "", 0o644)
-	for _, set := range []Field{SetMtimeNow, SetMtimeNow | SetAtimeNow, SetMtimeNow | SetSize} {
+	for _, set := range []Field{SetMtimeNow, SetMtimeNow | SetAtimeNow, SetMtimeNow | SetSize, SetSize} {
 		must(t, second(s.SetAttr(s.c, open, &Change{Set: SetMtime, Mtime: Time{Sec: 5}}, nil)))
 		wcc, err := s.SetAttr(bob, open, &Change{Set: set}, nil)
 		if err != nil || wcc.After.Mtime.Sec == 5 {

@@ -40,7 +40,7 @@ func (fs *FS) acquire(c *Call, h *Handle) (*node, error) {
 		n.release()
 	case n.vol.outdated():
 		n.evict()
-		n.release()
+		n.drop()
 	default:
 		return n, nil
 	}
@@ -98,16 +98,28 @@ func (v *volume) adopt(h *Handle, fd int, key inodeKey, fsid uint64) *node {
 	fs.nodes.open.Add(1)
 	n, spare := fs.nodes.put(n)
 	if spare != nil {
-		spare.release()
+		spare.drop()
 	}
 	fs.trim(v.export)
 	return n
 }
 
+// release never waits. A call has the last reference only if the node was evicted
+// meanwhile, and closing may flush the file or free its blocks.
 func (n *node) release() {
-	if n.refs.Add(-1) != 0 {
-		return
+	if n.refs.Add(-1) == 0 {
+		n.vol.fs.background.Go(n.close)
 	}
+}
+
+// drop is release for those who may wait, and want the file closed when they go on.
+func (n *node) drop() {
+	if n.refs.Add(-1) == 0 {
+		n.close()
+	}
+}
+
+func (n *node) close() {
 	fs := n.vol.fs
 	n.closeDescriptors(n.takeDescriptors(forever))
 	fs.inodes.leave(n)
@@ -121,7 +133,7 @@ func (n *node) release() {
 // evict makes the next call resolve the handle anew.
 func (n *node) evict() {
 	if n.vol.fs.nodes.remove(n) {
-		n.release()
+		n.drop()
 	}
 }
 

@@ -31,11 +31,14 @@ func TestASlowWriteIsFlushedBeforeItsFileCloses(t *testing.T) {
 			h := s.file("f", "", 0o644)
 			n, err := s.acquire(s.c, h)
 			must(t, err)
-			before := s.currentVerifier()
+			// The write must not have to open the file, which takes the lock.
+			must(t, errors.Join(s.write(s.c, h, "x"), third(s.Commit(s.c, h))))
+			before, d := n.currentVerifier(), n.anyDescriptor()
+			d.Release()
 			var writer sync.WaitGroup
 			n.inode.change.Lock()
 			writer.Go(func() { fails(t, s.write(s.c, h, "x"), nil) })
-			eventually(t, "the write has its descriptor", func() bool { return n.descriptorCount() == 1 })
+			eventually(t, "the write has its descriptor", func() bool { return d.refs.Load() == 2 })
 			meanwhile(s, h)
 			eventually(t, "the sweep ends", func() bool { return n.refs.Load() == 3 })
 			broken.Store(true)
@@ -43,11 +46,30 @@ func TestASlowWriteIsFlushedBeforeItsFileCloses(t *testing.T) {
 			writer.Wait()
 			n.release()
 			s.forget()
-			if s.currentVerifier() == before {
+			if n.currentVerifier() == before {
 				t.Error("the file was closed without a flush")
 			}
 		})
 	}
+}
+
+// The last close of a removed file frees its blocks, which a call that must not wait cannot afford.
+func TestACallNeverClosesAFileItself(t *testing.T) {
+	s := newSite(t)
+	h := s.file("f", "data", 0o644)
+	s.is(h, nil)
+	n, err := s.acquire(s.c, h)
+	must(t, err)
+	must(t, second(s.Remove(s.c, s.root, []byte("f"))))
+	// Closing a node takes this lock, so a call that closed one would never return.
+	shard := s.inodes.lock(n.inode.key)
+	var returned atomic.Bool
+	go func() { n.release(); returned.Store(true) }()
+	func() {
+		defer shard.mu.Unlock()
+		eventually(t, "the call returns", returned.Load)
+	}()
+	eventually(t, "the file is closed", func() bool { return s.Stats().Descriptors == 1 })
 }
 
 // withDescriptors runs f while the process can open only that many more.

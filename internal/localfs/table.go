@@ -114,9 +114,9 @@ func (fs *FS) trim(own *export) {
 		}
 		excess -= 1 + n.descriptorCount()
 		if n.vol.export == own {
-			n.release()
+			n.drop()
 		} else {
-			fs.background.Go(n.release)
+			n.release()
 		}
 	}
 }
@@ -133,6 +133,10 @@ func (fs *FS) sweep(before instant) {
 		s := &fs.nodes.shards[i]
 		s.mu.Lock()
 		for h, n := range s.nodes {
+			before := before
+			if n.inode.dirty.Load() && !n.vol.outdated() {
+				before -= commitTime
+			}
 			if n.used < before && n.refs.Load() == 1 {
 				delete(s.nodes, h)
 				work[n.vol] = append(work[n.vol], closing{node: n})
@@ -147,7 +151,7 @@ func (fs *FS) sweep(before instant) {
 		fs.background.Go(func() {
 			for _, c := range list {
 				c.node.closeDescriptors(c.idle)
-				c.node.release()
+				c.node.drop()
 			}
 		})
 	}

@@ -18,6 +18,7 @@ type traits struct {
 	fleetingHandles bool // the kernel's handles last only while it caches the inode
 	looseEntries    bool // the inode numbers in a directory may differ from stat's
 	kernel          bool // its files are the kernel's controls and processes' memory, the key included
+	journal         journal
 	limits          Limits
 }
 
@@ -34,16 +35,16 @@ func traitsOf(s *unix.Statfs_t) traits {
 	t := traits{limits: Limits{NameMax: uint32(min(s.Namelen, maxName)), LinkMax: math.MaxInt32, MaxFileSize: math.MaxInt64}}
 	switch s.Type {
 	case unix.EXT4_SUPER_MAGIC:
-		t.local, t.oneWriter, t.reserve = true, true, true
+		t.local, t.oneWriter, t.reserve, t.journal = true, true, true, ext4Journal
 		t.limits.LinkMax, t.limits.MaxFileSize = 65000, math.MaxUint32*uint64(s.Bsize)
 	case unix.F2FS_SUPER_MAGIC:
 		t.local, t.oneWriter, t.reserve = true, true, true
 	case unix.XFS_SUPER_MAGIC:
-		t.local, t.oneWriter = true, true
+		t.local, t.oneWriter, t.journal = true, true, xfsJournal
 	case zfsMagic:
 		t.local = true
 	case unix.BTRFS_SUPER_MAGIC:
-		t.local, t.oneWriter, t.subvolumes, t.limits.LinkMax = true, true, true, 65535
+		t.local, t.oneWriter, t.subvolumes, t.journal, t.limits.LinkMax = true, true, true, btrfsJournal, 65535
 	case unix.TMPFS_MAGIC, unix.RAMFS_MAGIC:
 		t.local, t.oneWriter, t.memory = true, true, true
 	case unix.OVERLAYFS_SUPER_MAGIC:

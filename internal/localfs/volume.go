@@ -29,7 +29,7 @@ type volume struct {
 	noExec     bool
 
 	displaced atomic.Bool // its path leads elsewhere now
-	flusher   flusher     // of the whole filesystem
+	flusher   flusher     // of the filesystem's metadata
 
 	// export.mu guards these.
 	refs int

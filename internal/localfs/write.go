@@ -54,7 +54,7 @@ func (fs *FS) Write(c *Call, h *Handle, off uint64, data []byte, how Stability) 
 	}
 	defer n.release()
 	// It is read before the write, so that any later failure tells against it.
-	w := Written{Committed: min(how, FileSync), Verifier: fs.currentVerifier()}
+	w := Written{Committed: min(how, FileSync), Verifier: n.currentVerifier()}
 	if c.Async {
 		w.Committed = FileSync
 	}
@@ -92,7 +92,7 @@ func (n *node) write(c *Call, off uint64, data []byte, how Stability) (int, erro
 		// uncommitted data again, for as long as one user is over quota.
 		return 0, err
 	case err != nil:
-		n.vol.fs.lostWrites()
+		n.lostWrites()
 		return 0, err
 	case n.vol.skipsSync(c):
 	case how != Unstable:

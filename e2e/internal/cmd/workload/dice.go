@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"runtime"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -43,7 +44,7 @@ var (
 		uid, gid int
 	}{{"open", 0o777, 0, 0}, {"sticky", 0o1777, 0, 0}, {"project", 0o2775, 0, sharedGroup}, {"home", 0o750, 1000, sharedGroup}}
 	leaves = []string{"f", "f", "g", "g", "d", "d", "d/f"}
-	modes  = []uint32{0o644, 0o666, 0o777, 0o755, 0o660, 0o600, 0o444, 0o111, 0o222, 0, 0o4777, 0o2775, 0o6777, 0o1777}
+	modes  = []uint32{0o644, 0o666, 0o777, 0o755, 0o660, 0o600, 0o444, 0o111, 0o222, 0, 0o4777, 0o2775, 0o6777, 0o1777, 0o2666, 0o6666}
 )
 
 // A throw is the arguments of one operation.
@@ -103,9 +104,7 @@ func dice(dir string, numbers []int) error {
 	random := rand.New(rand.NewPCG(uint64(numbers[0]), 0))
 	path := func() string { return pick(random, arenas).path + "/" + pick(random, leaves) }
 	var out strings.Builder
-	for range numbers[1] {
-		u, op := pick(random, users), pick(random, operations)
-		t := throw{path(), path(), pick(random, modes), 1 + random.IntN(3*page), pick(random, users)}
+	play := func(u user, op operation, t throw) error {
 		before := state(t.path)
 		if err := u.become(); err != nil {
 			return err
@@ -116,8 +115,45 @@ func dice(dir string, numbers []int) error {
 		}
 		fmt.Fprintf(&out, "%s %s uid=%d %s %s mode=%o size=%d owner=%d: %q (%s) to (%s)\n",
 			op.name, outcome(err), u.uid, t.path, t.other, t.mode, t.size, t.owner.uid, result, before, state(t.path))
+		return nil
+	}
+	for range numbers[1] {
+		u, op := pick(random, users), pick(random, operations)
+		if err := play(u, op, throw{path(), path(), pick(random, modes), 1 + random.IntN(3*page), pick(random, users)}); err != nil {
+			return err
+		}
+	}
+	if err := everySetIDCase(play); err != nil {
+		return err
 	}
 	fmt.Print(out.String())
+	return nil
+}
+
+// everySetIDCase plays what chance rarely does: each user does each thing that may
+// drop a set-id bit, in a setgid directory whose group only some of them are in.
+func everySetIDCase(play func(user, operation, throw) error) error {
+	if err := errors.Join(unix.Mkdir("set-id", 0), unix.Chown("set-id", 0, sharedGroup), unix.Chmod("set-id", 0o2777)); err != nil {
+		return err
+	}
+	for _, op := range operations {
+		makes := slices.Contains([]string{"create", "create-exclusive", "mkfifo", "mkdir"}, op.name)
+		if !makes && !slices.Contains([]string{"write", "chmod", "chown", "chgrp"}, op.name) {
+			continue
+		}
+		for _, u := range []user{users[0], users[1], users[3]} {
+			for _, mode := range []uint32{0o2666, 0o6666, 0o2777} {
+				t := throw{path: fmt.Sprintf("set-id/%s-%d-%o", op.name, u.uid, mode), mode: mode, size: 2, owner: u}
+				var err error
+				if !makes {
+					err = errors.Join(unix.Mknod(t.path, unix.S_IFREG, 0), unix.Chown(t.path, max(u.uid, 1000), -1), unix.Chmod(t.path, mode))
+				}
+				if err := errors.Join(err, play(u, op, t)); err != nil {
+					return err
+				}
+			}
+		}
+	}
 	return nil
 }
 
