@@ -212,9 +212,9 @@ func (c *conn) postReceives() error {
 		}
 		c.credits /= 2
 	}
-	c.maxCalls = receivesFor(c.credits)
-	c.backlog.slots = make([]received, c.maxCalls)
-	reqs := make([]backend.RecvRequest, c.maxCalls)
+	c.maxCalls = c.credits
+	reqs := make([]backend.RecvRequest, receivesFor(c.credits))
+	c.backlog.slots = make([]received, len(reqs))
 	for i := range reqs {
 		reqs[i] = c.receiveRequest(i)
 	}

@@ -5,10 +5,6 @@ import (
 	"net/netip"
 )
 
-// receivesFor adds a margin to the grant. When a signal makes a Linux client
-// abandon a call, it reuses the credit although the call is still running here.
-func receivesFor(credits int) int { return credits + 1 + credits/16 }
-
 // A budget shares out [Config.ReceiveMemory]. A connection keeps its part until
 // it ends, so grants shrink well before the memory is gone. Server.mu guards it.
 type budget struct {
@@ -18,15 +14,20 @@ type budget struct {
 }
 
 // footprint is the most that a connection's receive and send buffers can take.
-func (b *budget) footprint(credits int) int { return 2 * receivesFor(credits) * b.cfg.InlineSize }
+func (b *budget) footprint(credits int) int {
+	return (receivesFor(credits) + credits) * b.cfg.InlineSize
+}
 
 // reserve grants peer at most the given credits, to be handed to release later.
 func (b *budget) reserve(peer netip.Addr, credits int) (int, error) {
 	limit, held := b.cfg.ReceiveMemory, b.by[peer]
 	left := limit - b.reserved
-	// Through the last quarter of the memory, grants fall in step with what is
-	// left. None takes more than a quarter of that.
-	most := left / max(4, limit/4/b.footprint(b.cfg.Credits))
+	// No grant takes more than a quarter of what is left. In the last quarter of
+	// the memory, grants are halved and then fall in step with what is left.
+	most := left / 4
+	if left < limit/4 {
+		most = left / max(4, limit/2/b.footprint(b.cfg.Credits))
+	}
 	// Of what the other addresses leave, one may have half, and single credits
 	// up to three quarters.
 	available := left + held

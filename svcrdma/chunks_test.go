@@ -35,7 +35,7 @@ func TestNullOnTheWire(t *testing.T) {
 	p.send(words(77, 1, 128, 0, 0, 0, 0, 77, 0, 2, uint32(testProgram), 1, 0, 0, 0, 0, 0))
 	m, err := p.receive()
 	p.must(err)
-	if want := words(77, 1, 64, 0, 0, 0, 0, 77, 1, 0, 0, 0, 0); !bytes.Equal(m.raw, want) {
+	if want := words(77, 1, 7, 0, 0, 0, 0, 77, 1, 0, 0, 0, 0); !bytes.Equal(m.raw, want) {
 		t.Errorf("reply % x, want % x", m.raw, want)
 	}
 }

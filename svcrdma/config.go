@@ -33,7 +33,8 @@ type Config struct {
 	Admit func(oncrpc.Origin) oncrpc.Admission
 
 	// Credits is the number of calls that a client may have outstanding on a
-	// connection. It gets fewer while ReceiveMemory is scarce.
+	// connection. The grant starts at no more than 7, and rises to that with the
+	// replies. A connection gets fewer while ReceiveMemory is scarce.
 	Credits int
 	// InlineSize is the largest Send in either direction, a multiple of 1024.
 	// A client's private data can lower it.

@@ -21,7 +21,7 @@ type conn struct {
 	server         *Server
 	origin         oncrpc.Origin
 	admission      oncrpc.Admission
-	credits        int
+	credits        int // the limit of grant
 	callThreshold  int
 	replyThreshold int
 	invalidate     bool
@@ -33,6 +33,7 @@ type conn struct {
 	cancel         context.CancelFunc
 
 	count   counters
+	grant   grant
 	workers sync.WaitGroup
 	convoy  convoy.Convoy
 

@@ -42,8 +42,9 @@ func TestBadHeaders(t *testing.T) {
 	for name, test := range badHeaders {
 		t.Run(name, func(t *testing.T) {
 			p := start(t, svcrdma.Config{}).dial(linux)
-			// More than the credits, so that a receive or a call that leaked would show.
-			const times = 80
+			p.fullGrant()
+			// More than the receives, so that a receive or a call that leaked would show.
+			const times = 2*svcrdma.DefaultCredits + 16
 			for range times {
 				p.send(test.msg)
 				if test.reply != nil {
@@ -149,8 +150,9 @@ func TestFailedTransferCostsOnlyItsConnection(t *testing.T) {
 }
 
 func TestCreditOverrunEndsTheConnection(t *testing.T) {
-	p := start(t, svcrdma.Config{Credits: 4}).dial(linux)
-	for range 8 {
+	const credits = 4
+	p := start(t, svcrdma.Config{Credits: credits}).dial(linux)
+	for range 2*credits + 1 { // one more than the spare receives take
 		p.start(call{proc: procWait})
 	}
 	p.wantClosed()

@@ -49,7 +49,7 @@ func TestConnectionLimits(t *testing.T) {
 	for says, cfg := range map[string]svcrdma.Config{
 		"limit of 2 connections is":          {MaxConns: 2},
 		"limit of 2 connections per address": {MaxConnsPerAddress: 2},
-		"bytes of receive memory":            {ReceiveMemory: 48 << 10},
+		"bytes of receive memory":            {ReceiveMemory: 36 << 10},
 	} {
 		t.Run(says, func(t *testing.T) {
 			var log journal
@@ -116,7 +116,7 @@ func TestGrantNeverExceedsTheReceives(t *testing.T) {
 	total := 0
 	for range 8 {
 		p := r.dial(linux)
-		grant := int(p.do(call{}).Credits)
+		grant := p.fullGrant()
 		for range grant {
 			p.start(call{proc: procWait})
 		}
@@ -284,8 +284,9 @@ func TestNegativeSettingsSelectTheDefaults(t *testing.T) {
 		Credits: -1, InlineSize: -1, MaxMessage: -1, MaxConns: -1, MaxConnsPerAddress: -1, ReceiveMemory: -1,
 		Bulk: frmr.Config{Limit: -1, Share: -1}, StallTimeout: -1, IdleTimeout: -1,
 	}).dial(linux)
-	if a := p.do(call{proc: procWork, argument: 9000, read: []int{}}); a.Credits != svcrdma.DefaultCredits {
-		t.Errorf("the grant is %d", a.Credits)
+	p.do(call{proc: procWork, argument: 9000, read: []int{}})
+	if grant := p.fullGrant(); grant != svcrdma.DefaultCredits {
+		t.Errorf("the grant is %d", grant)
 	}
 	for range 2 {
 		p.start(call{proc: procWait, result: 9000, write: []int{9000}})

@@ -41,6 +41,8 @@ type peer struct {
 	xid          uint32
 	pending      map[rpcrdma.XID]*call
 	close        func()
+	// consumed gets each receive buffer whose message has been copied. It starts as repost.
+	consumed func(backend.RequestID)
 }
 
 func (r *rig) dial(private rpcrdma.PrivateData) *peer {
@@ -53,6 +55,11 @@ func (r *rig) dial(private rpcrdma.PrivateData) *peer {
 }
 
 func (r *rig) tryDial(recvSize int, params backend.Params) (*peer, error) {
+	return r.connect(peerReceives, recvSize, params)
+}
+
+// connect posts the first receives of the peer's inbox, and no others.
+func (r *rig) connect(receives backend.RequestID, recvSize int, params backend.Params) (*peer, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
 	ep, err := soft.New(soft.Config{}).Dial(ctx, r.listener.Addr())
@@ -60,6 +67,7 @@ func (r *rig) tryDial(recvSize int, params backend.Params) (*peer, error) {
 		return nil, err
 	}
 	p := &peer{rig: r, recvSize: recvSize, pending: make(map[rpcrdma.XID]*call)}
+	p.consumed = p.repost
 	p.qp, err = ep.Open(backend.Queues{Send: 256, Recv: peerReceives})
 	p.must(err)
 	hung := time.AfterFunc(2*patience, p.qp.Disconnect)
@@ -72,7 +80,7 @@ func (r *rig) tryDial(recvSize int, params backend.Params) (*peer, error) {
 	p.must(err)
 	p.arena, err = p.qp.Domain().Alloc(arenaSize, backend.LocalWrite|backend.RemoteRead|backend.RemoteWrite)
 	p.must(err)
-	for i := range backend.RequestID(peerReceives) {
+	for i := range receives {
 		p.repost(i)
 	}
 	if p.info, err = p.qp.Establish(ctx, params); err != nil {
@@ -148,7 +156,7 @@ func (p *peer) receive() (*message, error) {
 			continue
 		}
 		m := &message{raw: bytes.Clone(p.inbox.Bytes[int(wc[0].ID)*p.recvSize:][:wc[0].Length]), invalidated: wc[0].Invalidated}
-		p.repost(wc[0].ID)
+		p.consumed(wc[0].ID)
 		var err error
 		if m.body, err = m.Parse(m.raw); err != nil || m.Credits == 0 {
 			p.Fatalf("the server sent % x: %v", m.raw, err)
@@ -306,6 +314,18 @@ func (p *peer) do(c call) answer {
 	a, err := p.try(c)
 	p.must(err)
 	return a
+}
+
+// fullGrant makes calls until the grant has stopped growing, and returns it.
+func (p *peer) fullGrant() int {
+	p.Helper()
+	var grant uint32
+	for unchanged := 0; unchanged < 4; unchanged++ {
+		if a := p.do(call{}); a.Credits != grant {
+			grant, unchanged = a.Credits, 0
+		}
+	}
+	return int(grant)
 }
 
 // drain waits for n successful replies.

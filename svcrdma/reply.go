@@ -32,7 +32,7 @@ func (k *call) execute() {
 		message = k.send.slice(k.header.Size(), k.inlineRoom())
 	}
 	buffers := oncrpc.Buffers{Argument: k.part(0, l.argument).bytes, Message: message.bytes, Result: result.bytes}
-	if buffers.Stake.Credits = k.conn.credits; k.region != nil {
+	if buffers.Stake.Credits = k.conn.grant.credits(); k.region != nil {
 		buffers.Stake.Loan = k.region
 	}
 	reply, data, err := k.exchange.Run(buffers, !k.mayBlock)
@@ -110,12 +110,9 @@ func (k *call) refuse(reason error) {
 	k.queueSend(h.Size(), 0)
 }
 
-// queueSend puts the header in the send buffer, and ends the chain with a Send
-// of the buffer's first size bytes.
+// queueSend ends the chain with a Send of the send buffer's first size bytes.
 func (k *call) queueSend(size int, invalidate backend.Key) {
 	c := k.conn
-	k.header.Credits = uint32(c.credits)
-	k.header.Append(k.send.bytes[:0])
 	send := backend.WorkRequest{ID: k.id, Op: backend.OpSend, Flags: backend.Signaled, Local: k.send.slice(0, size).span}
 	if invalidate != 0 {
 		send.Op, send.Key = backend.OpSendWithInv, invalidate

@@ -30,7 +30,8 @@ type sendQueue struct {
 	recvBatch []backend.RecvRequest
 }
 
-// park queues k.chain. The caller must not touch k afterwards.
+// park queues k.chain. The caller must not touch k afterwards. A reply's header is
+// written here, because its grant depends on its place in the queue.
 func (c *conn) park(k *call, why parking) {
 	c.mu.Lock()
 	ended := c.ended
@@ -39,6 +40,8 @@ func (c *conn) park(k *call, why parking) {
 		c.watch.parked[why]++
 		c.queue.waiting = append(c.queue.waiting, k)
 		if why == parkedReplying {
+			k.header.Credits = c.grant.next(c.credits)
+			k.header.Append(k.send.bytes[:0])
 			c.repost(k)
 		}
 	}

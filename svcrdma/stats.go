@@ -65,7 +65,8 @@ func (s *Server) Stats() Stats {
 // ConnStats describes an open connection of a [Server].
 type ConnStats struct {
 	Origin oncrpc.Origin
-	// Credits is the grant, and Running the number of calls being served.
+	// Credits is the full grant, which a new connection may not have reached yet.
+	// Running is the number of calls being served.
 	Credits, Running int
 	// InlineCall and InlineReply are the inline thresholds, in bytes.
 	InlineCall, InlineReply int
