@@ -34,6 +34,7 @@ func TestFabric(t *testing.T) {
 	run := siteRunner(t, s)
 	run("memlock", (*site).smallMemlock)
 	run("cgroup", (*site).smallCgroup)
+	run("no-relaxed-ordering", (*site).noRelaxedOrdering)
 	run("late-device", (*site).lateDevice)
 	run("device-removed", copyThrough((*ordeal).deviceRemoved))
 	run("packet-loss", copyThrough((*ordeal).packetLoss))

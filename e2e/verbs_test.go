@@ -4,7 +4,10 @@ package e2e
 
 import (
 	"context"
+	_ "embed"
 	"fmt"
+	"os"
+	"path/filepath"
 	"strings"
 
 	"github.com/nfsrdma/nfsrdma/e2e/internal/agent"
@@ -40,4 +43,24 @@ func (j *job) strictRegistration(ctx context.Context) error {
 		return err
 	}
 	return j.matrix(ctx, 4*kib, 1, around(1, 128*kib, mib))
+}
+
+//go:embed testdata/no_relaxed_ordering.c
+var noRelaxedOrderingSource []byte
+
+// noRelaxedOrdering checks that the server asks for relaxed ordering for its bulk
+// memory, and serves all the same when the driver refuses.
+func (s *site) noRelaxedOrdering(ctx context.Context) error {
+	source, library := filepath.Join(s.Host.Dir, "driver.c"), filepath.Join(s.Host.Dir, "driver.so")
+	if err := os.WriteFile(source, noRelaxedOrderingSource, 0o644); err != nil {
+		return err
+	}
+	if _, err := s.Host.Run(ctx, "gcc", "-shared", "-fPIC", "-o", library, source); err != nil {
+		return err
+	}
+	o, err := s.launch(ctx, "export LD_PRELOAD="+library, 0)
+	if err != nil {
+		return err
+	}
+	return o.flood(ctx, 2, "refused relaxed ordering for a MiB or more")
 }

@@ -194,8 +194,8 @@ int shim_handshake(struct rdma_cm_id *id, bool accept, const void *data, uint8_t
 		.private_data_len = length,
 		.initiator_depth = ord,
 		.responder_resources = ird,
-		.retry_count = 7,
-		.rnr_retry_count = 6, // the most short of 7, which means for ever
+		.retry_count = 7, // for both ends, and ignored when accepting
+		.rnr_retry_count = 6, // for the peer's Sends; 7 would mean for ever
 	};
 
 	errno = 0;
@@ -204,8 +204,18 @@ int shim_handshake(struct rdma_cm_id *id, bool accept, const void *data, uint8_t
 	return 0;
 }
 
+// Relaxed ordering lets a card's accesses to the memory pass one another on PCIe.
+// A completion still means that all its data is in place, and nothing here looks
+// sooner. The flag came with rdma-core 28, which drops it for a kernel that is too
+// old. A driver may still refuse it, so any failure gets a second try without.
 struct ibv_mr *shim_reg_mr(struct ibv_pd *pd, uintptr_t addr, size_t length, unsigned access)
 {
+#ifdef IBV_ACCESS_OPTIONAL_RANGE
+	struct ibv_mr *mr = ibv_reg_mr(pd, (void *)addr, length, access | IBV_ACCESS_RELAXED_ORDERING);
+
+	if (mr)
+		return mr;
+#endif
 	return ibv_reg_mr(pd, (void *)addr, length, access);
 }
 
