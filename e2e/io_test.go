@@ -115,6 +115,21 @@ func (j *job) fio(ctx context.Context) error {
 	return j.mounted(ctx, visit{uses: writeChunks}, run("--verify_only"))
 }
 
+// window checks that the client's window, which starts small, opens to all 64
+// credits. The client counts it in 256ths of a call.
+func (j *job) window(ctx context.Context) error {
+	return j.mounted(ctx, visit{}, func(dir string) error {
+		const script = `
+			dd if=/dev/zero of="$1/file" bs=512 count=80 oflag=direct
+			cat /sys/kernel/sunrpc/xprt-switches/*/xprt-*-rdma/xprt_info`
+		info, err := j.Client.Shell(ctx, script, dir)
+		if err != nil {
+			return err
+		}
+		return expect(strings.Contains(info, fmt.Sprintf("cong_win=%d\n", 64*256)), "the window is not full:\n%s", info)
+	})
+}
+
 // nconnect spreads calls over four connections, each of which must carry
 // chunks. The client takes them in turn, so a WRITE and its COMMIT part ways.
 func (j *job) nconnect(ctx context.Context) error {
