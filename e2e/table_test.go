@@ -34,6 +34,7 @@ var workloads = []struct {
 	{"sizes", (*job).sizes, nil},
 	{"sizes-small-inline", (*job).sizesSmallInline, func(j *job) bool { return j.full && j.rdma() }},
 	{"fio", (*job).fio, func(j *job) bool { return j.full }},
+	{"window", (*job).window, func(j *job) bool { return j.rdma() && j.series == kernel.Linux612 }},
 	{"directory", (*job).directory, nil},
 	{"untar", (*job).untar, nil},
 	{"git", (*job).git, func(j *job) bool { return j.full }},

@@ -136,7 +136,17 @@ type link struct {
 }
 
 // connect comes from 127.0.0.host on TCP, and always from 127.0.0.1 on RDMA.
+// It returns once the connection has all its credits.
 func (w *ward) connect(host byte) *link {
+	w.t.Helper()
+	l := w.dial(host)
+	for range 2 * svcrdma.DefaultCredits { // replies raise the grant
+		l.transfer(nfsproto.ProcRead, 0)
+	}
+	return l
+}
+
+func (w *ward) dial(host byte) *link {
 	w.t.Helper()
 	l := &link{ward: w}
 	if w.transport == oncrpc.TCP {
@@ -153,7 +163,6 @@ func (w *ward) connect(host byte) *link {
 		l.close = c.Close
 	}
 	w.t.Cleanup(func() { _ = l.close() })
-	l.transfer(nfsproto.ProcRead, 0) // the reply grants the credits
 	return l
 }
 
@@ -253,6 +262,18 @@ func TestHungExportLeavesSomeOfFewCredits(t *testing.T) {
 		l := w.connect(1)
 		l.hang(1, 20, nfsproto.ProcRead, 0)
 		w.settle(20)
+		l.expectHealthy()
+		w.expectRecovery()
+	})
+}
+
+func TestHungExportLeavesSomeOfTheFirstCredits(t *testing.T) {
+	t.Parallel()
+	eachWard(t, limits{}, func(w *ward) {
+		l := w.dial(1)
+		l.transfer(nfsproto.ProcRead, 0)
+		l.hang(1, 200, nfsproto.ProcRead, 0)
+		w.settle(200)
 		l.expectHealthy()
 		w.expectRecovery()
 	})

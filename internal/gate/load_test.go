@@ -118,6 +118,24 @@ func TestHungExportGivesCreditsBack(t *testing.T) {
 	})
 }
 
+// An RDMA connection starts with few credits, and gets more.
+func TestExportRecoversFromAHangAtFewerCredits(t *testing.T) {
+	onDisks(t, Config{}, func(t *testing.T, all *totals, hang func()) {
+		var early, late flood
+		l, call, disk := all.newLoad(), plain(t, 1, oncrpc.Stake{Credits: 7}), make(chan struct{})
+		early.send(l, call, 7, hang)
+		time.Sleep(defaultStall)
+		early.expect(t, 3, 0, 4)
+
+		grown := *call
+		grown.Stake.Credits = 64
+		late.send(l, &grown, 29, func() { <-disk })
+		close(disk)
+		late.expect(t, 0, 29, 0)
+		expectServed(t, l, &grown, 61)
+	})
+}
+
 func TestSlowExportRefusesNothing(t *testing.T) {
 	for name, stake := range map[string]oncrpc.Stake{
 		"small": {}, "few credits": {Credits: 1}, "large": {Loan: loan{mebibyte, 64 * mebibyte}}, "little memory": {Loan: loan{mebibyte, mebibyte}},

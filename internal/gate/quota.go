@@ -63,8 +63,9 @@ func (q *quota) leave(c claim) {
 	}
 	q.line.mu.Lock()
 	defer q.unlock()
-	// A small call that slipped past the hung ones is no sign that they move.
-	if _, fits := q.fits(q.line.stuckOn); fits || !q.line.stuck {
+	// A small call that slipped past the hung ones is no sign that they move. The
+	// limit is this call's, since a connection's credits may have grown meanwhile.
+	if _, fits := q.fits(claim{q.line.stuckOn.size, c.limit}); fits || !q.line.stuck {
 		q.line.move()
 	}
 }
