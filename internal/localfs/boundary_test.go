@@ -129,3 +129,14 @@ func TestReadOnly(t *testing.T) {
 	equal(t, s.rights(c, f), MayRead)
 	equal(t, s.rights(c, s.root), MayRead|MayLookup)
 }
+
+func TestHandlesOpenOnlyTheInodeThatTheyName(t *testing.T) {
+	s := newSite(t)
+	named, other := s.file("named", "", 0o644), s.file("other", "", 0o644)
+	id := identity{kind: other.kind(), kernelType: other.b[offKernelType]}
+	id.size = uint8(copy(id.proof[:], other.proof()))
+	if id.kind >= kindBirth {
+		t.Skip("this filesystem's proofs do not tell two files apart")
+	}
+	s.is(new(s.signer.mint(named.scope(), Regular, named.number(), &id)), unix.ESTALE)
+}

@@ -149,12 +149,18 @@ func (e *export) findChild(root *volume, child childID) (*volume, error) {
 }
 
 func (e *export) openChild(root *volume, relative string) (*volume, error) {
-	top, err := examine(walk(root.top.fd, strings.Split(relative, "/")))
+	names := strings.Split(relative, "/")
+	dir, err := examine(walk(root.top.fd, names[:len(names)-1]))
+	if err != nil {
+		return nil, err
+	}
+	defer dir.close()
+	top, err := examine(openPath(dir.fd, names[len(names)-1]))
 	if err != nil {
 		return nil, err
 	}
 	defer top.close()
-	if !top.mountRoot || top.Type != Directory {
+	if top.mount == dir.mount || top.Type != Directory {
 		return nil, unix.ESTALE
 	}
 	path, err := pathOf(top.fd)
@@ -179,9 +185,9 @@ func mountOf(root string, child childID) (string, error) {
 }
 
 // mayBeBound reports false if a mount is known to show the whole of its filesystem.
-func mayBeBound(mount uint64) bool {
+func mayBeBound(mount mountID) bool {
 	table, _ := os.ReadFile(mountTable)
-	id := strconv.FormatUint(mount, 10)
+	id := strconv.FormatUint(uint64(mount), 10)
 	for line := range strings.Lines(string(table)) {
 		if fields := strings.SplitN(line, " ", 5); len(fields) == 5 && fields[0] == id {
 			return fields[3] != "/"

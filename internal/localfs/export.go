@@ -1,6 +1,7 @@
 package localfs
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -179,8 +180,9 @@ func (e *export) openRoot() (file, error) {
 		if err != nil {
 			return file{}, err
 		}
-		if f.close(); !f.mountRoot {
-			return file{}, unix.ENOENT
+		defer f.close()
+		if mounted, err := isMountRoot(&f); !mounted {
+			return file{}, cmp.Or(err, error(unix.ENOENT))
 		}
 	}
 	return examine(unix.Open(e.Path, flags, 0))
@@ -206,7 +208,7 @@ func (e *export) volumeOf(h *Handle) (*volume, error) {
 	case root.scope.height > h.height():
 		// The handle comes from a filesystem that was mounted further down the path.
 		return nil, unix.EAGAIN
-	case root.top.mountRoot && now()-e.fs.born < lateMountTime && mayBeBound(root.top.mount):
+	case root.scope.height == 0 && now()-e.fs.born < lateMountTime && mayBeBound(root.top.mount):
 		// A container's volume is a mount point even while it shows the bare directory.
 		return nil, unix.EAGAIN
 	}

@@ -105,7 +105,8 @@ func openProc() (procDir, error) {
 	}
 	if err != nil {
 		unix.Close(fd)
-		return -1, fmt.Errorf("serving files needs Linux 5.8 or later, and the calls statx and faccessat2 to be allowed: %w", err)
+		return -1, fmt.Errorf("serving files needs Linux 5.8 or later, or RHEL 8 with /proc/self/fdinfo readable, "+
+			"and the calls statx and faccessat2 to be allowed: %w", err)
 	}
 	return procDir(fd), nil
 }

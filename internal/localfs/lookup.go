@@ -107,18 +107,12 @@ func (n *node) isRoot() bool { return n.vol.scope.child == 0 && n.inode.key == n
 
 // volumeAround returns the child volume that dir is on, for the caller to release.
 func (e *export) volumeAround(dir *file) (v *volume, err error) {
-	found, climbErr := climb(dir.fd, func(f *file) bool {
-		if !f.mountRoot {
-			return true
+	_, err = climbToMount(dir.fd, func(top *file) error {
+		path, err := pathOf(top.fd)
+		if err == nil {
+			v, err = e.enter(top, path)
 		}
-		var path string
-		if path, err = pathOf(f.fd); err == nil {
-			v, err = e.enter(f, path)
-		}
-		return false
+		return err
 	})
-	if !found {
-		return nil, outside(climbErr)
-	}
 	return v, err
 }

@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"go.uber.org/goleak"
+	"golang.org/x/sys/unix"
 )
 
 // The tests work in TMPDIR, so that variable picks the filesystem under test.
@@ -20,6 +21,9 @@ const (
 	roleNobody   = "nobody"
 	roleMounter  = "mounter"
 	nobody       = 65534
+
+	// sparseVariable makes statx say as little as it may, in whichever part.
+	sparseVariable = "LOCALFS_TEST_SPARSE_STATX"
 )
 
 var role = os.Getenv(roleVariable)
@@ -31,10 +35,22 @@ func TestMain(m *testing.M) {
 			os.Exit(1)
 		}
 	}
+	if os.Getenv(sparseVariable) != "" {
+		alterStatx = sparseStatx
+	}
 	goleak.VerifyTestMain(m)
 }
 
-func rerun(t *testing.T, as, pattern string, attr *syscall.SysProcAttr) {
+// sparseStatx withholds what RHEL 8's kernel does not know, and what a filesystem may leave out.
+func sparseStatx(x unix.Statx_t) unix.Statx_t {
+	x.Mask &^= unix.STATX_MNT_ID | unix.STATX_NLINK | unix.STATX_INO | unix.STATX_MODE | unix.STATX_CTIME
+	x.Attributes &^= unix.STATX_ATTR_MOUNT_ROOT
+	x.Attributes_mask &^= unix.STATX_ATTR_MOUNT_ROOT
+	x.Mnt_id, x.Nlink, x.Ino, x.Mode, x.Ctime = 0, 0, 0, x.Mode&unix.S_IFMT, unix.StatxTimestamp{}
+	return x
+}
+
+func rerun(t *testing.T, as, pattern string, attr *syscall.SysProcAttr, env ...string) {
 	t.Helper()
 	// The signal comes when the starting thread ends, as one does that a test
 	// nearby takes for impersonating.
@@ -43,6 +59,7 @@ func rerun(t *testing.T, as, pattern string, attr *syscall.SysProcAttr) {
 	attr.Pdeathsig = syscall.SIGKILL
 	cmd := exec.CommandContext(t.Context(), "/proc/self/exe", "-test.v", "-test.run="+pattern)
 	cmd.Env, cmd.SysProcAttr, cmd.Dir = append(os.Environ(), roleVariable+"="+as, "GOTMPDIR=", "GORACE=atexit_sleep_ms=0"), attr, "/"
+	cmd.Env = append(cmd.Env, env...)
 	var out strings.Builder
 	cmd.Stdout, cmd.Stderr = &out, &out
 	if err := cmd.Start(); err != nil {
@@ -76,12 +93,17 @@ func TestAgain(t *testing.T) {
 			rerun(t, roleMounter, "^TestMounted", &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNS})
 		})
 	}
-	t.Run("with mounts in a user namespace", func(t *testing.T) {
-		rerun(t, roleMounter, "^TestMounted", &syscall.SysProcAttr{
-			Cloneflags: syscall.CLONE_NEWUSER, Unshareflags: syscall.CLONE_NEWNS,
-			UidMappings: []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}},
-			GidMappings: []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}},
-		})
+	mounting := &syscall.SysProcAttr{
+		Cloneflags: syscall.CLONE_NEWUSER, Unshareflags: syscall.CLONE_NEWNS,
+		UidMappings: []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}},
+		GidMappings: []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}},
+	}
+	t.Run("with mounts in a user namespace", func(t *testing.T) { rerun(t, roleMounter, "^TestMounted", mounting) })
+	if root {
+		mounting = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNS}
+	}
+	t.Run("with a sparse statx", func(t *testing.T) {
+		rerun(t, roleMounter, "^Test(Mounted(Files|Exports|Late|Btrfs)|Handles|DotDot|Scan)", mounting, sparseVariable+"=1")
 	})
 }
 

@@ -209,16 +209,17 @@ func (s *scan) meet(dir *scanned, name []byte, num number) {
 			s.search.answer(w, names, nil)
 		case !errors.Is(err, unix.ENOENT):
 			s.search.answer(w, nil, err)
-		case !v.looseEntries && !isMountPoint(v.top.fd, names):
+		case !v.looseEntries && !v.isMountPoint(names):
 			s.failed(unix.EAGAIN) // it was here a moment ago
 		}
 	}
 }
 
-func isMountPoint(dir int, names []string) bool {
-	f, err := examine(walk(dir, names))
-	if err == nil {
-		f.close()
+func (v *volume) isMountPoint(names []string) bool {
+	f, err := examine(walk(v.top.fd, names))
+	if err != nil {
+		return false
 	}
-	return f.mountRoot
+	f.close()
+	return f.mount != v.top.mount
 }

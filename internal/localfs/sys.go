@@ -55,23 +55,6 @@ func openPath[S string | []byte](dir int, name S) (int, error) {
 	return int(fd), errOf(errno)
 }
 
-// walk opens the file that names lead to from dir, by way of no symbolic link.
-func walk(dir int, names []string) (int, error) {
-	if len(names) == 0 {
-		return openPath(dir, ".")
-	}
-	fd, err := openPath(dir, names[0])
-	for _, name := range names[1:] {
-		if err != nil {
-			break
-		}
-		parent := fd
-		fd, err = openPath(parent, name)
-		unix.Close(parent)
-	}
-	return fd, err
-}
-
 // A procDir is the open directory /proc/self/fd, through which O_PATH
 // descriptors serve for the calls that refuse them.
 type procDir int
@@ -113,99 +96,6 @@ func preadCached(fd int, buf []byte, off int64) (int, error) {
 	iov := unix.Iovec{Base: &buf[0], Len: uint64(len(buf))}
 	n, _, errno := unix.Syscall6(unix.SYS_PREADV2, uintptr(fd), uintptr(unsafe.Pointer(&iov)), 1, uintptr(off), 0, unix.RWF_NOWAIT)
 	return int(n), errOf(errno)
-}
-
-// An inodeKey tells files apart for as long as they are open.
-type inodeKey struct{ dev, ino uint64 }
-
-// A status is all that statx says of a file. Its Attr lacks the FSID.
-type status struct {
-	Attr
-	key       inodeKey
-	mount     uint64
-	mountRoot bool
-	birth     Time // zero if unknown
-}
-
-func (s *status) sameSpot(o *status) bool { return s.key == o.key && s.mount == o.mount }
-
-func statusOf(fd int) (status, error) {
-	var x unix.Statx_t
-	var empty byte
-	_, _, errno := unix.Syscall6(unix.SYS_STATX, uintptr(fd), uintptr(unsafe.Pointer(&empty)), unix.AT_EMPTY_PATH,
-		unix.STATX_BASIC_STATS|unix.STATX_BTIME|unix.STATX_MNT_ID, uintptr(unsafe.Pointer(&x)), 0)
-	if errno != 0 {
-		return status{}, errno
-	}
-	s := status{
-		Attr: Attr{
-			Type: typeOf(uint32(x.Mode)), Mode: uint32(x.Mode) & modeBits, Nlink: x.Nlink, UID: x.Uid, GID: x.Gid,
-			Size: x.Size, Used: x.Blocks * 512, Rdev: Device{x.Rdev_major, x.Rdev_minor}, FileID: x.Ino,
-			Atime: Time{x.Atime.Sec, x.Atime.Nsec}, Mtime: Time{x.Mtime.Sec, x.Mtime.Nsec}, Ctime: Time{x.Ctime.Sec, x.Ctime.Nsec},
-		},
-		key:   inodeKey{unix.Mkdev(x.Dev_major, x.Dev_minor), x.Ino},
-		mount: x.Mnt_id, mountRoot: x.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0,
-	}
-	if x.Mask&unix.STATX_BTIME != 0 {
-		s.birth = Time{x.Btime.Sec, x.Btime.Nsec}
-	}
-	return s, nil
-}
-
-// attrOf is the cheaper part of statusOf.
-func attrOf(fd int, fsid uint64) (Attr, error) {
-	var s unix.Stat_t
-	if err := unix.Fstat(fd, &s); err != nil {
-		return Attr{}, err
-	}
-	return Attr{
-		Type: typeOf(s.Mode), Mode: s.Mode & modeBits, Nlink: uint32(s.Nlink), UID: s.Uid, GID: s.Gid,
-		Size: uint64(s.Size), Used: uint64(s.Blocks) * 512, Rdev: Device{unix.Major(s.Rdev), unix.Minor(s.Rdev)},
-		FSID: fsid, FileID: s.Ino, Atime: timeOf(s.Atim), Mtime: timeOf(s.Mtim), Ctime: timeOf(s.Ctim),
-	}, nil
-}
-
-func timeOf(t unix.Timespec) Time { return Time{t.Sec, uint32(t.Nsec)} }
-
-// A file is an open descriptor, and its status when it was opened.
-type file struct {
-	fd int
-	status
-}
-
-// examine takes the results of a call that opens a file.
-func examine(fd int, err error) (file, error) {
-	if err != nil {
-		return file{}, err
-	}
-	s, err := statusOf(fd)
-	if err != nil {
-		unix.Close(fd)
-		return file{}, err
-	}
-	return file{fd, s}, nil
-}
-
-func (f *file) close() { unix.Close(f.fd) }
-
-// climb shows visit the directory fd and each one above it, until visit returns false.
-// It reports whether that happened before the top was passed.
-func climb(fd int, visit func(*file) bool) (bool, error) {
-	f, err := examine(unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0))
-	for err == nil {
-		if !visit(&f) {
-			f.close()
-			return true, nil
-		}
-		below := f
-		f, err = examine(openPath(below.fd, ".."))
-		below.close()
-		if err == nil && f.sameSpot(&below.status) {
-			f.close()
-			break
-		}
-	}
-	return false, err
 }
 
 // A kernelHandle is struct file_handle.

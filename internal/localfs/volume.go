@@ -2,6 +2,7 @@ package localfs
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"math"
 	"slices"
@@ -99,13 +100,8 @@ func (v *volume) survey() (err error) {
 		return nil
 	}
 	v.scope.root = v.roots[0]
-	_, err = climb(v.top.fd, func(f *file) bool {
-		if f.mountRoot || v.scope.height == math.MaxUint8 {
-			return false
-		}
-		v.scope.height++
-		return true
-	})
+	height, err := climbToMount(v.top.fd, func(*file) error { return nil })
+	v.scope.height = uint8(min(height, math.MaxUint8))
 	if transient(err) {
 		return err
 	}
@@ -186,12 +182,23 @@ func (v *volume) open(h *Handle) (file, error) {
 		return v.find(h)
 	}
 	f, err := examine(v.openProof(h.b[offKernelType], h.proof()))
-	switch {
-	case errors.Is(err, unix.ENOENT), errors.Is(err, unix.EINVAL):
-		return f, unix.ESTALE
-	case err == nil && (f.Type != h.fileType() || f.Nlink == 0):
-		f.close()
+	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EINVAL) {
 		return file{}, unix.ESTALE
+	} else if err != nil {
+		return file{}, err
 	}
-	return f, err
+	if named, err := v.isNamedBy(h, &f); !named {
+		f.close()
+		return file{}, cmp.Or(err, error(unix.ESTALE))
+	}
+	return f, nil
+}
+
+// isNamedBy reports whether f, which the kernel has opened by h's proof, is the file that h was made for.
+func (v *volume) isNamedBy(h *Handle, f *file) (bool, error) {
+	if v.layered {
+		return v.matches(h, f) // overlayfs may number its directories anew at each mount
+	}
+	s, err := v.saltOf(f)
+	return err == nil && s.number(f.FileID) == h.number() && f.Type == h.fileType() && f.Nlink != 0, err
 }
