@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strings"
 	"testing"
 	"unsafe"
 
@@ -129,6 +130,25 @@ func TestMountedLateMakesClientsWait(t *testing.T) {
 	s.mountAt("late", s.path("disk"), "", unix.MS_BIND, "")
 	for _, h := range files {
 		s.holds(h, "data")
+	}
+}
+
+// The handles stay in use, so it is not idleness that closes the filesystem.
+func TestMountedThenDetachedIsLetGo(t *testing.T) {
+	for export, want := range map[string]error{"": unix.ESTALE, "m": unix.EAGAIN} {
+		s := mounter(t)
+		s.c.CrossMounts = true
+		s.tmpfs("m")
+		s.put("m/f", "", 0o644)
+		s.exports = []Export{{Path: s.path(export)}}
+		s.restart()
+		s.root = s.mount(0)
+		h := s.find(strings.TrimPrefix("m/f", export+"/"))
+		must(t, s.write(s.c, h, "x"))
+		must(t, unix.Unmount(s.path("m"), unix.MNT_DETACH))
+		eventually(t, "inline writes end", func() bool { return s.write(with(s.c, noWait), h, "x") != nil })
+		eventually(t, "writes end", func() bool { return s.write(s.c, h, "x") != nil })
+		fails(t, s.write(s.c, h, "x"), want)
 	}
 }
 

@@ -136,7 +136,9 @@ func (e *export) root(fresh bool) (*volume, error) {
 	}
 	top, err := e.openRoot()
 	if err != nil {
-		e.install(0, nil)
+		if !transient(err) {
+			e.install(0, nil)
+		}
 		if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) {
 			err = unix.EAGAIN
 		}
@@ -220,7 +222,7 @@ func (e *export) recent(child childID, fresh bool) *volume {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	v := e.volumes[child]
-	if v == nil || fresh || now()-v.seen > trustTime {
+	if v == nil || fresh || v.unconfirmed(now()) {
 		return nil
 	}
 	v.refs++
@@ -233,7 +235,8 @@ func (e *export) install(child childID, v *volume) *volume {
 	e.mu.Lock()
 	old := e.volumes[child]
 	if old != nil && v != nil && old.top.sameSpot(&v.top.status) && old.path == v.path {
-		old.refs, old.seen = old.refs+1, v.seen
+		old.refs++
+		old.seen.Store(v.seen.Load())
 		e.mu.Unlock()
 		v.release()
 		return old

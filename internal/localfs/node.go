@@ -33,21 +33,38 @@ func (fs *FS) acquire(c *Call, h *Handle) (*node, error) {
 	if h.child() != 0 && !c.CrossMounts {
 		return nil, unix.ESTALE
 	}
-	n := fs.nodes.get(h)
-	switch {
-	case n == nil:
-	case c.NoWait && (!n.vol.local || n.vol.outdated()):
-		n.release()
-	case n.vol.outdated():
-		n.evict()
-		n.drop()
-	default:
-		return n, nil
+	at := now()
+	if n := fs.nodes.get(h, at); n != nil {
+		switch current := !n.vol.outdated() && !n.vol.unconfirmed(at); {
+		case current && (n.vol.local || !c.NoWait):
+			return n, nil
+		case c.NoWait:
+			n.release()
+		case n.stillInPlace():
+			return n, nil
+		default:
+			n.evict()
+			n.drop()
+		}
 	}
 	if c.NoWait {
 		return nil, ErrWouldBlock
 	}
 	return fs.resolve(h)
+}
+
+// stillInPlace reports whether the export still leads to n's volume. An open
+// file goes on working after its filesystem was detached, or another mounted over it.
+func (n *node) stillInPlace() bool {
+	if n.vol.outdated() {
+		return false
+	}
+	v, err := n.vol.export.volumeOf(&n.handle)
+	if err != nil {
+		return false
+	}
+	defer v.release()
+	return v == n.vol
 }
 
 // acquireWaiting is acquire for the calls that can always block.

@@ -34,8 +34,7 @@ func (t *nodeTable) lock(h *Handle) *nodeShard {
 	return s
 }
 
-func (t *nodeTable) get(h *Handle) *node {
-	at := now()
+func (t *nodeTable) get(h *Handle, at instant) *node {
 	s := t.lock(h)
 	n := s.nodes[*h]
 	if n != nil {

@@ -29,18 +29,17 @@ type volume struct {
 	byHandle   bool // open_by_handle_at works
 	noExec     bool
 
-	displaced atomic.Bool // its path leads elsewhere now
-	flusher   flusher     // of the filesystem's metadata
+	seen      atomic.Int64 // the instant at which its path last led to it
+	displaced atomic.Bool  // its path leads elsewhere now
+	flusher   flusher      // of the filesystem's metadata
 
-	// export.mu guards these.
-	refs int
-	seen instant
+	refs int // guarded by export.mu
 }
 
 // newVolume returns a volume with one reference. The caller keeps top.
 func (e *export) newVolume(child childID, top *file) (*volume, error) {
 	v := &volume{
-		fs: e.fs, export: e, top: *top, readable: true, refs: 1, seen: now(),
+		fs: e.fs, export: e, top: *top, readable: true, refs: 1,
 		scope: scope{export: e.id, child: child}, fsid: fsidOf(e.id, child),
 	}
 	var err error
@@ -55,6 +54,7 @@ func (e *export) newVolume(child childID, top *file) (*volume, error) {
 		v.top.close()
 		return nil, err
 	}
+	v.seen.Store(int64(now()))
 	return v, nil
 }
 
@@ -136,6 +136,9 @@ func (v *volume) needsHint(h *Handle) bool { return !v.byHandle || h.kind() != k
 
 // outdated reports whether the volume's handles must be resolved anew.
 func (v *volume) outdated() bool { return v.displaced.Load() || v.export.removed.Load() }
+
+// unconfirmed reports whether it is time to look again if the volume is still in its place.
+func (v *volume) unconfirmed(at instant) bool { return at-instant(v.seen.Load()) > trustTime }
 
 func (v *volume) hold() *volume {
 	v.export.mu.Lock()
