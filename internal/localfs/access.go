@@ -66,7 +66,7 @@ func (n *node) require(c *Call, attr *Attr, need permission) error {
 // mode and the owners are the same, and with exact only if the ctime is too.
 func (n *node) permitted(c *Call, attr *Attr, exact bool) (permission, error) {
 	if n.covered() {
-		return unix.R_OK | unix.X_OK, nil
+		return permission(attr.Mode & unix.S_IRWXO), nil
 	}
 	var r cachedRights
 	at := now()

@@ -28,15 +28,15 @@ func beneath(dir, path string) (string, bool) {
 
 // cross returns what a caller sees at the mount point f, which is name in dir.
 func (fs *FS) cross(c *Call, dir *node, name []byte, f *file) (Object, error) {
-	if f.Type != Directory {
-		return Object{}, unix.EACCES
+	if f.Nlink == 0 {
+		return dir.cover(name, f.Type), nil // what was mounted has been deleted since
 	}
 	path, err := pathOf(f.fd)
 	if err != nil {
 		return Object{}, err
 	}
 	for id, e := range *fs.exports.Load() {
-		if e.isAt(path) && c.Nested != nil && c.Nested.Enters(id) {
+		if e.place() == path && c.Nested != nil && c.Nested.Enters(id) {
 			return e.rootObject()
 		}
 	}
@@ -48,13 +48,7 @@ func (fs *FS) cross(c *Call, dir *node, name []byte, f *file) (Object, error) {
 			return Object{}, err
 		}
 	}
-	num := number(digest("covered", string(name), uint64(dir.handle.number())))
-	h := fs.signer.mint(dir.handle.scope(), Directory, num, &identity{kind: kindCovered})
-	return Object{h, dir.vol.coveredAttr(num)}, nil
-}
-
-func (v *volume) coveredAttr(num number) Attr {
-	return Attr{Type: Directory, Mode: 0o555, Nlink: 2, FSID: v.fsid, FileID: uint64(num)}
+	return dir.cover(name, f.Type), nil
 }
 
 // scopeFrom returns the scope of v's files for a caller who came by way of h.
@@ -80,7 +74,7 @@ func (e *export) rootObject() (Object, error) {
 // exported reports whether an export has its root at path, which has no symbolic links.
 func (fs *FS) exported(path string) bool {
 	for _, e := range *fs.exports.Load() {
-		if e.isAt(path) {
+		if e.place() == path {
 			return true
 		}
 	}
@@ -160,7 +154,7 @@ func (e *export) openChild(root *volume, relative string) (*volume, error) {
 		return nil, err
 	}
 	defer top.close()
-	if top.mount == dir.mount || top.Type != Directory {
+	if top.mount == dir.mount {
 		return nil, unix.ESTALE
 	}
 	path, err := pathOf(top.fd)

@@ -99,6 +99,9 @@ func (o *opened) lend(size int, at instant) loan {
 // A caller's descriptor for writing is opened only once, because programs that watch
 // the directory take each close of one for the end of the file.
 func (n *node) authorize(c *Call, a access, size int, locked bool) (loan, error) {
+	if n.covered() {
+		return loan{}, unix.EACCES
+	}
 	asked := n.stamp()
 	attr, err := n.stat(c)
 	if err != nil {

@@ -13,23 +13,26 @@ import (
 )
 
 // eachDisk runs a test for each type of filesystem that this machine can make and
-// mount. attach mounts the disk of the given number at "disk", and makes it first if need be.
+// mount. attach mounts the disk of the given number at "disk".
 func eachDisk(t *testing.T, test func(t *testing.T, s *site, attach func(disk int))) {
 	for _, fstype := range []string{"btrfs", "ext4", "xfs"} {
 		t.Run(fstype, func(t *testing.T) {
 			s := mounter(t)
-			s.mkdirAll("disk")
-			t.Cleanup(func() { _ = unix.Unmount(s.path("disk"), unix.MNT_DETACH) })
-			test(t, s, func(disk int) {
-				const script = `[ -e "$1" ] || { truncate -s 300M "$1"; mkfs.$2 -q "$1"; }; mount -o loop "$1" "$3"`
-				if !inFirstUserNamespace() {
-					t.Skip("only root can mount a disk")
-				}
-				if out, err := exec.CommandContext(t.Context(), "sh", "-ec", script, "-", fmt.Sprint(s.base, "/", disk), fstype, s.path("disk")).CombinedOutput(); err != nil {
-					t.Skipf("no such disk can be made here: %v: %s", err, out)
-				}
-			})
+			test(t, s, func(disk int) { s.attach(fstype, disk, "disk") })
 		})
+	}
+}
+
+// attach mounts the disk of the given number at name, and makes it first if need be.
+func (s *site) attach(fstype string, disk int, name string) {
+	const script = `[ -e "$1" ] || { truncate -s 300M "$1"; mkfs.$2 -q "$1"; }; mount -o loop "$1" "$3"`
+	if !inFirstUserNamespace() {
+		s.t.Skip("only root can mount a disk")
+	}
+	s.mkdirAll(name)
+	s.t.Cleanup(func() { _ = unix.Unmount(s.path(name), unix.MNT_DETACH) })
+	if out, err := exec.CommandContext(s.t.Context(), "sh", "-ec", script, "-", fmt.Sprint(s.base, "/", disk), fstype, s.path(name)).CombinedOutput(); err != nil {
+		s.t.Skipf("no such disk can be made here: %v: %s", err, out)
 	}
 }
 

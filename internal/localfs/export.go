@@ -41,6 +41,7 @@ type export struct {
 	fs      *FS
 	id      ExportID
 	removed atomic.Bool
+	nested  atomic.Bool // its root lies beneath that of another
 
 	mu       sync.Mutex // never held during a system call
 	realPath string     // Path without symbolic links, as last seen
@@ -49,7 +50,8 @@ type export struct {
 	volumes  map[childID]*volume
 	children map[childID]string // where each was mounted, relative to the root
 	searches map[childID]*search
-	warned   map[childID]bool
+	warned   map[childID]bool // of weak handles
+	long     map[childID]LongHandles
 }
 
 // SetExports replaces the exports. A missing directory is no error: its calls get EAGAIN.
@@ -70,6 +72,7 @@ func (fs *FS) SetExports(exports []Export) error {
 			next[id] = &export{
 				Export: spec, fs: fs, id: id, realPath: filepath.Clean(spec.Path), volumes: make(map[childID]*volume),
 				children: make(map[childID]string), searches: make(map[childID]*search), warned: make(map[childID]bool),
+				long: make(map[childID]LongHandles),
 			}
 		}
 	}
@@ -84,10 +87,25 @@ func (fs *FS) SetExports(exports []Export) error {
 		e.removed.Store(next[id] != e)
 	}
 	fs.probe(slices.Collect(maps.Values(next)))
+	markNested(next)
 	for _, e := range next {
 		e.yieldChildren()
 	}
 	return nil
+}
+
+func markNested(exports map[ExportID]*export) {
+	roots := make(map[string]bool)
+	for _, e := range exports {
+		roots[e.place()] = true
+	}
+	for _, e := range exports {
+		nested := false
+		for dir := e.place(); dir != "/" && filepath.IsAbs(dir) && !nested; nested = roots[dir] {
+			dir = filepath.Dir(dir)
+		}
+		e.nested.Store(nested)
+	}
 }
 
 // probe opens each export once, to settle where it is and for the warnings.
@@ -249,7 +267,7 @@ func (e *export) install(child childID, v *volume) *volume {
 		return nil
 	}
 	e.volumes[child] = v
-	warn := (v.best >= kindBirth || v.layered && v.best != kindKernel) && !e.warned[child]
+	warn := v.hasWeakHandles() && !e.warned[child]
 	e.warned[child] = e.warned[child] || warn
 	e.mu.Unlock()
 	if warn {
@@ -258,9 +276,9 @@ func (e *export) install(child childID, v *volume) *volume {
 	return v
 }
 
-// isAt reports whether the export's root is at path, which has no symbolic links.
-func (e *export) isAt(path string) bool {
+// place returns the path of the export's root, without symbolic links.
+func (e *export) place() string {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	return e.realPath == path
+	return e.realPath
 }

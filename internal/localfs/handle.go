@@ -17,7 +17,7 @@ const MaxHandleSize = 64
 const (
 	handleVersion = 1
 
-	offFlags      = 1 // the file's Type << 4 | flagChild | kind
+	offFlags      = 1 // flagBorder | the file's Type << 4 | flagChild | kind
 	offKernelType = 2
 	offHeight     = 3
 	offExport     = 4
@@ -25,10 +25,12 @@ const (
 	offNumber     = 16
 	offChild      = 24 // only with flagChild; the proof and the MAC follow
 
-	flagChild = 0x08
-	kindMask  = 0x07
-	childSize = 8
-	macSize   = 8
+	flagBorder = 0x80
+	typeMask   = 0x70
+	flagChild  = 0x08
+	kindMask   = 0x07
+	childSize  = 8
+	macSize    = 8
 )
 
 // A Handle names a file within an export. Handles can be compared and used as
@@ -46,7 +48,7 @@ func ParseHandle(b []byte) (Handle, error) {
 		return Handle{}, ErrBadHandle
 	}
 	h.size = uint8(copy(h.b[:], b))
-	if t := h.fileType(); t < Regular || t > FIFO || !h.kind().fits(len(b)-macSize-h.proofOffset()) {
+	if h.fileType() < Regular || !h.kind().fits(len(b)-macSize-h.proofOffset()) {
 		return Handle{}, ErrBadHandle
 	}
 	return h, nil
@@ -66,12 +68,20 @@ func (h *Handle) Export() ExportID { return ExportID(binary.BigEndian.Uint64(h.b
 // reader of the log use it.
 func (h *Handle) String() string { return hex.EncodeToString(h.b[:max(int(h.size)-macSize, 0)]) }
 
-func (h *Handle) fileType() Type { return Type(h.b[offFlags] >> 4) }
+func (h *Handle) fileType() Type { return Type(h.b[offFlags] & typeMask >> 4) }
 func (h *Handle) kind() kind     { return kind(h.b[offFlags] & kindMask) }
 func (h *Handle) height() uint8  { return h.b[offHeight] }
 func (h *Handle) root() uint32   { return binary.BigEndian.Uint32(h.b[offRoot:]) }
 func (h *Handle) number() number { return number(binary.BigEndian.Uint64(h.b[offNumber:])) }
 func (h *Handle) proof() []byte  { return h.b[h.proofOffset() : h.size-macSize] }
+
+// fileID returns the FileID of h's file, given its FSID and its inode number.
+func (h *Handle) fileID(fsid, ino uint64) uint64 {
+	if h.b[offFlags]&flagBorder != 0 {
+		return fsid
+	}
+	return ino
+}
 
 // child returns 0 for a file on the filesystem of the export's root.
 func (h *Handle) child() childID {
@@ -139,6 +149,9 @@ func (s *signer) authentic(h *Handle) bool {
 
 func (s *signer) mint(sc scope, t Type, num number, id *identity) (h Handle) {
 	flags := byte(t)<<4 | byte(id.kind)
+	if id.border {
+		flags |= flagBorder
+	}
 	if sc.child != 0 {
 		flags |= flagChild
 	}

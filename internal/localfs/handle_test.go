@@ -17,12 +17,14 @@ var version1 = []struct {
 	id    identity
 	hex   string
 }{
-	{0, Regular, identity{kindKernel, 1, 8, [32]byte{1, 2, 3, 4, 5, 6, 7, 8}}, "01110102ca0ff99e5808561fa1a2a3a400000000000012340102030405060708caa9f1ab036beb27"},
-	{childAt("home/ann"), Directory, identity{kindDigest, 0, 8, [32]byte{9}}, "012a0002ca0ff99e5808561fa1a2a3a4000000000000123481504e74f39f605d0900000000000000d2113bfd58c80544"},
-	{0, Regular, identity{kindGeneration, 0, 12, [32]byte{7: 1, 11: 2}}, "01130002ca0ff99e5808561fa1a2a3a4000000000000123400000000000000010000000291f051fda9bfcd14"},
-	{0, Symlink, identity{kindBirth, 0, 8, [32]byte{7: 1}}, "01540002ca0ff99e5808561fa1a2a3a400000000000012340000000000000001ff47ff0e8663c3eb"},
+	{0, Regular, identity{kindKernel, 1, 8, [32]byte{1, 2, 3, 4, 5, 6, 7, 8}, false}, "01110102ca0ff99e5808561fa1a2a3a400000000000012340102030405060708caa9f1ab036beb27"},
+	{childAt("home/ann"), Directory, identity{kindDigest, 0, 8, [32]byte{9}, false}, "012a0002ca0ff99e5808561fa1a2a3a4000000000000123481504e74f39f605d0900000000000000d2113bfd58c80544"},
+	{0, Regular, identity{kindGeneration, 0, 12, [32]byte{7: 1, 11: 2}, false}, "01130002ca0ff99e5808561fa1a2a3a4000000000000123400000000000000010000000291f051fda9bfcd14"},
+	{0, Symlink, identity{kindBirth, 0, 8, [32]byte{7: 1}, false}, "01540002ca0ff99e5808561fa1a2a3a400000000000012340000000000000001ff47ff0e8663c3eb"},
 	{0, FIFO, identity{kind: kindNumber}, "01750002ca0ff99e5808561fa1a2a3a40000000000001234737e249bd357033e"},
 	{0, Directory, identity{kind: kindCovered}, "01260002ca0ff99e5808561fa1a2a3a400000000000012348dbc0ad3846b19c0"},
+	{0, Regular, identity{kindCovered, 0, 8, [32]byte{7: 5}, false}, "01160002ca0ff99e5808561fa1a2a3a4000000000000123400000000000000055a5fc37fc643a2af"},
+	{childAt("home/ann"), Directory, identity{kindPacked, 0x97, 7, [32]byte{32, 0x40, 0x80, 0, 0, 7, 9}, true}, "01af9702ca0ff99e5808561fa1a2a3a4000000000000123481504e74f39f605d20408000000709d19d3a1ec0c46ef2"},
 }
 
 func TestHandleFormatVersion1(t *testing.T) {
@@ -42,6 +44,8 @@ func TestHandleFormatVersion1(t *testing.T) {
 	equal(t, hex.EncodeToString(sealOf([16]byte{1})), "aff107b9")
 	equal(t, fingerprint(&version1[0].id, 0), 0x8a6be4ad)
 	equal(t, fingerprint(&version1[3].id, 2), 0xb64a095f)
+	lustre, top := kernelHandle{size: 32, b: [128]byte{1, 7, 3, 8: 9}}, kernelHandle{size: 32, b: [128]byte{1, 2, 3}}
+	equal(t, hex.EncodeToString(lustre.pack(nil, &top)), "20408000000709")
 	equal(t, fsidOf(Export{Path: "/srv/data"}.ID(), 0), 0x96ff123acb3b1053)
 }
 

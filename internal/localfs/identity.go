@@ -15,7 +15,7 @@ type number uint64
 type childID uint64
 
 // A kind is a way to tell a file from a later one with the same number. The
-// values are stored in handles, and run from the best way to the worst.
+// values are stored in handles, and up to kindNumber run from the best way to the worst.
 type kind uint8
 
 const (
@@ -24,7 +24,8 @@ const (
 	kindGeneration                 // birth time and FS_IOC_GETVERSION
 	kindBirth                      // birth time
 	kindNumber                     // nothing
-	kindCovered                    // no file: the empty directory that stands for a mount point
+	kindCovered                    // no file: the empty one that stands for a mount point
+	kindPacked                     // what name_to_handle_at gives, shortened; it ranks before kindDigest
 )
 
 const (
@@ -32,6 +33,7 @@ const (
 	digestSize     = 8
 	birthSize      = 8
 	generationSize = 4
+	saltSize       = 8
 
 	atHandleFID   = 0x200      // AT_HANDLE_FID
 	getGeneration = 0x80087601 // FS_IOC_GETVERSION
@@ -40,7 +42,7 @@ const (
 // fits reports whether a proof of this kind may have size bytes.
 func (k kind) fits(size int) bool {
 	switch k {
-	case kindKernel:
+	case kindKernel, kindPacked:
 		return size > 0 && size <= maxProof
 	case kindDigest:
 		return size == digestSize
@@ -48,8 +50,10 @@ func (k kind) fits(size int) bool {
 		return size == birthSize+generationSize
 	case kindBirth:
 		return size == birthSize
-	case kindNumber, kindCovered:
+	case kindNumber:
 		return size == 0
+	case kindCovered:
+		return size == 0 || size == saltSize
 	}
 	return false
 }
@@ -59,6 +63,7 @@ type identity struct {
 	kind             kind
 	kernelType, size uint8
 	proof            [maxProof]byte
+	border           bool // see isBorder
 }
 
 func (id *identity) bytes() []byte { return id.proof[:id.size] }
@@ -66,6 +71,11 @@ func (id *identity) bytes() []byte { return id.proof[:id.size] }
 // identify returns the best identity that f has.
 func (v *volume) identify(f *file) (identity, error) {
 	for k := v.best; ; k++ {
+		if k == kindDigest && v.byHandle {
+			if id, err := v.identifyAs(kindPacked, f); err == nil || transient(err) {
+				return id, err
+			}
+		}
 		// Only a lasting failure may lead to a lesser kind, or a file would have two handles.
 		if id, err := v.identifyAs(k, f); err == nil || transient(err) {
 			return id, err
@@ -78,7 +88,7 @@ func (v *volume) identifyAs(k kind, f *file) (identity, error) {
 	proof := id.proof[:0]
 	birth := uint64(f.birth.Sec)*1e9 + uint64(f.birth.Nsec)
 	switch k {
-	case kindKernel, kindDigest:
+	case kindKernel, kindDigest, kindPacked:
 		var h kernelHandle
 		if err := v.kernelHandle(k, f.fd, &h); err != nil {
 			return id, err
@@ -87,10 +97,20 @@ func (v *volume) identifyAs(k kind, f *file) (identity, error) {
 			proof = binary.BigEndian.AppendUint64(proof, digest("handle", string(h.b[:h.size]), uint64(h.typ)))
 			break
 		}
-		if h.size == 0 || int(h.size) > v.scope.room() || uint32(h.typ) > 0xff {
+		if h.size == 0 || uint32(h.typ) > 0xff {
 			return id, unix.EOVERFLOW
 		}
-		id.kernelType, proof = uint8(h.typ), append(proof, h.b[:h.size]...)
+		handle := h.b[:h.size]
+		if k == kindPacked {
+			handle = h.pack(proof, &v.topHandle)
+		}
+		if len(handle) > v.scope.room() {
+			if k == kindPacked {
+				v.noteLongHandle(min(len(handle), int(h.size)))
+			}
+			return id, unix.EOVERFLOW
+		}
+		id.kernelType, proof = uint8(h.typ), append(proof, handle...)
 	case kindGeneration:
 		generation, err := v.generation(f)
 		if err != nil {
@@ -213,7 +233,22 @@ func (v *volume) describe(sc scope, f *file) (Object, error) {
 	if err != nil {
 		return Object{}, err
 	}
+	id.border = v.isBorder(f, s)
 	o := Object{v.fs.signer.mint(sc, f.Type, s.number(f.FileID), &id), f.Attr}
 	o.Attr.FSID = v.fsid ^ uint64(s)
+	o.Attr.FileID = o.Handle.fileID(o.Attr.FSID, f.FileID)
 	return o, nil
+}
+
+// isBorder reports whether a client can reach f from a directory with another FSID.
+// Linux's client shows such a file under that directory's device number, where its
+// inode number may be taken: the root of every ext4 has 2, and of every subvolume 256.
+// So its FileID is its FSID. The handle records that, because a client takes a handle
+// for stale when its FileID changes, as it otherwise would with the exports.
+func (v *volume) isBorder(f *file, s salt) bool {
+	const subvolumeRoot = 256
+	if f.key != v.top.key {
+		return s != 0 && f.FileID == subvolumeRoot
+	}
+	return v.scope.child != 0 || v.scope.height == 0 && v.export.nested.Load()
 }

@@ -1,5 +1,12 @@
 package localfs
 
+import (
+	"maps"
+	"os"
+	"slices"
+	"strings"
+)
+
 // HandleStrength says how well the handles of a filesystem stay with their files.
 type HandleStrength uint8
 
@@ -37,4 +44,40 @@ func Inspect(spec Export) (HandleStrength, error) {
 		return WeakOverlayHandles, nil
 	}
 	return WeakHandles, nil
+}
+
+// FindLongHandles samples the files at the top of an export and, with crossMounts,
+// of each filesystem that is mounted beneath it. It is otherwise like [Inspect].
+func FindLongHandles(spec Export, crossMounts bool) ([]LongHandles, error) {
+	const sample = 64
+	fs, err := New(Config{})
+	if err != nil {
+		return nil, err
+	}
+	defer fs.Close()
+	if err := fs.SetExports([]Export{spec}); err != nil {
+		return nil, err
+	}
+	e, tops := (*fs.exports.Load())[spec.ID()], []string{""}
+	if crossMounts {
+		table, err := os.ReadFile(mountTable)
+		if err != nil {
+			return nil, err
+		}
+		for line := range strings.Lines(string(table)) {
+			if relative, ok := beneath(e.place(), mountPoint(line)); ok && !strings.Contains(line, " - autofs ") {
+				tops = append(tops, relative)
+			}
+		}
+	}
+	c := &Call{Cred: fs.self.Cred, CrossMounts: crossMounts}
+	for _, top := range tops {
+		if dir, err := fs.Mount(c, e.id, top); err == nil {
+			left := sample
+			_, _, _ = fs.ReadDir(c, &dir, 0, 0, true, func(*Entry) bool { left--; return left > 0 })
+		}
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return slices.SortedFunc(maps.Values(e.long), func(a, b LongHandles) int { return strings.Compare(a.Dir, b.Dir) }), nil
 }

@@ -48,6 +48,9 @@ func (n *node) child(c *Call, name []byte) (Object, error) {
 	if f.mount != n.vol.top.mount {
 		return n.vol.fs.cross(c, n, name, &f)
 	}
+	if n.vol.subvolumes && f.FileID == btrfsPlaceholder {
+		return n.cover(name, Directory), nil
+	}
 	return n.describeChild(name, &f)
 }
 

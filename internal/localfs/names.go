@@ -45,9 +45,10 @@ func (n *node) openEntry(name []byte) (entry, error) {
 		f.close()
 		return entry{}, unix.EACCES
 	}
-	if !v.byHandle && f.mount == v.top.mount {
-		o, _ := v.describe(n.handle.scope(), &f)
-		e.handle = o.Handle
+	if (!v.byHandle || v.best != kindKernel) && f.mount == v.top.mount {
+		if o, _ := v.describe(n.handle.scope(), &f); v.needsHint(&o.Handle) {
+			e.handle = o.Handle
+		}
 	}
 	return e, nil
 }
@@ -207,6 +208,8 @@ func (fs *FS) Link(c *Call, h, dirHandle *Handle, name []byte) (Attr, WCC, error
 	wcc, err := dir.alterEntry(c, name, unix.EEXIST, func() error {
 		if h.fileType() == Directory {
 			return unix.EISDIR
+		} else if n.covered() {
+			return unix.EXDEV
 		}
 		err := fs.as(&c.Cred, func() error { return fs.proc.link(n.fd, dir.fd, name) })
 		if err == nil && n.vol.needsHint(h) {

@@ -89,7 +89,7 @@ func (fs *FS) resolve(h *Handle) (*node, error) {
 	}
 	defer v.release()
 	if h.kind() == kindCovered {
-		return v.adopt(h, -1, inodeKey{ino: uint64(h.number())}, v.fsid), nil
+		return v.adopt(h, -1, inodeKey{ino: uint64(h.number())}, v.coveredAttr(h).FSID), nil
 	}
 	f, err := v.open(h)
 	if err != nil {
@@ -159,10 +159,11 @@ func (n *node) covered() bool { return n.fd < 0 }
 // stat returns the file's attributes, or ESTALE if it was deleted.
 func (n *node) stat(c *Call) (Attr, error) {
 	if n.covered() {
-		return n.vol.coveredAttr(n.handle.number()), nil
+		return n.vol.coveredAttr(&n.handle), nil
 	}
 	attr, err := attrOf(n.fd, n.fsid)
 	if err == nil && attr.Nlink != 0 {
+		attr.FileID = n.handle.fileID(n.fsid, attr.FileID)
 		return attr, nil
 	}
 	if c.NoWait {

@@ -8,6 +8,10 @@ import (
 
 // Read fills buf from offset off.
 func (fs *FS) Read(c *Call, h *Handle, off uint64, buf []byte) (n int, eof bool, attr Attr, err error) {
+	if h.kind() == kindCovered && h.fileType() == Regular {
+		attr, err = fs.GetAttr(c, h)
+		return 0, err == nil, attr, err
+	}
 	file, d, attr, err := fs.openForRead(c, h)
 	if err != nil {
 		return 0, false, attr, err

@@ -72,7 +72,7 @@ func (fs *FS) ReadDir(c *Call, dir *Handle, cookie uint64, sizeHint int, plus bo
 	case cookie > math.MaxInt64:
 		return false, attr, unix.EINVAL
 	case n.covered():
-		return listCovered(&attr, cookie, emit), attr, nil
+		return listCovered(&attr, cookie, plus, emit), attr, nil
 	}
 	if plus {
 		sizeHint /= 5 // an entry with handle and attributes is that much larger than the kernel's
@@ -99,40 +99,35 @@ func (n *node) list(attr *Attr, cookie int64, size int, plus bool, emit func(*En
 	l := listers.Get().(*lister)
 	defer listers.Put(l)
 	return l.each(fd, size, func(e *Entry, _ uint8) bool {
+		var o Object
 		switch {
+		case string(e.Name) == ".", string(e.Name) == ".." && n.isRoot():
+			o = Object{n.handle, *attr}
 		case string(e.Name) == "..":
-			if n.isRoot() {
-				e.FileID = attr.FileID
-			}
-		case !plus:
-		case string(e.Name) == ".":
-			e.Object = Object{n.handle, *attr}
-		default:
-			n.fillIn(e)
+			o, _ = n.parent(attr)
+		case plus:
+			o = n.listed(e)
+		}
+		if o.Attr.Valid() {
+			e.FileID = o.Attr.FileID
+		}
+		if plus {
+			e.Object = o
 		}
 		return emit(e)
 	})
 }
 
-func (n *node) fillIn(e *Entry) {
+// listed returns the Object of an entry, or none if the client has to look it up.
+func (n *node) listed(e *Entry) Object {
 	f, err := examine(openPath(n.fd, e.Name))
 	if err != nil {
-		return
+		return Object{}
 	}
 	defer f.close()
 	if f.mount != n.vol.top.mount || f.FileID != e.FileID && !n.vol.looseEntries {
-		return
+		return Object{}
 	}
-	if e.Object, err = n.describeChild(e.Name, &f); err == nil {
-		e.FileID = f.FileID
-	}
-}
-
-func listCovered(attr *Attr, cookie uint64, emit func(*Entry) bool) (eof bool) {
-	for ; cookie < 2; cookie++ {
-		if !emit(&Entry{Name: []byte("..")[:cookie+1], FileID: attr.FileID, Cookie: cookie + 1}) {
-			return false
-		}
-	}
-	return true
+	o, _ := n.describeChild(e.Name, &f)
+	return o
 }

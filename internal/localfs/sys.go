@@ -114,8 +114,8 @@ func (k *kernelHandle) read(fd, flags int) error {
 	return errOf(errno)
 }
 
-func openByHandle(mount int, typ uint8, proof []byte) (int, error) {
-	k := kernelHandle{size: uint32(len(proof)), typ: int32(typ)}
+func openByHandle(mount int, typ int32, proof []byte) (int, error) {
+	k := kernelHandle{size: uint32(len(proof)), typ: typ}
 	copy(k.b[:], proof)
 	return outwaitCreation(func() (int, error) {
 		fd, _, errno := unix.Syscall(unix.SYS_OPEN_BY_HANDLE_AT, uintptr(mount), uintptr(unsafe.Pointer(&k)), unix.O_PATH|unix.O_CLOEXEC)

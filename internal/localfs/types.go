@@ -39,8 +39,8 @@ type Call struct {
 	Async bool
 
 	// CrossMounts lets the call see filesystems that are mounted beneath the
-	// export. Without it a mount point looks like an empty directory that
-	// cannot be changed. Btrfs subvolumes are always seen.
+	// export. Without it a mount point looks like an empty directory or file
+	// that cannot be changed. Btrfs subvolumes are always seen.
 	CrossMounts bool
 
 	// Nested decides about mount points that are exports themselves. If it is
@@ -210,9 +210,8 @@ type Entry struct {
 	FileID uint64
 	Cookie uint64 // where to go on after this entry
 
-	// Object is filled in only on request. Even then it is zero for "..", for
-	// mount points, and for a name that changed or that the caller may not
-	// look up.
+	// Object is filled in only on request. Even then it is zero for mount points,
+	// and for a name that changed or that the caller may not look up.
 	Object
 }
 

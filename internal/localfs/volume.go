@@ -24,9 +24,10 @@ type volume struct {
 	roots      []uint32 // the fingerprints of top
 	fsid       uint64
 	kernelFSID uint64
-	seal       seal // only on btrfs
-	best       kind // the best that the filesystem offers
-	byHandle   bool // open_by_handle_at works
+	seal       seal         // only on btrfs
+	best       kind         // the best that the filesystem offers
+	topHandle  kernelHandle // zero if the kernel gives none
+	byHandle   bool         // open_by_handle_at works
 	noExec     bool
 
 	seen      atomic.Int64 // the instant at which its path last led to it
@@ -42,8 +43,11 @@ func (e *export) newVolume(child childID, top *file) (*volume, error) {
 		fs: e.fs, export: e, top: *top, readable: true, refs: 1,
 		scope: scope{export: e.id, child: child}, fsid: fsidOf(e.id, child),
 	}
-	var err error
-	if v.top.fd, err = e.fs.proc.reopen(top.fd, unix.O_RDONLY); errors.Is(err, unix.EACCES) {
+	err := error(unix.EACCES) // a device or a FIFO is never opened
+	if top.Type == Directory || top.Type == Regular {
+		v.top.fd, err = e.fs.proc.reopen(top.fd, unix.O_RDONLY)
+	}
+	if errors.Is(err, unix.EACCES) {
 		v.readable = false
 		v.top.fd, err = e.fs.proc.reopen(top.fd, unix.O_PATH)
 	}
@@ -70,10 +74,13 @@ func (v *volume) survey() (err error) {
 	if v.path, err = pathOf(v.top.fd); err != nil {
 		return err
 	}
-	if v.subvolumes {
+	if v.subvolumes && (v.top.Type == Directory || v.top.Type == Regular) {
 		if v.seal, err = v.btrfsSeal(); err != nil {
 			return err
 		}
+	}
+	if err := v.tryByHandle(); transient(err) {
+		return err
 	}
 	// The top has a fingerprint of each kind, since an earlier run may have had fewer to choose from.
 	for k := kindKernel; k <= kindNumber; k++ {
@@ -82,11 +89,6 @@ func (v *volume) survey() (err error) {
 			return err
 		} else if err != nil {
 			continue
-		}
-		if k == kindKernel {
-			if err := v.tryByHandle(&id); err != nil {
-				return err
-			}
 		}
 		ino := v.top.FileID
 		if k <= kindDigest || v.layered {
@@ -116,23 +118,27 @@ func fsidOf(id ExportID, child childID) uint64 {
 	return digest("volume", "", uint64(id), uint64(child))
 }
 
-func (v *volume) tryByHandle(top *identity) error {
-	fd, err := v.openProof(top.kernelType, top.bytes())
-	if transient(err) {
+func (v *volume) tryByHandle() error {
+	var h kernelHandle
+	if err := v.kernelHandle(kindKernel, v.top.fd, &h); err != nil {
 		return err
 	}
-	if err == nil {
-		unix.Close(fd)
-		// In a user namespace the call may open directories and nothing else.
-		v.byHandle = v.fs.self.opensHandles
+	v.topHandle = h
+	fd, err := v.openSealed(h.typ, h.b[:h.size])
+	if err != nil {
+		return err
 	}
-	return nil
+	// In a user namespace the call may open directories and nothing else.
+	v.byHandle = v.fs.self.opensHandles && v.top.Type == Directory
+	return unix.Close(fd)
 }
 
 func (v *volume) wasRootOf(h *Handle) bool { return slices.Contains(v.roots, h.root()) }
 
 // needsHint reports whether h's file can be found by name only.
-func (v *volume) needsHint(h *Handle) bool { return !v.byHandle || h.kind() != kindKernel }
+func (v *volume) needsHint(h *Handle) bool {
+	return !v.byHandle || h.kind() != kindKernel && h.kind() != kindPacked
+}
 
 // outdated reports whether the volume's handles must be resolved anew.
 func (v *volume) outdated() bool { return v.displaced.Load() || v.export.removed.Load() }
@@ -161,6 +167,10 @@ func (v *volume) release() {
 	}
 }
 
+func (v *volume) hasWeakHandles() bool {
+	return v.best >= kindBirth || v.layered && v.topHandle.size == 0
+}
+
 func (v *volume) warnOfWeakHandles() {
 	reason := "the filesystem or the container offers neither name_to_handle_at nor inode generations"
 	if v.layered {
@@ -170,13 +180,26 @@ func (v *volume) warnOfWeakHandles() {
 		"directory", v.path, "reason", reason)
 }
 
-// openProof opens a file by its proof of kindKernel.
-func (v *volume) openProof(kernelType uint8, proof []byte) (int, error) {
-	handle, sealed := bytes.CutSuffix(proof, v.seal)
-	if !sealed {
+// openProof opens a file by a proof of kindKernel or kindPacked.
+func (v *volume) openProof(h *Handle) (int, error) {
+	typ := int32(h.b[offKernelType])
+	if h.kind() == kindKernel {
+		return v.openSealed(typ, h.proof())
+	}
+	var k kernelHandle
+	if err := k.unpack(h.proof(), &v.topHandle); err != nil {
+		return -1, err
+	}
+	return v.openSealed(typ, k.b[:k.size])
+}
+
+// openSealed opens a file by what kernelHandle gave.
+func (v *volume) openSealed(typ int32, sealed []byte) (int, error) {
+	handle, ours := bytes.CutSuffix(sealed, v.seal)
+	if !ours {
 		return -1, unix.ESTALE
 	}
-	return openByHandle(v.top.fd, kernelType, handle)
+	return openByHandle(v.top.fd, typ, handle)
 }
 
 // open returns the file that h names.
@@ -184,7 +207,7 @@ func (v *volume) open(h *Handle) (file, error) {
 	if v.needsHint(h) {
 		return v.find(h)
 	}
-	f, err := examine(v.openProof(h.b[offKernelType], h.proof()))
+	f, err := examine(v.openProof(h))
 	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EINVAL) {
 		return file{}, unix.ESTALE
 	} else if err != nil {

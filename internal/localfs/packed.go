@@ -1,0 +1,68 @@
+package localfs
+
+import "golang.org/x/sys/unix"
+
+// pack appends a proof of kindPacked: the size of h, one bit for each of its bytes,
+// set if that differs from base's, and the bytes that differ. The handles of one
+// filesystem have much in common, such as its UUID or the zeros of an unused field.
+func (h *kernelHandle) pack(proof []byte, base *kernelHandle) []byte {
+	proof = append(proof, uint8(h.size))
+	bitmap := len(proof)
+	for range (h.size + 7) / 8 {
+		proof = append(proof, 0)
+	}
+	for i, b := range h.b[:h.size] {
+		if b != base.b[i] {
+			proof[bitmap+i/8] |= 0x80 >> (i % 8)
+			proof = append(proof, b)
+		}
+	}
+	return proof
+}
+
+// unpack undoes pack, given the same base. proof is not empty.
+func (h *kernelHandle) unpack(proof []byte, base *kernelHandle) error {
+	size := int(proof[0])
+	head := 1 + (size+7)/8
+	if size > len(h.b) || head > len(proof) {
+		return unix.ESTALE
+	}
+	bitmap, differing := proof[1:head], proof[head:]
+	h.size, h.b = uint32(size), base.b
+	for i := range size {
+		if bitmap[i/8]&(0x80>>(i%8)) == 0 {
+			continue
+		}
+		if len(differing) == 0 {
+			return unix.ESTALE
+		}
+		h.b[i], differing = differing[0], differing[1:]
+	}
+	return nil
+}
+
+// LongHandles is a filesystem with files whose handles are too long even when
+// packed, so that the server has to find them by name.
+type LongHandles struct {
+	Dir    string // where the export reaches it
+	Remedy string // what to export instead
+}
+
+// noteLongHandle says once what to do about a volume with a handle that needs size bytes.
+func (v *volume) noteLongHandle(size int) {
+	long := LongHandles{v.path, "export the filesystem that stores the files, on the host that has it"}
+	if size <= maxProof {
+		long.Remedy = "give this directory an export of its own, which leaves more room than crossmnt"
+	}
+	e := v.export
+	e.mu.Lock()
+	_, known := e.long[v.scope.child]
+	if !known {
+		e.long[v.scope.child] = long
+	}
+	e.mu.Unlock()
+	if !known {
+		v.fs.log.Warn("file handles are too long: finding a file again can take a scan of the whole filesystem",
+			"directory", long.Dir, "remedy", long.Remedy)
+	}
+}
