@@ -191,7 +191,8 @@ func (fs *FS) create(c *Call, dirHandle *Handle, name []byte, cr *creation) (Obj
 // client is about to be told to call again, and must not then find the name taken.
 func (n *node) unmake(c *Cred, name []byte, t Type) bool {
 	var s unix.Stat_t
-	if unix.Fstatat(n.fd, string(name), &s, unix.AT_SYMLINK_NOFOLLOW) != nil || typeOf(s.Mode) != t || t == Regular && s.Size != 0 {
+	stat := func() error { return unix.Fstatat(n.fd, string(name), &s, unix.AT_SYMLINK_NOFOLLOW) }
+	if n.vol.fs.as(c, stat) != nil || typeOf(s.Mode) != t || t == Regular && s.Size != 0 {
 		return false
 	}
 	flags := 0
@@ -209,7 +210,7 @@ func (n *node) adoptChild(c *Cred, name []byte, t Type, reader int) (*node, erro
 	if reader >= 0 {
 		f, err = examine(n.vol.fs.proc.reopen(reader, unix.O_PATH))
 	} else {
-		f, err = examine(openPath(n.fd, name))
+		f, err = n.openChild(&Call{Cred: *c}, name, false)
 	}
 	var o Object
 	if err == nil {

@@ -1,6 +1,7 @@
 package localfs
 
 import (
+	"cmp"
 	"errors"
 	"maps"
 	"os"
@@ -113,6 +114,7 @@ func (e *export) enter(top *file, path string) (*volume, error) {
 	if err != nil {
 		return nil, err
 	}
+	e.fs.mounts.note(relative)
 	return e.install(child, v), nil
 }
 
@@ -130,8 +132,8 @@ func (e *export) findChild(root *volume, child childID) (*volume, error) {
 			return nil, err
 		}
 	}
-	if relative != "" {
-		v, err := e.openChild(root, relative)
+	if path := cmp.Or(relative, e.fs.mounts.pathOf(child)); path != "" {
+		v, err := e.openChild(root, path)
 		if err == nil || transient(err) {
 			return v, err
 		}
@@ -142,14 +144,15 @@ func (e *export) findChild(root *volume, child childID) (*volume, error) {
 	return nil, unix.ESTALE
 }
 
+// openChild returns the volume that is mounted at relative, or that gets mounted there on the way.
 func (e *export) openChild(root *volume, relative string) (*volume, error) {
-	names := strings.Split(relative, "/")
-	dir, err := examine(walk(root.top.fd, names[:len(names)-1]))
+	w, names := walker{fs: e.fs, mounting: true}, strings.Split(relative, "/")
+	dir, err := examine(w.walk(root.top.fd, names[:len(names)-1]))
 	if err != nil {
 		return nil, err
 	}
 	defer dir.close()
-	top, err := examine(openPath(dir.fd, names[len(names)-1]))
+	top, err := examine(w.step(dir.fd, names[len(names)-1]))
 	if err != nil {
 		return nil, err
 	}

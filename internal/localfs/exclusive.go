@@ -59,17 +59,21 @@ func (fs *FS) createExclusive(c *Cred, dir int, name string, verifier [8]byte) (
 // openUnfinished gives EEXIST unless name is what is left of an exclusive create by c.
 // A file from after the start is not: on a cluster filesystem, another server is at work on it.
 func (fs *FS) openUnfinished(c *Cred, dir int, name string) (int, error) {
-	f, err := examine(openPath(dir, name))
+	fd, err := openPath(dir, name, 0)
 	if transient(err) {
 		return -1, err
 	} else if err != nil {
 		return -1, unix.EEXIST
 	}
-	defer f.close()
+	defer unix.Close(fd)
+	f, err := attrOf(fd, 0)
+	if err != nil {
+		return -1, err
+	}
 	marked := f.Mode|exclusiveMode == unfinishedMode // a default ACL may have taken rights away
 	if f.Type != Regular || !marked || f.Size != 0 || f.Nlink != 1 || f.UID != fs.self.actor(c) ||
 		!time.Unix(f.Ctime.Sec, int64(f.Ctime.Nsec)).Before(processStart) {
 		return -1, unix.EEXIST
 	}
-	return fs.proc.reopen(f.fd, unix.O_RDONLY)
+	return fs.proc.reopen(fd, unix.O_RDONLY)
 }

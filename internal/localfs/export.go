@@ -201,7 +201,7 @@ func (e *export) openRoot() (file, error) {
 			return file{}, err
 		}
 		defer f.close()
-		if mounted, err := isMountRoot(&f); !mounted {
+		if mounted, err := (walker{fs: e.fs}).isMountRoot(&f); !mounted {
 			return file{}, cmp.Or(err, error(unix.ENOENT))
 		}
 	}

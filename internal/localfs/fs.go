@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nfsrdma/nfsrdma/internal/state"
 )
 
 const (
@@ -33,8 +35,9 @@ const (
 
 // Config is what New needs.
 type Config struct {
-	Key            [32]byte // authenticates handles
-	Secrets        []string // files and directories that are never served: state directory, key files
+	Key            [32]byte   // authenticates handles
+	Secrets        []string   // files and directories that are never served: state directory, key files
+	State          *state.Dir // keeps the places of automounts across restarts; may be nil
 	Logger         *slog.Logger
 	MaxDescriptors int // to keep open between calls; 0: from RLIMIT_NOFILE
 	MaxHints       int // names to remember where handles cannot be opened directly; 0: default
@@ -55,6 +58,7 @@ type FS struct {
 	nodes   nodeTable
 	inodes  inodeTable
 	hints   *hints
+	mounts  *mountLog
 	seals   sync.Map // by f_fsid, so that the owner of an export can undo a chmod 0
 	threads threadPool
 
@@ -79,7 +83,7 @@ func New(cfg Config) (*FS, error) {
 	}
 	fs := &FS{
 		log: cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler)), signer: newSigner(cfg.Key), proc: proc, born: now(),
-		hints: newHints(cmp.Or(cfg.MaxHints, DefaultMaxHints)), sync: syncFile, syncAll: unix.Syncfs,
+		hints: newHints(cmp.Or(cfg.MaxHints, DefaultMaxHints)), mounts: newMountLog(), sync: syncFile, syncAll: unix.Syncfs,
 	}
 	if err := fs.secrets.open(cfg.Secrets); err != nil {
 		unix.Close(int(proc))
@@ -91,6 +95,9 @@ func New(cfg Config) (*FS, error) {
 	fs.self = fs.threads.examineSelf()
 	fs.ctx, fs.stop = context.WithCancel(context.Background())
 	fs.background.Go(fs.sweepUntilClosed)
+	if cfg.State != nil {
+		fs.keepMountLog(cfg.State)
+	}
 	return fs, nil
 }
 

@@ -121,8 +121,8 @@ func (v *volume) noteGone(h *Handle, until instant) {
 }
 
 // find returns the file that h names, without open_by_handle_at.
-func (v *volume) find(h *Handle) (file, error) {
-	f, err := v.followHints(h)
+func (v *volume) find(c *Cred, h *Handle) (file, error) {
+	f, err := v.followHints(c, h)
 	if !missed(err) {
 		return f, err
 	}
@@ -133,7 +133,7 @@ func (v *volume) find(h *Handle) (file, error) {
 			return f, err
 		}
 		// A client may have moved it ahead of the search.
-		if f, err = v.followHints(h); !missed(err) {
+		if f, err = v.followHints(c, h); !missed(err) {
 			return f, err
 		}
 		v.noteGone(h, now()+missTime) // not for ever: it may have left the export for a while
@@ -149,7 +149,7 @@ func (v *volume) find(h *Handle) (file, error) {
 // missed reports whether err leaves open where the file is.
 func missed(err error) bool { return errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EACCES) }
 
-func (v *volume) followHints(h *Handle) (file, error) {
+func (v *volume) followHints(c *Cred, h *Handle) (file, error) {
 	if h.number() == number(v.top.FileID) {
 		f, err := examine(v.fs.proc.reopen(v.top.fd, unix.O_PATH))
 		if f, err = v.confirm(h, f, err); !missed(err) {
@@ -162,7 +162,7 @@ func (v *volume) followHints(h *Handle) (file, error) {
 		if names == nil {
 			continue
 		}
-		if f, err := v.openAt(h, names); !missed(err) {
+		if f, err := v.openAt(c, h, names); !missed(err) {
 			return f, err
 		} else if errors.Is(err, unix.EACCES) {
 			miss = unix.EACCES
@@ -184,8 +184,9 @@ func (v *volume) namesTo(p place) (names []string) {
 }
 
 // openAt opens a path from the volume's top, and fails with ENOENT unless it leads to h's number.
-func (v *volume) openAt(h *Handle, names []string) (file, error) {
-	f, err := examine(walk(v.top.fd, names))
+// c is the caller, or nil.
+func (v *volume) openAt(c *Cred, h *Handle, names []string) (file, error) {
+	f, err := examine(walker{fs: v.fs, caller: c}.walk(v.top.fd, names))
 	return v.confirm(h, f, err)
 }
 

@@ -58,9 +58,24 @@ func (t *inodeTable) leave(n *node) {
 	in := n.inode
 	s := t.lock(in.key)
 	defer s.mu.Unlock()
+	if n.left != nil {
+		close(n.left)
+	}
 	if in.nodes = slices.DeleteFunc(in.nodes, func(o *node) bool { return o == n }); len(in.nodes) == 0 {
 		delete(s.inodes, in.key)
 	}
+}
+
+// left returns a channel that is closed once n has closed its descriptors.
+func (t *inodeTable) left(n *node) <-chan struct{} {
+	s := t.lock(n.inode.key)
+	defer s.mu.Unlock()
+	if n.left == nil {
+		if n.left = make(chan struct{}); !slices.Contains(n.inode.nodes, n) {
+			close(n.left)
+		}
+	}
+	return n.left
 }
 
 // nodesOf returns a file's nodes, without references to them.

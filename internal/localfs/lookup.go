@@ -31,16 +31,29 @@ func (fs *FS) Lookup(c *Call, dir *Handle, name []byte) (Object, Attr, error) {
 	case n.covered():
 		err = unix.ENOENT
 	case string(name) == "..":
-		o, err = n.parent(&attr)
+		o, err = n.parent(c, &attr)
 	default:
 		o, err = n.child(c, name)
 	}
 	return o, attr, err
 }
 
-// child looks a name up as the server.
+// reader returns who looks into the directory n for c, whose rights have been checked.
+// nil is the server, which saves a change of threads.
+func (n *node) reader(c *Call) *Cred {
+	if n.vol.remote() {
+		return &c.Cred
+	}
+	return nil
+}
+
+// openChild opens name in n for c. With mounting, it mounts an automount point.
+func (n *node) openChild(c *Call, name []byte, mounting bool) (file, error) {
+	return examine(openAs(n.vol.fs, n.reader(c), n.fd, name, mounting))
+}
+
 func (n *node) child(c *Call, name []byte) (Object, error) {
-	f, err := examine(openPath(n.fd, name))
+	f, err := n.openChild(c, name, c.CrossMounts)
 	if err != nil {
 		return Object{}, err
 	}
@@ -65,8 +78,8 @@ func (n *node) describeChild(name []byte, f *file) (Object, error) {
 
 // parent returns the directory above n, whose attributes are attr, having proved
 // that it lies within the export. n itself may have been moved out.
-func (n *node) parent(attr *Attr) (Object, error) {
-	e := n.vol.export
+func (n *node) parent(c *Call, attr *Attr) (Object, error) {
+	e, w := n.vol.export, walker{fs: n.vol.fs, caller: &c.Cred}
 	root, err := e.root(false)
 	if err != nil {
 		return Object{}, err
@@ -75,12 +88,12 @@ func (n *node) parent(attr *Attr) (Object, error) {
 	if n.isRoot() {
 		return Object{n.handle, *attr}, nil
 	}
-	parent, err := examine(openPath(n.fd, ".."))
+	parent, err := examine(w.step(n.fd, ".."))
 	if err != nil {
 		return Object{}, outside(err)
 	}
 	defer parent.close()
-	within, err := climb(parent.fd, func(f *file) bool { return !f.sameSpot(&root.top.status) })
+	within, err := w.climb(parent.fd, func(f *file) bool { return !f.sameSpot(&root.top.status) })
 	if !within {
 		return Object{}, outside(err)
 	}
@@ -90,7 +103,7 @@ func (n *node) parent(attr *Attr) (Object, error) {
 	case root.top.mount:
 		v = root
 	default:
-		if v, err = e.volumeAround(&parent); err != nil {
+		if v, err = e.volumeAround(w, &parent); err != nil {
 			return Object{}, err
 		}
 		defer v.release()
@@ -109,8 +122,8 @@ func outside(err error) error {
 func (n *node) isRoot() bool { return n.vol.scope.child == 0 && n.inode.key == n.vol.top.key }
 
 // volumeAround returns the child volume that dir is on, for the caller to release.
-func (e *export) volumeAround(dir *file) (v *volume, err error) {
-	_, err = climbToMount(dir.fd, func(top *file) error {
+func (e *export) volumeAround(w walker, dir *file) (v *volume, err error) {
+	_, err = w.climbToMount(dir.fd, func(top *file) error {
 		path, err := pathOf(top.fd)
 		if err == nil {
 			v, err = e.enter(top, path)

@@ -3,6 +3,7 @@ package localfs
 import (
 	"cmp"
 	"errors"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -33,8 +34,8 @@ type entry struct {
 	handle Handle // only where it is found by name
 }
 
-func (n *node) openEntry(name []byte) (entry, error) {
-	f, err := examine(openPath(n.fd, name))
+func (n *node) openEntry(c *Call, name []byte) (entry, error) {
+	f, err := n.openChild(c, name, false)
 	if transient(err) {
 		return entry{}, err
 	} else if err != nil {
@@ -54,8 +55,31 @@ func (n *node) openEntry(name []byte) (entry, error) {
 }
 
 func (e *entry) close() {
-	if e.dir != nil {
+	if e.dir != nil && e.fd >= 0 {
 		e.file.close()
+		e.fd = -1
+	}
+}
+
+// letGo closes the server's descriptors of a file that is about to lose this name. NFS
+// and FUSE would keep an open file under a hidden name, and its directory could not be
+// removed. Calls that still use the file get a moment to end. They may be waiting for
+// the directory's lock, which the caller holds.
+func (e *entry) letGo() {
+	const patience = time.Second
+	if e.dir == nil || !e.dir.vol.remote() || e.Type == Directory {
+		return
+	}
+	e.close()
+	inodes := &e.dir.vol.fs.inodes
+	timeout := time.After(patience)
+	for _, n := range inodes.nodesOf(e.key) {
+		n.evict()
+		select {
+		case <-inodes.left(n):
+		case <-timeout:
+			timeout = time.After(0)
+		}
 	}
 }
 
@@ -65,14 +89,22 @@ func (e *entry) unlinked() {
 		return
 	}
 	v := e.dir.vol
-	attr, err := attrOf(e.fd, 0)
-	// Overlayfs does not count down the links of a file in a lower layer.
-	gone := err == nil && attr.Nlink == 0 || v.layered && (e.Nlink == 1 || e.Type == Directory)
+	attr, err := Attr{}, error(unix.EBADF)
+	if e.fd >= 0 {
+		attr, err = attrOf(e.fd, 0)
+	}
+	// Overlayfs does not count down the links of a file in a lower layer, and a remote
+	// filesystem cannot be asked any more. Its count may have been out of date.
+	gone := err == nil && attr.Nlink == 0 || !v.local && (e.Nlink == 1 || e.Type == Directory)
 	if gone && e.handle.Valid() {
-		v.noteGone(&e.handle, forever)
+		until := forever
+		if v.remote() {
+			until = now() + missTime
+		}
+		v.noteGone(&e.handle, until)
 	}
 	for _, n := range v.fs.inodes.nodesOf(e.key) {
-		if n.inode.epoch.Add(1); gone {
+		if n.inode.epoch.Add(1); gone && (err == nil || !v.remote()) {
 			n.inode.dirty.Store(false)
 		}
 		if gone || err != nil {
@@ -101,9 +133,10 @@ func (fs *FS) unlink(c *Call, dirHandle *Handle, name []byte, flags int) (WCC, e
 	var victim entry
 	defer victim.close()
 	wcc, err := dir.alterEntry(c, name, unix.EACCES, func() (err error) {
-		if victim, err = dir.openEntry(name); err != nil {
+		if victim, err = dir.openEntry(c, name); err != nil {
 			return err
 		}
+		victim.letGo()
 		return fs.as(&c.Cred, func() error { return unix.Unlinkat(dir.fd, string(name), flags) })
 	})
 	if err != nil {
@@ -152,11 +185,14 @@ func (fs *FS) Rename(c *Call, fromDir *Handle, fromName []byte, toDir *Handle, t
 		if err := cmp.Or(src.mayAlterEntry(c, fromName, unix.EPERM), dst.mayAlterEntry(c, toName, unix.EPERM)); err != nil {
 			return err
 		}
-		if moved, err = src.openEntry(fromName); err != nil {
+		if moved, err = src.openEntry(c, fromName); err != nil {
 			return err
 		}
-		if replaced, err = dst.openEntry(toName); err != nil {
+		if replaced, err = dst.openEntry(c, toName); err != nil {
 			return err
+		}
+		if replaced.key != moved.key {
+			replaced.letGo()
 		}
 		err = fs.as(&c.Cred, func() error { return unix.Renameat(src.fd, string(fromName), dst.fd, string(toName)) })
 		if err == nil && moved.handle.Valid() {

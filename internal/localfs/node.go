@@ -19,7 +19,8 @@ type node struct {
 	// The table has one reference, and each running call has one. New ones are
 	// taken under the shard's lock, and whoever drops the last closes the node.
 	refs atomic.Int32
-	used instant // guarded by the shard
+	used instant       // guarded by the shard
+	left chan struct{} // guarded by the inode's shard
 
 	mu     sync.Mutex // never held during a system call
 	grants []*grant
@@ -50,7 +51,7 @@ func (fs *FS) acquire(c *Call, h *Handle) (*node, error) {
 	if c.NoWait {
 		return nil, ErrWouldBlock
 	}
-	return fs.resolve(h)
+	return fs.resolve(&c.Cred, h)
 }
 
 // stillInPlace reports whether the export still leads to n's volume. An open
@@ -75,7 +76,7 @@ func (fs *FS) acquireWaiting(c *Call, h *Handle) (*node, error) {
 	return fs.acquire(c, h)
 }
 
-func (fs *FS) resolve(h *Handle) (*node, error) {
+func (fs *FS) resolve(c *Cred, h *Handle) (*node, error) {
 	if !fs.signer.authentic(h) {
 		return nil, unix.ESTALE
 	}
@@ -91,7 +92,7 @@ func (fs *FS) resolve(h *Handle) (*node, error) {
 	if h.kind() == kindCovered {
 		return v.adopt(h, -1, inodeKey{ino: uint64(h.number())}, v.coveredAttr(h).FSID), nil
 	}
-	f, err := v.open(h)
+	f, err := v.open(c, h)
 	if err != nil {
 		return nil, err
 	}

@@ -68,7 +68,7 @@ func (fs *FS) OpenPrivate(c *Call, h *Handle, write bool) (*Private, error) {
 	t := &fs.nodes
 	fd, err := -1, error(unix.ENOLCK)
 	if t.private.Add(1) <= t.limit/2 {
-		fd, err = n.openPrivate(write)
+		fd, err = n.openPrivate(&c.Cred, write)
 	}
 	if err != nil {
 		t.private.Add(-1)
@@ -79,13 +79,22 @@ func (fs *FS) OpenPrivate(c *Call, h *Handle, write bool) (*Private, error) {
 	return &Private{fd, t}, nil
 }
 
-func (n *node) openPrivate(write bool) (int, error) {
+func (n *node) openPrivate(c *Cred, write bool) (int, error) {
 	flags := unix.O_RDONLY
 	if write {
 		flags = unix.O_RDWR
 	}
 	fd, err := n.vol.fs.proc.reopen(n.fd, flags)
 	if !errors.Is(err, unix.EACCES) {
+		return fd, err
+	}
+	if fs := n.vol.fs; fs.self.impersonates { // the filesystem squashes root
+		err = fs.as(c, func() (err error) {
+			if fd, err = fs.proc.reopen(n.fd, flags); errors.Is(err, unix.EACCES) && write {
+				fd, err = fs.proc.reopen(n.fd, unix.O_WRONLY)
+			}
+			return err
+		})
 		return fd, err
 	}
 	n.inode.change.Lock()

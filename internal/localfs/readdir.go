@@ -15,6 +15,30 @@ const (
 	maxListBuffer = 64 << 10
 )
 
+// A listing is a directory that is open for one reader, and so has a position of its own.
+type listing struct {
+	fs     *FS
+	fd     int
+	reader *Cred // nil for the server
+}
+
+func (fs *FS) openListing(reader *Cred, dir int) (listing, error) {
+	d := listing{fs: fs, reader: reader}
+	err := fs.as(reader, func() (err error) {
+		d.fd, err = fs.proc.reopen(dir, unix.O_RDONLY|unix.O_DIRECTORY)
+		return err
+	})
+	return d, err
+}
+
+func (d listing) read(buf []byte) (n int, err error) {
+	err = d.fs.as(d.reader, func() (err error) {
+		n, err = unix.Getdents(d.fd, buf)
+		return err
+	})
+	return n, err
+}
+
 // A lister reads a directory.
 type lister struct {
 	buf   [maxListBuffer]byte
@@ -23,13 +47,13 @@ type lister struct {
 
 var listers = sync.Pool{New: func() any { return new(lister) }}
 
-// each shows visit the entries from fd's position on, with their d_type, until it
+// each shows visit the entries from d's position on, with their d_type, until it
 // returns false. size is about how many bytes of them will be wanted.
-func (l *lister) each(fd, size int, visit func(e *Entry, dtype uint8) bool) (eof bool, err error) {
+func (l *lister) each(d listing, size int, visit func(e *Entry, dtype uint8) bool) (eof bool, err error) {
 	// The layout of struct linux_dirent64.
 	const offIno, offNext, offSize, offType, offName = 0, 8, 16, 18, 19
 	for {
-		n, err := unix.Getdents(fd, l.buf[:min(max(size, minListBuffer), maxListBuffer)])
+		n, err := d.read(l.buf[:min(max(size, minListBuffer), maxListBuffer)])
 		if err != nil || n == 0 {
 			return err == nil, err
 		}
@@ -77,36 +101,35 @@ func (fs *FS) ReadDir(c *Call, dir *Handle, cookie uint64, sizeHint int, plus bo
 	if plus {
 		sizeHint /= 5 // an entry with handle and attributes is that much larger than the kernel's
 	}
-	eof, err = n.list(&attr, int64(cookie), sizeHint, plus && allowed&unix.X_OK != 0, emit)
+	eof, err = n.list(c, &attr, int64(cookie), sizeHint, plus && allowed&unix.X_OK != 0, emit)
 	if err != nil {
 		attr, err = n.failed(c, err)
 	}
 	return eof, attr, err
 }
 
-func (n *node) list(attr *Attr, cookie int64, size int, plus bool, emit func(*Entry) bool) (eof bool, err error) {
-	// A descriptor of its own gives the call a position of its own.
-	fd, err := n.vol.fs.proc.reopen(n.fd, unix.O_RDONLY|unix.O_DIRECTORY)
+func (n *node) list(c *Call, attr *Attr, cookie int64, size int, plus bool, emit func(*Entry) bool) (eof bool, err error) {
+	d, err := n.vol.fs.openListing(n.reader(c), n.fd)
 	if err != nil {
 		return false, err
 	}
-	defer unix.Close(fd)
+	defer unix.Close(d.fd)
 	if cookie != 0 {
-		if _, err := unix.Seek(fd, cookie, io.SeekStart); err != nil {
+		if _, err := unix.Seek(d.fd, cookie, io.SeekStart); err != nil {
 			return false, err
 		}
 	}
 	l := listers.Get().(*lister)
 	defer listers.Put(l)
-	return l.each(fd, size, func(e *Entry, _ uint8) bool {
+	return l.each(d, size, func(e *Entry, _ uint8) bool {
 		var o Object
 		switch {
 		case string(e.Name) == ".", string(e.Name) == ".." && n.isRoot():
 			o = Object{n.handle, *attr}
 		case string(e.Name) == "..":
-			o, _ = n.parent(attr)
+			o, _ = n.parent(c, attr)
 		case plus:
-			o = n.listed(e)
+			o = n.listed(c, e)
 		}
 		if o.Attr.Valid() {
 			e.FileID = o.Attr.FileID
@@ -119,14 +142,17 @@ func (n *node) list(attr *Attr, cookie int64, size int, plus bool, emit func(*En
 }
 
 // listed returns the Object of an entry, or none if the client has to look it up.
-func (n *node) listed(e *Entry) Object {
-	f, err := examine(openPath(n.fd, e.Name))
+func (n *node) listed(c *Call, e *Entry) Object {
+	f, err := n.openChild(c, e.Name, false)
 	if err != nil {
 		return Object{}
 	}
 	defer f.close()
 	if f.mount != n.vol.top.mount || f.FileID != e.FileID && !n.vol.looseEntries {
 		return Object{}
+	}
+	if c.CrossMounts && n.mayAutomount(&f) {
+		return Object{} // a listing mounts nothing, and the client would keep the handle of the empty directory
 	}
 	o, _ := n.describeChild(e.Name, &f)
 	return o

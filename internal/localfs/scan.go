@@ -125,7 +125,7 @@ func (s *scan) failed(err error) bool {
 // enter lists d unless it is as it was, and reports whether it was not.
 func (s *scan) enter(d *scanned) (changed bool) {
 	v := s.v
-	f, err := examine(walk(v.top.fd, d.path()))
+	f, err := examine(walker{fs: v.fs}.walk(v.top.fd, d.path()))
 	if s.failed(err) {
 		return true
 	}
@@ -172,12 +172,16 @@ func (s *scan) remember(d *scanned, num number) *scanned {
 }
 
 func (s *scan) list(d *scanned, dir int, salt salt) {
-	fd, err := s.v.fs.proc.reopen(dir, unix.O_RDONLY|unix.O_DIRECTORY)
+	fs := s.v.fs
+	open, err := fs.openListing(nil, dir)
+	if errors.Is(err, unix.EACCES) {
+		open, err = fs.openListing(fs.ownerOf(dir), dir) // the filesystem may squash root
+	}
 	if s.failed(err) {
 		return
 	}
-	defer unix.Close(fd)
-	_, err = s.lister.each(fd, 1<<62, func(e *Entry, dtype uint8) bool {
+	defer unix.Close(open.fd)
+	_, err = s.lister.each(open, 1<<62, func(e *Entry, dtype uint8) bool {
 		switch {
 		case isDots(e.Name):
 		case dtype == unix.DT_DIR || dtype == unix.DT_UNKNOWN || s.v.looseEntries:
@@ -198,7 +202,7 @@ func (s *scan) meet(dir *scanned, name []byte, num number) {
 	}
 	for _, w := range s.search.wanted(num) {
 		names := append(dir.path(), string(name))
-		f, err := v.openAt(&w.handle, names)
+		f, err := v.openAt(nil, &w.handle, names)
 		switch {
 		case err == nil:
 			f.close()
@@ -216,7 +220,7 @@ func (s *scan) meet(dir *scanned, name []byte, num number) {
 }
 
 func (v *volume) isMountPoint(names []string) bool {
-	f, err := examine(walk(v.top.fd, names))
+	f, err := examine(walker{fs: v.fs}.walk(v.top.fd, names))
 	if err != nil {
 		return false
 	}

@@ -70,7 +70,7 @@ func (v *volume) search(h *Handle) (file, error) {
 		if w.err != nil {
 			return file{}, w.err
 		}
-		if f, err := v.openAt(h, w.names); !errors.Is(err, unix.ENOENT) {
+		if f, err := v.openAt(nil, h, w.names); !errors.Is(err, unix.ENOENT) {
 			return f, err
 		}
 	}

@@ -46,12 +46,13 @@ func checkName(name []byte) error {
 func isDots(name []byte) bool { return string(name) == "." || string(name) == ".." }
 
 // openPath opens one name with O_PATH. It follows no symbolic link.
-func openPath[S string | []byte](dir int, name S) (int, error) {
+func openPath[S string | []byte](dir int, name S, flags int) (int, error) {
 	var buf [maxName + 1]byte
 	if copy(buf[:], name) > maxName {
 		return -1, unix.ENAMETOOLONG
 	}
-	fd, _, errno := unix.Syscall6(unix.SYS_OPENAT, uintptr(dir), uintptr(unsafe.Pointer(&buf)), unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0, 0, 0)
+	fd, _, errno := unix.Syscall6(unix.SYS_OPENAT, uintptr(dir), uintptr(unsafe.Pointer(&buf)),
+		uintptr(unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC|flags), 0, 0, 0)
 	return int(fd), errOf(errno)
 }
 

@@ -48,9 +48,9 @@ func inFirstUserNamespace() bool {
 	return err != nil || slices.Equal(strings.Fields(string(ids)), []string{"0", "0", "4294967295"})
 }
 
-// is reports whether any thread can act for c as it is.
+// is reports whether any thread can act for c as it is. nil stands for the server.
 func (s *self) is(c *Cred) bool {
-	return !s.impersonates || c.UID == 0 && s.UID == 0 && c.GID == s.GID
+	return c == nil || !s.impersonates || c.UID == 0 && s.UID == 0 && c.GID == s.GID
 }
 
 // actor returns the user as whom the kernel sees c.

@@ -17,10 +17,15 @@ type traits struct {
 	layered         bool // a file's birth time changes when it is copied up
 	fleetingHandles bool // the kernel's handles last only while it caches the inode
 	looseEntries    bool // the inode numbers in a directory may differ from stat's
+	autofs, zfs     bool // they have automount points
 	kernel          bool // its files are the kernel's controls and processes' memory, the key included
 	journal         journal
 	limits          Limits
 }
+
+// remote reports whether a daemon or another host may keep the files. It can refuse
+// root what it allows a user, and hide a file that is removed while it is open.
+func (t *traits) remote() bool { return !t.local && !t.layered }
 
 const (
 	zfsMagic       = 0x2fc12fc1
@@ -42,7 +47,9 @@ func traitsOf(s *unix.Statfs_t) traits {
 	case unix.XFS_SUPER_MAGIC:
 		t.local, t.oneWriter, t.journal = true, true, xfsJournal
 	case zfsMagic:
-		t.local = true
+		t.local, t.zfs = true, true
+	case unix.AUTOFS_SUPER_MAGIC:
+		t.autofs = true
 	case unix.BTRFS_SUPER_MAGIC:
 		t.local, t.oneWriter, t.subvolumes, t.journal, t.limits.LinkMax = true, true, true, btrfsJournal, 65535
 	case unix.TMPFS_MAGIC, unix.RAMFS_MAGIC:

@@ -40,7 +40,8 @@ type Call struct {
 
 	// CrossMounts lets the call see filesystems that are mounted beneath the
 	// export. Without it a mount point looks like an empty directory or file
-	// that cannot be changed. Btrfs subvolumes are always seen.
+	// that cannot be changed. Btrfs subvolumes are always seen. With it, a Lookup
+	// of an automount point mounts its filesystem.
 	CrossMounts bool
 
 	// Nested decides about mount points that are exports themselves. If it is

@@ -102,7 +102,7 @@ func (v *volume) survey() (err error) {
 		return nil
 	}
 	v.scope.root = v.roots[0]
-	height, err := climbToMount(v.top.fd, func(*file) error { return nil })
+	height, err := walker{fs: v.fs}.climbToMount(v.top.fd, func(*file) error { return nil })
 	v.scope.height = uint8(min(height, math.MaxUint8))
 	if transient(err) {
 		return err
@@ -168,7 +168,7 @@ func (v *volume) release() {
 }
 
 func (v *volume) hasWeakHandles() bool {
-	return v.best >= kindBirth || v.layered && v.topHandle.size == 0
+	return v.best >= kindBirth && !v.autofs || v.layered && v.topHandle.size == 0
 }
 
 func (v *volume) warnOfWeakHandles() {
@@ -203,9 +203,9 @@ func (v *volume) openSealed(typ int32, sealed []byte) (int, error) {
 }
 
 // open returns the file that h names.
-func (v *volume) open(h *Handle) (file, error) {
+func (v *volume) open(c *Cred, h *Handle) (file, error) {
 	if v.needsHint(h) {
-		return v.find(h)
+		return v.find(c, h)
 	}
 	f, err := examine(v.openProof(h))
 	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EINVAL) {
