@@ -65,6 +65,9 @@ func TestStorage(t *testing.T) {
 	if ours() {
 		run("handles-user", func(s *site, ctx context.Context) error { return s.handles(ctx, 1000) })
 		run("late-mount", (*site).lateMount)
+		run("nesting", (*site).nesting)
+		run("automounts", (*site).automounts)
+		run("reexport", (*site).reexport)
 		run("hung-disk", (*site).hungDisk)
 	}
 	// Last, because it leaves rpcbind running.

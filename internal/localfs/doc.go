@@ -17,7 +17,8 @@
 // the handle's bytes, so a handle is authenticated only when its node is made.
 // A node keeps, per caller, the descriptors that were opened for reading or
 // writing and what the kernel said of the caller's rights. Both are trusted
-// for a second and dropped after two idle ones. Nodes of one file share an
+// for a second and dropped after two idle ones. Whether the export still leads
+// to the node's mount is also checked once a second. Nodes of one file share an
 // inode, which orders changes and flushes.
 //
 // Work that needs the caller's identity runs on a thread that does nothing
@@ -25,7 +26,7 @@
 // credentials is refused by RDMA descriptors.
 //
 // A change is flushed after its lock is released, so calls that wait together
-// share one flush. The package needs Linux 5.8 and /proc.
+// share one flush. The package needs /proc, and Linux 5.8 or RHEL 8's kernel.
 //
 // docs/formats.md describes the bytes of a handle.
 package localfs
