@@ -4,7 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"strings"
+	"path/filepath"
 	"testing"
 	"unsafe"
 
@@ -135,7 +135,7 @@ func TestMountedLateMakesClientsWait(t *testing.T) {
 
 // The handles stay in use, so it is not idleness that closes the filesystem.
 func TestMountedThenDetachedIsLetGo(t *testing.T) {
-	for export, want := range map[string]error{"": unix.ESTALE, "m": unix.EAGAIN} {
+	for export, want := range map[string]error{".": unix.ESTALE, "m": unix.EAGAIN} {
 		s := mounter(t)
 		s.c.CrossMounts = true
 		s.tmpfs("m")
@@ -143,7 +143,9 @@ func TestMountedThenDetachedIsLetGo(t *testing.T) {
 		s.exports = []Export{{Path: s.path(export)}}
 		s.restart()
 		s.root = s.mount(0)
-		h := s.find(strings.TrimPrefix("m/f", export+"/"))
+		path, err := filepath.Rel(export, "m/f")
+		must(t, err)
+		h := s.find(path)
 		must(t, s.write(s.c, h, "x"))
 		must(t, unix.Unmount(s.path("m"), unix.MNT_DETACH))
 		eventually(t, "inline writes end", func() bool { return s.write(with(s.c, noWait), h, "x") != nil })

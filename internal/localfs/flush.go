@@ -130,16 +130,16 @@ func (n *node) flush(c *Call, since flushMark) error {
 	if n.vol.skipsSync(c) {
 		return nil
 	}
-	return n.inode.flusher.flush(FileSync, since, n.sync)
+	return n.inode.flusher.flush(FileSync, since, func(how Stability) error { return n.sync(&c.Cred, how) })
 }
 
-func (n *node) sync(how Stability) error {
+func (n *node) sync(c *Cred, how Stability) error {
 	if d := n.anyDescriptor(); d != nil {
 		defer d.Release()
 		return n.syncThrough(d.fd, how)
 	}
 	if t := n.handle.fileType(); t == Regular || t == Directory {
-		if fd, err := n.vol.fs.proc.reopen(n.fd, unix.O_RDONLY); err == nil {
+		if fd, err := n.reopenFor(c, unix.O_RDONLY); err == nil {
 			defer unix.Close(fd)
 			return n.syncThrough(fd, how)
 		}

@@ -188,7 +188,10 @@ func TestMountedFUSEThatSquashesRoot(t *testing.T) {
 		entries := s.list(s.c, dir)
 		equal(t, entries["sub"].Handle, *s.find(d.name + "/sub"))
 		equal(t, *s.find(d.name + "/.."), *s.root)
-		must(t, third(s.Mkdir(s.c, dir, []byte("made"), &Change{})))
+		s.syncAll = func(int) error { return unix.EIO } // it would not reach the daemon
+		if _, _, err := s.Mkdir(s.c, dir, []byte("made"), &Change{}); err != nil {
+			t.Errorf("in %s: %v", d.name, err)
+		}
 		s.forget()
 		s.holds(h, "data")
 		p, err := s.OpenPrivate(s.c, h, true)

@@ -157,6 +157,19 @@ func (n *node) evict() {
 
 func (n *node) covered() bool { return n.fd < 0 }
 
+// reopenFor opens the file as the server or, where the filesystem squashes root, as c.
+func (n *node) reopenFor(c *Cred, flags int) (int, error) {
+	fs := n.vol.fs
+	fd, err := fs.proc.reopen(n.fd, flags)
+	if errors.Is(err, unix.EACCES) && !fs.self.is(c) {
+		err = fs.as(c, func() (err error) {
+			fd, err = fs.proc.reopen(n.fd, flags)
+			return err
+		})
+	}
+	return fd, err
+}
+
 // stat returns the file's attributes, or ESTALE if it was deleted.
 func (n *node) stat(c *Call) (Attr, error) {
 	if n.covered() {

@@ -84,23 +84,19 @@ func (n *node) openPrivate(c *Cred, write bool) (int, error) {
 	if write {
 		flags = unix.O_RDWR
 	}
-	fd, err := n.vol.fs.proc.reopen(n.fd, flags)
-	if !errors.Is(err, unix.EACCES) {
+	fd, err := n.reopenFor(c, flags)
+	switch {
+	case !errors.Is(err, unix.EACCES):
 		return fd, err
+	case !n.vol.fs.self.impersonates:
+		n.inode.change.Lock()
+		defer n.inode.change.Unlock()
+		if fd, err = n.openWidened(flags); !errors.Is(err, unix.EPERM) {
+			return fd, err
+		}
 	}
-	if fs := n.vol.fs; fs.self.impersonates { // the filesystem squashes root
-		err = fs.as(c, func() (err error) {
-			if fd, err = fs.proc.reopen(n.fd, flags); errors.Is(err, unix.EACCES) && write {
-				fd, err = fs.proc.reopen(n.fd, unix.O_WRONLY)
-			}
-			return err
-		})
-		return fd, err
+	if write {
+		return n.reopenFor(c, unix.O_WRONLY)
 	}
-	n.inode.change.Lock()
-	defer n.inode.change.Unlock()
-	if fd, err = n.openWidened(flags); errors.Is(err, unix.EPERM) && write {
-		return n.vol.fs.proc.reopen(n.fd, unix.O_WRONLY)
-	}
-	return fd, err
+	return -1, err
 }
