@@ -138,12 +138,15 @@ func (s *site) automounts(ctx context.Context) error {
 }
 
 // reexport serves an NFS mount. Like a cluster filesystem it squashes root, has long
-// handles, and hides a file that is removed while it is open.
+// handles, and hides a file that is removed while it is open. Like ZFS for a snapshot,
+// the kernel mounts a child filesystem in it without a daemon.
 func (s *site) reexport(ctx context.Context) error {
 	const user = 1000
 	stored := filepath.Join(s.Host.Dir, s.name)
 	behind := &rig.Daemon{Node: s.Host, Dir: stored, Exports: stored + ".exports", Backend: "off"}
-	_, err := s.Host.Shell(ctx, `mkdir -m 777 $1; printf %s "$2" >$1.exports`, stored, rig.Line(stored, "rw,root_squash"))
+	_, err := s.Host.Shell(ctx, `
+		mkdir -m 777 $1 $1/child; mount -t tmpfs tmpfs $1/child; echo child >$1/child/held
+		printf %s "$2" >$1.exports`, stored, rig.Line(stored, "rw,root_squash,crossmnt"))
 	if err := errors.Join(err, behind.Start(ctx)); err != nil {
 		return err
 	}
@@ -154,7 +157,7 @@ func (s *site) reexport(ctx context.Context) error {
 	if err := inner.Attach(ctx, behind.Export(), rig.TCP); err != nil {
 		return err
 	}
-	m, err := s.share(ctx, "rw,fsid=1")
+	m, err := s.share(ctx, "rw,crossmnt")
 	if err != nil {
 		return err
 	}
@@ -163,7 +166,7 @@ func (s *site) reexport(ctx context.Context) error {
 		return errors.Join(err, expect(got == want, "%s printed %q, want %q", script, got, want))
 	}
 	const fill = `umask 077; mkdir -p home/d; echo old >home/d/a; echo new >home/d/b; mv home/d/b home/d/a; `
-	if err := asUser(fill+`rm -r home; ls -A`, ""); err != nil {
+	if err := asUser(fill+`rm -r home; ls -A; cat child/held`, "child\nchild\n"); err != nil {
 		return err
 	}
 	if err := errors.Join(asUser(fill+"true", ""), s.whileDown(ctx, `echo 2 >/proc/sys/vm/drop_caches`)); err != nil {
@@ -172,5 +175,9 @@ func (s *site) reexport(ctx context.Context) error {
 	if err := errors.Join(asUser(`ls -A home/d; cat home/d/a; rm -r home`, "a\nnew\n"), m.Unmount(ctx)); err != nil {
 		return err
 	}
-	return errors.Join(s.Replace(ctx, ""), inner.Unmount(ctx), behind.Stop(ctx), s.Server.Start(ctx))
+	if err := errors.Join(s.Replace(ctx, ""), inner.Unmount(ctx), behind.Stop(ctx)); err != nil {
+		return err
+	}
+	_, err = s.Host.Run(ctx, "umount", stored+"/child")
+	return errors.Join(err, s.Server.Start(ctx))
 }
