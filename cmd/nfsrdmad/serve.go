@@ -158,7 +158,7 @@ func serve(ctx context.Context, o *serveOptions, stdout, stderr io.Writer) error
 }
 
 func openFilesystem(o *serveOptions, store *state.Dir, log *slog.Logger) (*localfs.FS, error) {
-	cfg := localfs.Config{Key: store.Key(), Secrets: store.Secrets(), Logger: log, MaxDescriptors: o.maxDescriptors, MaxHints: o.maxHints}
+	cfg := localfs.Config{Key: store.Key(), Secrets: store.Secrets(), State: store, Logger: log, MaxDescriptors: o.maxDescriptors, MaxHints: o.maxHints}
 	if o.keyFile != "" {
 		key, err := state.LoadKey(o.keyFile)
 		if err != nil {

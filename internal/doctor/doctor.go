@@ -47,6 +47,8 @@ type Machine struct {
 	deadline      func(context.Context, time.Duration) (context.Context, context.CancelFunc) // of a call over RDMA
 	rocePort      uint16
 	inspectExport func(localfs.Export) (localfs.HandleStrength, error)
+
+	findLongHandles func(spec localfs.Export, crossMounts bool) ([]localfs.LongHandles, error)
 }
 
 type deviceProvider interface {
@@ -68,6 +70,8 @@ func ThisMachine() *Machine {
 		deadline:      context.WithTimeout,
 		rocePort:      4791,
 		inspectExport: localfs.Inspect,
+
+		findLongHandles: localfs.FindLongHandles,
 	}
 }
 

@@ -35,6 +35,7 @@ const (
 	exportMissing    ID = "export-missing"
 	exportUnusable   ID = "export-unusable"
 	weakHandles      ID = "weak-handles"
+	longHandles      ID = "long-handles"
 	stateDamaged     ID = "state-damaged"
 	stateNewer       ID = "state-newer"
 	stateUnusable    ID = "state-unusable"

@@ -37,6 +37,7 @@ type fake struct {
 	driven   []verbs.Device
 	provider backend.Provider // stands for the device
 	handles  localfs.HandleStrength
+	children []localfs.LongHandles // of the filesystems beneath an export
 }
 
 type closable struct{ backend.Provider }
@@ -63,6 +64,12 @@ func newFake(t *testing.T) *fake {
 		inspectExport: func(spec localfs.Export) (localfs.HandleStrength, error) {
 			_, err := localfs.Inspect(spec)
 			return f.handles, err
+		},
+		findLongHandles: func(_ localfs.Export, crossMounts bool) ([]localfs.LongHandles, error) {
+			if !crossMounts {
+				return nil, nil
+			}
+			return f.children, nil
 		},
 	}
 	f.write(

@@ -185,6 +185,10 @@ func TestServing(t *testing.T) {
 		{"kernel's files", func(s *site) { s.Dir = "/proc" }, "export-unusable", "findmnt -T /proc"},
 		{"overlay", func(s *site) { s.handles = localfs.WeakOverlayHandles }, "weak-handles?", "nfs_export=on"},
 		{"weak filesystem", func(s *site) { s.handles = localfs.WeakHandles }, "weak-handles?", "name_to_handle_at"},
+		{"long handles", func(s *site) {
+			s.exportsFile(s.Dir + " 192.0.2.1(rw,crossmnt)\n")
+			s.children = []localfs.LongHandles{{Dir: s.Dir + "/child", Remedy: "export it"}}
+		}, "long-handles?", "export it"},
 		{"bad exports", func(s *site) { s.exportsFile(s.Dir + " *(rw,bogus)\n") }, "exports-file", "bogus"},
 		{"no exports file", func(s *site) { s.ExportsFile = s.Dir + "/absent" }, "exports-file", "cannot be read"},
 		{"damaged state", func(s *site) { s.spoil("key", "x") }, "state-damaged", ".damaged"},

@@ -8,21 +8,31 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
+	"strings"
 	"syscall"
+	"time"
 
+	"github.com/nfsrdma/nfsrdma/internal/admin"
 	"github.com/nfsrdma/nfsrdma/internal/exports"
 	"github.com/nfsrdma/nfsrdma/internal/localfs"
 	"github.com/nfsrdma/nfsrdma/internal/state"
 )
 
+// An export is a directory that is served.
+type export struct {
+	localfs.Export
+	crossMounts bool // for at least one client
+}
+
 func (r *serving) checkExports(ctx context.Context, s *step) {
-	var specs []localfs.Export
+	var specs []export
 	switch {
 	case r.ExportsFile != "":
 		specs = r.loadExports(ctx, s)
 	case r.Dir != "":
-		specs = []localfs.Export{{Path: r.Dir}}
+		specs = []export{{Export: localfs.Export{Path: r.Dir}}}
 		for _, e := range r.runningExports() {
 			if e.Path == r.Dir {
 				specs[0] = e
@@ -37,12 +47,13 @@ func (r *serving) checkExports(ctx context.Context, s *step) {
 	var paths []string
 	for _, spec := range specs {
 		paths = append(paths, spec.Path)
-		r.checkExport(ctx, s, spec)
+		r.checkExport(ctx, s, spec.Export)
+		r.checkHandleSizes(ctx, s, spec)
 	}
 	s.say("%s", cmp.Or(enumerate(paths), "none"))
 }
 
-func (r *serving) runningExports() (specs []localfs.Export) {
+func (r *serving) runningExports() (specs []export) {
 	if r.status == nil {
 		return nil
 	}
@@ -51,19 +62,20 @@ func (r *serving) runningExports() (specs []localfs.Export) {
 		return cmp.Or(unquoted, name)
 	}
 	for _, e := range r.status.Exports {
-		specs = append(specs, localfs.Export{Path: unquote(e.Path), Mountpoint: unquote(e.Mountpoint)})
+		crossMounts := slices.ContainsFunc(e.Clients, func(g admin.Grant) bool { return strings.Contains(g.Options, "crossmnt") })
+		specs = append(specs, export{localfs.Export{Path: unquote(e.Path), Mountpoint: unquote(e.Mountpoint)}, crossMounts})
 	}
 	return specs
 }
 
-func (r *serving) loadExports(ctx context.Context, s *step) (specs []localfs.Export) {
+func (r *serving) loadExports(ctx context.Context, s *step) (specs []export) {
 	table, diagnostics, err := exports.Load(r.ExportsFile, exports.Config{})
 	if table != nil {
 		ctx, cancel := context.WithTimeout(ctx, r.Timeout)
 		defer cancel()
 		diagnostics = append(diagnostics, table.CheckNames(ctx)...)
 		for _, e := range table.Exports() {
-			specs = append(specs, localfs.Export{Path: e.Path, Mountpoint: e.Mountpoint})
+			specs = append(specs, export{localfs.Export{Path: e.Path, Mountpoint: e.Mountpoint}, e.CrossMount})
 		}
 	}
 	recheck := "nfsrdmad exports check " + quote(r.ExportsFile)
@@ -81,28 +93,37 @@ func (r *serving) loadExports(ctx context.Context, s *step) (specs []localfs.Exp
 }
 
 // inspect gives up on a filesystem that hangs, and leaves a goroutine to it.
-func (r *serving) inspect(ctx context.Context, spec localfs.Export) (localfs.HandleStrength, error) {
-	ctx, cancel := context.WithTimeout(ctx, r.Timeout)
+func inspect[T any](ctx context.Context, timeout time.Duration, look func() (T, error)) (none T, _ error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	var strength localfs.HandleStrength
+	var result T
 	done := make(chan error, 1)
 	go func() {
 		var err error
-		strength, err = r.inspectExport(spec)
+		result, err = look()
 		done <- err
 	}()
 	select {
 	case err := <-done:
-		return strength, err
+		return result, err
 	case <-ctx.Done():
-		return 0, fmt.Errorf("its filesystem has not answered for %v", r.Timeout)
+		return none, fmt.Errorf("its filesystem has not answered for %v", timeout)
+	}
+}
+
+// checkHandleSizes leaves an export that cannot be opened to checkExport.
+func (r *serving) checkHandleSizes(ctx context.Context, s *step, e export) {
+	found, _ := inspect(ctx, r.Timeout, func() ([]localfs.LongHandles, error) { return r.findLongHandles(e.Export, e.crossMounts) })
+	for _, long := range found {
+		s.find(Warning, longHandles, "The file handles of %s are too long for NFSv3, so finding a file again can take a scan of the whole filesystem.", long.Dir).
+			fix("To avoid that, "+long.Remedy, "findmnt -T "+quote(long.Dir))
 	}
 }
 
 func (r *serving) checkExport(ctx context.Context, s *step, spec localfs.Export) {
 	const weak = "%s has weak file handles: one may go stale after a remount, or pass from a deleted file to a new one. %s"
 	dir := quote(spec.Path)
-	switch strength, err := r.inspect(ctx, spec); {
+	switch strength, err := inspect(ctx, r.Timeout, func() (localfs.HandleStrength, error) { return r.inspectExport(spec) }); {
 	case errors.Is(err, syscall.EAGAIN) && spec.Mountpoint != "":
 		s.find(Problem, exportMissing, "%s is served only while %s is mounted, and is not there now.", spec.Path, spec.Mountpoint).
 			fix("Mount it", "mount "+quote(spec.Mountpoint))
