@@ -36,11 +36,22 @@ func Program(g *gate.Gate) oncrpc.Program {
 	return oncrpc.Program{Name: "mount", Number: nfsproto.MountProgram, Version: nfsproto.MountVersion, Procedures: []oncrpc.Procedure{
 		nfsproto.MountProcNull:    oncrpc.Null(),
 		nfsproto.MountProcMnt:     {Name: "MNT", Handler: handler(s.mnt), MaxResults: maxMountResult},
-		nfsproto.MountProcDump:    {Name: "DUMP", Handler: handler(s.dump), Room: s.dumpRoom},
+		nfsproto.MountProcDump:    {Name: "DUMP", Handler: long(s.dump), Room: s.dumpRoom},
 		nfsproto.MountProcUmnt:    {Name: "UMNT", Handler: handler(s.umnt)},
 		nfsproto.MountProcUmntAll: {Name: "UMNTALL", Handler: handler(s.umntAll)},
-		nfsproto.MountProcExport:  {Name: "EXPORT", Handler: handler(s.export), Room: s.exportRoom},
+		nfsproto.MountProcExport:  {Name: "EXPORT", Handler: long(s.export), Room: s.exportRoom},
 	}}
+}
+
+// long guards a procedure whose reply is much longer than its call. A datagram's
+// source can be forged, so such a reply would let anyone flood a third party.
+func long(h oncrpc.HandlerFunc) oncrpc.HandlerFunc {
+	return func(call *oncrpc.Call, reply *oncrpc.Reply) error {
+		if call.Transport == oncrpc.UDP && !call.Peer.Addr().IsLoopback() {
+			return oncrpc.AuthTooWeak
+		}
+		return h(call, reply)
+	}
 }
 
 func (s *server) mnt(call *oncrpc.Call, reply *oncrpc.Reply) error {

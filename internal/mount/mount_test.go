@@ -19,7 +19,7 @@ import (
 type client struct{ *gatetest.Caller }
 
 func setup(tb testing.TB) (*gatetest.Site, func(peer string) client) {
-	s := gatetest.NewSite(tb, "$D/a 192.0.2.1(rw) 192.0.2.0/24(ro)\n$D/b 192.0.2.2(rw)", gate.Config{})
+	s := gatetest.NewSite(tb, "$D/a 192.0.2.1(rw) 192.0.2.0/24(ro)\n$D/b 192.0.2.2(rw) 127.0.0.1", gate.Config{})
 	program := Program(s.Gate)
 	return s, func(peer string) client { return client{gatetest.NewCaller(tb, program, gatetest.From(peer))} }
 }
@@ -95,7 +95,7 @@ func TestDumpIsBounded(t *testing.T) {
 		c.mount(deep)
 		c.mount(deep + "/a")
 	}
-	c := dial("192.0.2.1:700")
+	c := dial("127.0.0.1:700")
 	for transport, limit := range map[oncrpc.Transport]int{oncrpc.TCP: maxMountBytes, oncrpc.UDP: maxDatagram} {
 		c.Transport = transport
 		list := c.dump()
@@ -111,7 +111,7 @@ func TestExport(t *testing.T) {
 	c := dial("198.51.100.1:40000")
 	var res nfsproto.ExportResult
 	c.Do(nfsproto.MountProcExport, nil, nil, &res)
-	want := []nfsproto.Export{{Path: s.Path("a"), Groups: []string{"192.0.2.1", "192.0.2.0/24"}}, {Path: s.Path("b"), Groups: []string{"192.0.2.2"}}}
+	want := []nfsproto.Export{{Path: s.Path("a"), Groups: []string{"192.0.2.1", "192.0.2.0/24"}}, {Path: s.Path("b"), Groups: []string{"192.0.2.2", "127.0.0.1"}}}
 	if !reflect.DeepEqual(res.Exports, want) {
 		t.Errorf("got %v, want %v", res.Exports, want)
 	}
@@ -124,9 +124,29 @@ func TestExport(t *testing.T) {
 	if c.Do(nfsproto.MountProcExport, nil, nil, &res); len(res.Exports) != 300 {
 		t.Errorf("after a reload there are %d exports", len(res.Exports))
 	}
+	c = dial("127.0.0.1:40000")
 	c.Transport = oncrpc.UDP
 	if _, _, err := c.Raw(nfsproto.MountProcExport, nil); !errors.Is(err, oncrpc.SystemErr) {
 		t.Errorf("a list too long for a datagram: %v", err)
+	}
+}
+
+func TestListsGoByDatagramOnlyToLoopback(t *testing.T) {
+	s, dial := setup(t)
+	for peer, want := range map[string]error{
+		"192.0.2.1:700": oncrpc.AuthTooWeak, "198.51.100.1:700": oncrpc.AuthTooWeak, "127.0.0.1:700": nil, "[::1]:700": nil,
+	} {
+		c := dial(peer)
+		c.Transport = oncrpc.UDP
+		for _, proc := range []oncrpc.ProcedureNumber{nfsproto.MountProcDump, nfsproto.MountProcExport} {
+			if _, _, err := c.Raw(proc, nil); !errors.Is(err, want) {
+				t.Errorf("procedure %d from %s: %v, want %v", proc, peer, err, want)
+			}
+		}
+	}
+	c := dial("192.0.2.1:700")
+	if c.Transport = oncrpc.UDP; c.mount(s.Path("a")).Status != nfsproto.OK {
+		t.Error("MNT is refused over UDP")
 	}
 }
 
