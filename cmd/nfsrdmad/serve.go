@@ -105,7 +105,7 @@ func serve(ctx context.Context, o *serveOptions, stdout, stderr io.Writer) error
 	}
 	defer stopProfile()
 	d := &daemon{options: o, log: log}
-	table, _, err := loadExports(o, log)
+	table, _, err := loadExports(o, log, nil)
 	if err != nil {
 		return err
 	}

@@ -17,7 +17,7 @@ const namesPatience = 2 * time.Second
 
 // loadExports builds the table that the command line asks for, and logs and
 // returns what its author should know.
-func loadExports(o *serveOptions, log *slog.Logger) (*exports.Table, []string, error) {
+func loadExports(o *serveOptions, log *slog.Logger, previous *exports.Table) (*exports.Table, []string, error) {
 	if o.exportsFile == "" {
 		if err := checkDirectory(o.dir); err != nil {
 			return nil, nil, err
@@ -25,7 +25,7 @@ func loadExports(o *serveOptions, log *slog.Logger) (*exports.Table, []string, e
 		table, err := exports.ForDirectory(o.dir, o.directory)
 		return table, nil, err
 	}
-	table, diagnostics, err := exports.Load(o.exportsFile, exports.Config{Logger: log})
+	table, diagnostics, err := exports.Load(o.exportsFile, exports.Config{Logger: log, Previous: previous})
 	if err != nil {
 		return nil, nil, err
 	}
@@ -65,7 +65,7 @@ func checkDirectory(dir string) error {
 func (d *daemon) reload() (warnings []string, err error) {
 	d.reloading.Lock()
 	defer d.reloading.Unlock()
-	table, warnings, err := loadExports(d.options, d.log)
+	table, warnings, err := loadExports(d.options, d.log, d.gate.Table())
 	if err == nil {
 		err = d.gate.SetTable(table)
 	}

@@ -2,6 +2,7 @@ package exports
 
 import (
 	"context"
+	"errors"
 	"hash/maphash"
 	"net/netip"
 	"sync/atomic"
@@ -11,6 +12,10 @@ import (
 const (
 	// lookupTimeout bounds one look-up, with its wait for a turn.
 	lookupTimeout = 30 * time.Second
+	// slowLookup is when a running look-up becomes overdue. It is just above the time
+	// after which a resolver turns to its second server. slowRetry takes its place
+	// when the look-up before has failed.
+	slowLookup, slowRetry = 6 * time.Second, time.Second
 	// maxRunning is how many look-ups ask the name services at once.
 	maxRunning = 64
 	// maxPendingPeers bounds the look-ups that strangers can cause.
@@ -18,7 +23,8 @@ const (
 )
 
 // A lifetime says how an answer ages. After refresh it is still used while a new
-// one is fetched, so that a busy client never waits. After expire, calls wait.
+// one is fetched, so that a busy client never waits. After expire, calls wait
+// until the look-up ends or is overdue.
 type lifetime struct{ refresh, expire time.Duration }
 
 var (
@@ -44,10 +50,19 @@ type cell[T any] struct {
 	backlog *atomic.Int32
 
 	latest  atomic.Pointer[answer[T]]
-	running atomic.Pointer[chan struct{}] // closed after latest is stored
+	running atomic.Pointer[lookup]
 }
 
-// get returns the answer, or else a verdict that is pending or failed.
+// A lookup is a question that is being asked.
+type lookup struct {
+	done chan struct{} // closed after the answer is stored
+	// prompt ends with done, or by its deadline when the look-up is overdue.
+	prompt context.Context
+}
+
+func (l *lookup) overdue() bool { return errors.Is(l.prompt.Err(), context.DeadlineExceeded) }
+
+// get returns the answer, or else a verdict that is pending, overdue or failed.
 func (c *cell[T]) get(n *names) (*answer[T], verdict) {
 	a := c.latest.Load()
 	var age time.Duration
@@ -55,12 +70,14 @@ func (c *cell[T]) get(n *names) (*answer[T], verdict) {
 		age = time.Since(a.at)
 	}
 	if a == nil || age >= a.life.refresh {
-		done := c.start(n, a)
-		if done == nil && a == nil {
+		switch l := c.start(n, a); {
+		case l == nil && a == nil:
 			return nil, verdict{outcome: failed}
-		}
-		if done != nil && (a == nil || age >= a.life.expire) {
-			return nil, verdict{outcome: pending, done: done}
+		case l == nil, a != nil && age < a.life.expire:
+		case !l.overdue():
+			return nil, verdict{outcome: pending, done: l.prompt.Done()}
+		case a == nil || a.err != nil:
+			return nil, verdict{outcome: overdue, done: l.done}
 		}
 	}
 	if a.err != nil {
@@ -72,16 +89,22 @@ func (c *cell[T]) get(n *names) (*answer[T], verdict) {
 // start begins a look-up to replace old, unless one is running. It returns nil if
 // the backlog is full. The goroutine belongs to no call, since many may share it,
 // and ends within lookupTimeout.
-func (c *cell[T]) start(n *names, old *answer[T]) <-chan struct{} {
+func (c *cell[T]) start(n *names, old *answer[T]) *lookup {
+	slow := slowLookup
+	if old != nil && old.life == failedLife {
+		slow = slowRetry
+	}
 	for {
-		if done := c.running.Load(); done != nil {
-			return *done
+		if l := c.running.Load(); l != nil {
+			return l
 		}
 		if c.backlog != nil && c.backlog.Load() >= maxPendingPeers {
 			return nil
 		}
-		done := make(chan struct{})
-		if !c.running.CompareAndSwap(nil, &done) {
+		prompt, end := context.WithTimeout(context.Background(), slow)
+		l := &lookup{make(chan struct{}), prompt}
+		if !c.running.CompareAndSwap(nil, l) {
+			end()
 			continue
 		}
 		c.count(1)
@@ -91,9 +114,21 @@ func (c *cell[T]) start(n *names, old *answer[T]) <-chan struct{} {
 			}
 			c.count(-1)
 			c.running.Store(nil)
-			close(done)
+			end()
+			close(l.done)
 		}()
-		return done
+		return l
+	}
+}
+
+// inherit takes over another cell's answer as expired: the question is asked
+// again, and that answer stands only if the name service fails.
+func (c *cell[T]) inherit(from *cell[T]) {
+	if from == nil {
+		return
+	}
+	if a := from.latest.Load(); a != nil && a.err == nil {
+		c.latest.Store(&answer[T]{value: a.value, life: a.life})
 	}
 }
 

@@ -102,6 +102,58 @@ func TestSilentOutageKeepsKnownClients(t *testing.T) {
 	})
 }
 
+func TestSilentOutageHoldsNoNeighbourUp(t *testing.T) {
+	for _, clients := range []string{"retired", "*.lab.example", "@trainers"} {
+		for _, knownBefore := range []bool{false, true} {
+			synctest.Test(t, func(t *testing.T) {
+				d := lab()
+				e, neighbour := export(t, clients+"(rw,no_root_squash) *(rw)", d), nthAddress(1)
+				if knownBefore {
+					wantMatch(t, e, neighbour.String(), "*")
+					time.Sleep(time.Hour)
+				}
+				defer d.stall()()
+				wantMatch(t, e, neighbour.String(), "*")
+				for range 600 {
+					time.Sleep(time.Second)
+					wantNow(t, e, neighbour, nil)
+				}
+				time.Sleep(time.Hour)
+				wantMatch(t, e, neighbour.String(), "*")
+			})
+		}
+	}
+}
+
+func TestReloadDuringOutageKeepsKnownClients(t *testing.T) {
+	for _, clients := range []string{"desk", "*.lab.example", "@trainers"} {
+		s, d := newSite(t), lab()
+		table, _, err := s.load(t, "$R/a *(ro) "+clients+"(rw)", d)
+		must(t, err)
+		wantMatch(t, table.Exports()[0], "10.1.0.50", clients)
+		reload := func() *Export {
+			table, _, err = Load(s.expand("$R/exports"), Config{Resolver: d, Previous: table})
+			must(t, err)
+			return table.Exports()[0]
+		}
+		d.fail("*", true)
+		wantMatch(t, reload(), "10.1.0.50", clients)
+		d.fail("*", false)
+		d.set("desk")
+		d.set("10.1.0.50")
+		wantMatch(t, reload(), "10.1.0.50", "*")
+	}
+}
+
+// A resolver turns to its second server after five seconds.
+func TestSlowAnswerCostsNoRights(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		d := lab()
+		time.AfterFunc(5*time.Second, d.stall())
+		wantMatch(t, export(t, "desk(rw) *(ro)", d), "10.1.0.50", "desk")
+	})
+}
+
 func TestFailureIsNotRemembered(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		d := lab()

@@ -36,7 +36,7 @@ func (t *Table) CheckNames(ctx context.Context) []Diagnostic {
 				}
 			}
 			if failure != nil {
-				r.add(c.Position, Warning, fmt.Sprintf("%s cannot be looked up (%v)", c.Name, failure), "repair the name service or remove the entry, since clients that it may mean have to wait")
+				r.add(c.Position, Warning, fmt.Sprintf("%s cannot be looked up (%v)", c.Name, failure), "repair the name service or remove the entry, since clients that it may mean wait or have fewer rights")
 			}
 		}
 	}
@@ -52,7 +52,7 @@ func hostRemedy(name string) string {
 
 // wait returns the latest answer once no look-up is pending, or when ctx ends.
 func (c *cell[T]) wait(ctx context.Context, n *names) *answer[T] {
-	if _, v := c.get(n); v.outcome == pending {
+	for _, v := c.get(n); v.done != nil && ctx.Err() == nil; _, v = c.get(n) {
 		select {
 		case <-v.done:
 		case <-ctx.Done():

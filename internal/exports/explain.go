@@ -28,7 +28,7 @@ func (e *Export) Explain(ctx context.Context, addr netip.Addr) []Finding {
 				findings[i] = Includes
 			case no:
 				findings[i] = Excludes
-			case pending:
+			case pending, overdue:
 				wait = v.done
 				fallthrough
 			default:

@@ -24,6 +24,9 @@ type Config struct {
 	Resolver Resolver
 	// Logger hears of look-ups that fail.
 	Logger *slog.Logger
+	// Previous is the table that this one replaces, if any. Its names are looked up
+	// again, and keep their addresses if that fails.
+	Previous *Table
 }
 
 // Load reads an exports(5) file, and then FILE.d/*.exports in the order of their
@@ -47,6 +50,9 @@ func Load(file string, cfg Config) (*Table, []Diagnostic, error) {
 			return nil, nil, fmt.Errorf("read the exports: %w", err)
 		}
 		b.parse(name, text)
+	}
+	if cfg.Previous != nil && cfg.Previous.names != nil {
+		b.names.inherit(cfg.Previous.names)
 	}
 	return b.finish(file)
 }

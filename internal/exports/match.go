@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"slices"
 	"time"
 )
 
@@ -40,7 +41,7 @@ type rule interface {
 
 type verdict struct {
 	outcome outcome
-	// done is set with pending, and is closed when it is worth asking again.
+	// done is set with pending and overdue, and is closed when it is worth asking again.
 	done <-chan struct{}
 }
 
@@ -50,6 +51,7 @@ const (
 	no outcome = iota
 	yes
 	pending  // a look-up is running
+	overdue  // a look-up is running, and will probably fail
 	failed   // a look-up failed
 	unlikely // a host's name does not resolve, but the address has other names
 )
@@ -64,12 +66,12 @@ func decided(match bool) verdict {
 // Match returns the entry that admits addr, or ErrRefused or ErrLookup. It waits
 // for name look-ups until ctx ends, and for ten seconds at most.
 func (e *Export) Match(ctx context.Context, addr netip.Addr) (*Client, error) {
-	return await(ctx, func() (*Client, <-chan struct{}, error) { return e.match(addr) })
+	return await(ctx, func() (*Client, <-chan struct{}, error) { return e.match(addr, nil) })
 }
 
 // MatchNow is like Match, but returns ErrWouldBlock where that would wait.
 func (e *Export) MatchNow(addr netip.Addr) (*Client, error) {
-	c, _, err := e.match(addr)
+	c, _, err := e.match(addr, nil)
 	return c, err
 }
 
@@ -90,7 +92,7 @@ func (t *Table) match(addr netip.Addr) (*Client, <-chan struct{}, error) {
 	var wait <-chan struct{}
 	failure := ErrRefused
 	for _, e := range t.exports {
-		c, done, err := e.match(addr)
+		c, done, err := e.match(addr, nil)
 		switch {
 		case c != nil:
 			return c, nil, nil
@@ -106,49 +108,95 @@ func (t *Table) match(addr netip.Addr) (*Client, <-chan struct{}, error) {
 	return nil, nil, failure
 }
 
-// match finds the first entry that admits addr. An earlier entry that cannot be
-// decided stands in its way, since it might give other rights, unless it gives
-// the same. So a name that no longer resolves does not hold up its neighbours.
-func (e *Export) match(addr netip.Addr) (*Client, <-chan struct{}, error) {
+// Choose returns the export through which addr mounts a path, and the entry that
+// admits it there: the deepest export above the path that does. It waits and fails
+// as [Export.Match] does. places comes from [Table.Covering].
+func Choose(ctx context.Context, places []Place, addr netip.Addr) (chosen Place, c *Client, err error) {
+	c, err = await(ctx, func() (c *Client, wait <-chan struct{}, err error) {
+		chosen, c, wait, err = choose(places, addr)
+		return c, wait, err
+	})
+	return chosen, c, err
+}
+
+func choose(places []Place, addr netip.Addr) (Place, *Client, <-chan struct{}, error) {
+	if len(places) == 0 {
+		return Place{}, nil, nil, ErrRefused
+	}
+	inner := places[0]
+	c, wait, err := inner.Export.match(addr, nil)
+	if c != nil {
+		return inner, c, nil, nil
+	}
+	outer, fallback, outerWait, outerErr := choose(places[1:], addr)
+	switch {
+	case errors.Is(err, ErrRefused):
+		return outer, fallback, outerWait, outerErr
+	case fallback != nil:
+		if c, wait, err = inner.Export.match(addr, fallback); c.Is(fallback) {
+			return outer, c, nil, nil
+		}
+	case wait == nil && outerWait != nil:
+		return inner, nil, outerWait, outerErr
+	}
+	return inner, c, wait, err
+}
+
+// A doubt is an entry that may be meant for an address.
+type doubt struct {
+	entry *Client
+	verdict
+}
+
+// blocks reports whether the doubt keeps a later entry from being used.
+func (d doubt) blocks(later *Client) bool {
+	if d.outcome == pending { // the answer is near, and running jobs would fail with fewer rights
+		return d.entry.Options != later.Options
+	}
+	return !later.within(&d.entry.Options)
+}
+
+// match finds the first entry that admits addr, or else takes fallback, which may
+// be nil. An earlier entry that cannot be decided stands in its way only if it might
+// take rights away. So a name that does not resolve does not hold up its neighbours.
+func (e *Export) match(addr netip.Addr, fallback *Client) (*Client, <-chan struct{}, error) {
 	if !addr.IsValid() {
 		return nil, nil, ErrRefused
 	}
 	addr = addr.Unmap()
-	var (
-		found     *Client
-		wait      <-chan struct{}
-		undecided *Options // of the first entry in the way
-		differ    bool     // the entries in the way disagree
-		failure   = ErrRefused
-	)
+	found, failure, doubts := fallback, ErrRefused, make([]doubt, 0, 4)
+entries:
 	for _, c := range e.Clients {
-		v := c.rule.test(addr)
-		if v.outcome == no {
-			continue
-		}
-		if v.outcome == yes {
+		switch v := c.rule.test(addr); v.outcome {
+		case no:
+		case yes:
 			found = c
-			break
+			break entries
+		case unlikely:
+			failure = ErrLookup
+		default:
+			doubts = append(doubts, doubt{c, v})
 		}
-		failure = ErrLookup
-		if v.outcome == unlikely {
-			continue
-		}
-		if wait == nil {
-			wait = v.done
-		}
-		if undecided == nil {
-			undecided = &c.Options
-		}
-		differ = differ || *undecided != c.Options
 	}
-	if found != nil && (undecided == nil || !differ && *undecided == found.Options) {
-		return found, nil, nil
+	blocked := found == nil
+	for _, d := range doubts {
+		switch {
+		case found != nil && !d.blocks(found):
+		case d.done != nil:
+			return nil, d.done, ErrWouldBlock
+		default:
+			blocked, failure = true, ErrLookup
+		}
 	}
-	if wait != nil {
-		return nil, wait, ErrWouldBlock
+	switch {
+	case blocked:
+		return nil, nil, failure
+	case found.Async && slices.ContainsFunc(doubts, func(d doubt) bool { return !d.entry.Async }):
+		synced := *found // the caller may be one that was promised sync
+		synced.Async = false
+		return &synced, nil, nil
 	}
-	return nil, nil, failure
+	return found, nil, nil
 }
 
 // await repeats try for as long as it names a look-up to wait for.

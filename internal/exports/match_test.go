@@ -71,6 +71,19 @@ func TestFailingLookups(t *testing.T) {
 		{"gpu*(ro) *(rw)", "gpu01.lab.example", "10.1.0.1", wait},
 		{"@trainers(ro) *(rw)", "@trainers", "10.7.7.7", wait},
 		{"@trainers(ro) *(rw)", "desk", "10.1.0.50", wait},
+
+		{"desk(rw,no_root_squash) 10.0.0.0/8(rw)", "*", "10.1.0.50", "10.0.0.0/8"},
+		{"gpu*(rw) @trainers(insecure,crossmnt,nohide,insecure_locks) *", "*", "10.1.0.1", "*"},
+		{"desk(rw,async,nordirplus) *(all_squash)", "*", "10.1.0.50", "*"},
+		{"desk(rw) gpu*(ro) *(rw)", "*", "10.1.0.50", wait},
+		{"desk(rw) *(no_root_squash)", "*", "10.1.0.50", wait},
+		{"desk(rw,all_squash) *", "*", "10.1.0.50", wait},
+		{"desk(rw) *(insecure)", "*", "10.1.0.50", wait},
+		{"desk(rw) *(crossmnt)", "*", "10.1.0.50", wait},
+		{"desk(rw) *(nohide)", "*", "10.1.0.50", wait},
+		{"desk(rw) *(insecure_locks)", "*", "10.1.0.50", wait},
+		{"desk(rw) *(anonuid=7)", "*", "10.1.0.50", wait},
+		{"desk(rw) *(anongid=7)", "*", "10.1.0.50", wait},
 	} {
 		t.Run(tc.clients+" without "+tc.failing, func(t *testing.T) {
 			d := lab()
@@ -79,6 +92,15 @@ func TestFailingLookups(t *testing.T) {
 			e.Explain(t.Context(), netip.MustParseAddr(tc.addr)) // lets every look-up end
 			wantMatch(t, e, tc.addr, tc.want)
 		})
+	}
+}
+
+func TestUndecidedEntryKeepsItsPromiseToSync(t *testing.T) {
+	d := lab()
+	d.fail("*", true)
+	c, err := export(t, "desk(rw) *(rw,async)", d).Match(t.Context(), desk)
+	if err != nil || c.Name != "*" || c.Async {
+		t.Errorf("got %+v, %v", c, err)
 	}
 }
 

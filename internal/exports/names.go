@@ -84,12 +84,38 @@ func newNames(cfg Config) *names {
 	return n
 }
 
+// inherit takes over what an earlier table knew, so that a reload during an outage
+// costs no client its rights.
+func (n *names) inherit(old *names) {
+	for host, c := range n.hosts {
+		c.inherit(old.hosts[host])
+	}
+	for group, c := range n.groups {
+		c.inherit(old.groups[group])
+	}
+	for i := range peerSets * peerWays {
+		before := old.peers.sets[i/peerWays][i%peerWays].Load()
+		if before == nil {
+			continue
+		}
+		p := n.peers.find(before.addr, n.newPeer)
+		p.inherit(&before.cell)
+		if a := p.latest.Load(); a != nil {
+			a.value = slices.Clone(a.value)
+			for j, name := range a.value {
+				a.value[j].shortAddrs = n.newHost(name.short)
+				a.value[j].shortAddrs.inherit(name.shortAddrs)
+			}
+		}
+	}
+}
+
 // settle sorts out a resolver's error, and logs a failure.
 func (n *names) settle(name string, err error) (found bool, failure error) {
 	if err == nil || errors.Is(err, ErrNoSuchName) {
 		return err == nil, nil
 	}
-	n.log.Log(slog.LevelWarn, netip.Addr{}, "name look-up failed; clients that it has not yet identified must wait",
+	n.log.Log(slog.LevelWarn, netip.Addr{}, "name look-up failed; clients that it has not yet identified wait, or get the lesser rights of another entry",
 		slog.String("name", name), slog.Any("error", err))
 	return false, err
 }
@@ -187,11 +213,14 @@ func (r *hostRule) test(addr netip.Addr) verdict {
 	if a != nil {
 		return decided(slices.Contains(a.value, addr))
 	}
-	if v.outcome == pending {
+	if v.outcome != failed {
 		return v
 	}
 	p, v := r.names.peer(addr)
 	if p == nil {
+		if v.outcome == pending {
+			v.outcome = overdue // the name service has just failed
+		}
 		return v
 	}
 	if len(p.value) == 0 || slices.ContainsFunc(p.value, func(name peerName) bool { return name.short == r.short }) {
@@ -254,6 +283,9 @@ func (r *netgroupRule) test(addr netip.Addr) verdict {
 	addr = addr.WithZone("")
 	m, v := r.members.get(r.names)
 	if m == nil {
+		if v.outcome == pending {
+			r.names.peer(addr) // asked now, so that in an outage the two waits overlap
+		}
 		return v
 	}
 	if listed := m.value.addrs[addr]; listed || len(m.value.names) == 0 {

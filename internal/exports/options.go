@@ -41,6 +41,16 @@ func defaultOptions() Options {
 	return Options{ReadOnly: true, Secure: true, RootSquash: true, AnonUID: nobody, AnonGID: nobody}
 }
 
+// within reports whether o allows nothing that other does not. Async and
+// NoReaddirPlus are no rights, and are not compared.
+func (o *Options) within(other *Options) bool {
+	implies := func(a, b bool) bool { return !a || b }
+	return o.AnonUID == other.AnonUID && o.AnonGID == other.AnonGID &&
+		implies(other.ReadOnly, o.ReadOnly) && implies(other.Secure, o.Secure) &&
+		implies(other.AllSquash, o.AllSquash) && implies(other.RootSquash, o.RootSquash || o.AllSquash) &&
+		implies(o.CrossMount, other.CrossMount) && implies(o.NoHide, other.NoHide) && implies(o.InsecureLocks, other.InsecureLocks)
+}
+
 // SquashUID returns the user that a caller acts as.
 func (o *Options) SquashUID(uid uint32) uint32 { return o.squash(uid, o.AnonUID) }
 

@@ -59,6 +59,11 @@ type Client struct {
 	rule rule
 }
 
+// Is reports whether c and other stand for the same entry. Matching may return a copy.
+func (c *Client) Is(other *Client) bool {
+	return c != nil && c.Name == other.Name && c.Position == other.Position
+}
+
 // Exports lists the exports in the order in which they first appear.
 func (t *Table) Exports() []*Export { return t.exports }
 

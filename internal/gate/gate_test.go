@@ -292,6 +292,22 @@ func (brokenNames) Addresses(context.Context, string) ([]netip.Addr, error) { re
 func (brokenNames) Names(context.Context, netip.Addr) ([]string, error)     { return nil, errDown }
 func (brokenNames) Netgroup(context.Context, string) ([]string, error)      { return nil, errDown }
 
+func TestNameOutageSparesWhomItCouldOnlyFavour(t *testing.T) {
+	s := gatetest.NewSite(t, "", gate.Config{})
+	s.Names = brokenNames{}
+	for text, want := range map[string]nfsproto.Status{
+		"$D/a retired.example(rw,no_root_squash) 192.0.2.0/24(rw)":     nfsproto.OK,
+		"$D/a retired.example(rw,no_root_squash)\n$D 192.0.2.0/24(rw)": nfsproto.OK,
+		"$D/a retired.example(ro)\n$D 192.0.2.0/24(rw)":                nfsproto.ErrServerFault,
+		"$D/a retired.example(ro) *(rw)\n$D 192.0.2.0/24(ro)":          nfsproto.ErrServerFault,
+	} {
+		s.Reload(text)
+		if _, status := s.Gate.Mount(from(home), s.Path("a")); status != want {
+			t.Errorf("under %q: %q, want %q", text, status, want)
+		}
+	}
+}
+
 func TestNameOutageMakesClientsWait(t *testing.T) {
 	s := gatetest.NewSite(t, "$D *(rw)\n$D/a *(rw)", gate.Config{})
 	outer, inner := s.Mount(from(home), ""), s.Mount(from(home), "a")

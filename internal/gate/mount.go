@@ -55,15 +55,15 @@ func (g *Gate) mount(call *oncrpc.Call, path string) (root localfs.Handle, err e
 }
 
 func (g *Gate) choose(v *view, call *oncrpc.Call, path string) (exports.Place, *exports.Client, error) {
-	refusal := errNotExported
-	for _, place := range v.table.Covering(path) {
-		client, err := g.match(place.Export, call)
-		if !errors.Is(err, exports.ErrRefused) {
-			return place, client, err
-		}
-		refusal = err
+	places := v.table.Covering(path)
+	if len(places) == 0 {
+		return exports.Place{}, nil, errNotExported
 	}
-	return exports.Place{}, nil, refusal
+	place, client, err := exports.Choose(call.Context(), places, call.Peer.Addr())
+	if err != nil {
+		return place, nil, err
+	}
+	return place, client, g.believe(place.Export, client, call)
 }
 
 func mountStatusOf(err error) nfsproto.Status {
