@@ -35,7 +35,7 @@ func (x exportsTool) command() *cobra.Command {
 		Use:   "check FILE",
 		Short: "Report the mistakes in an exports file, and list what it exports",
 		Long: `Check reads FILE and FILE.d/*.exports as serve does, and looks their names up.
-It fails if the file has an error or an export would be left out. Warnings do not fail it.`,
+It fails if the file has an error or an entry would be left out. Warnings do not fail it.`,
 		Example: "  nfsrdmad exports check /etc/exports",
 		Args:    argumentCount(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -67,36 +67,40 @@ func argumentCount(n int) cobra.PositionalArgs {
 
 func (x exportsTool) check(ctx context.Context, out io.Writer, file string) error {
 	table, diagnostics, err := exports.Load(file, x.config)
-	if table != nil {
-		ctx, cancel := context.WithTimeout(ctx, exportsLookupTimeout)
-		defer cancel()
-		diagnostics = append(diagnostics, table.CheckNames(ctx)...)
-	}
-	leftOut := false
-	for _, d := range diagnostics {
-		fmt.Fprintf(out, "%s: %s: %s\n    %s\n", d.Position, d.Severity, d.Cause, d.Remedy)
-		leftOut = leftOut || d.Severity == exports.Refusal
-	}
-	if _, listed := errors.AsType[exports.FileError](err); listed {
-		return fmt.Errorf("%s cannot be served until the errors above are corrected", file)
-	}
-	if err != nil {
+	if table == nil {
 		return err
 	}
-	if len(diagnostics) > 0 && len(table.Exports()) > 0 {
+	ctx, cancel := context.WithTimeout(ctx, exportsLookupTimeout)
+	defer cancel()
+	diagnostics = append(diagnostics, table.CheckNames(ctx)...)
+	refused := false
+	for _, d := range diagnostics {
+		fmt.Fprintf(out, "%s: %s: %s\n    %s\n", d.Position, d.Severity, d.Cause, d.Remedy)
+		refused = refused || d.Severity == exports.Refusal
+	}
+	if len(diagnostics) > 0 && len(table.All()) > 0 {
 		fmt.Fprintln(out)
 	}
 	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-	for _, e := range table.Exports() {
+	for _, e := range table.All() {
 		fmt.Fprintln(w, describeExport(e))
-		for _, c := range e.Clients {
-			fmt.Fprintf(w, "    %s\t%s\n", c.Name, &c.Options)
+		for _, c := range e.Entries() {
+			rights := c.String()
+			if c.LeftOut != "" {
+				rights = "left out"
+			}
+			fmt.Fprintf(w, "    %s\t%s\n", client.Printable(c.Name), rights)
 		}
 	}
-	if err := w.Flush(); err != nil || !leftOut {
-		return err
+	switch failure := w.Flush(); {
+	case failure != nil:
+		return failure
+	case err != nil:
+		return fmt.Errorf("%s cannot be served in full, or reloaded, until the errors above are corrected", file)
+	case refused:
+		return fmt.Errorf("not all of %s would be exported", file)
 	}
-	return fmt.Errorf("not all of %s would be exported", file)
+	return nil
 }
 
 func describeExport(e *exports.Export) string {
@@ -119,11 +123,11 @@ func (x exportsTool) explain(ctx context.Context, out io.Writer, file, address, 
 		return fmt.Errorf("%q is not an absolute path; give the one that the client mounts", name)
 	}
 	table, diagnostics, err := exports.Load(file, x.config)
-	if err != nil {
+	if table == nil {
 		return err
 	}
 	err = explainPlaces(ctx, out, table, addr, name)
-	if errors.Is(err, exports.ErrRefused) {
+	if errors.Is(err, exports.ErrRefused) || errors.Is(err, exports.ErrLeftOut) {
 		for _, d := range diagnostics { // one of them is often the reason
 			fmt.Fprintln(out, d)
 		}
@@ -137,39 +141,52 @@ func explainPlaces(ctx context.Context, out io.Writer, table *exports.Table, add
 	if len(places) == 0 {
 		fmt.Fprintf(out, "No export contains %s.\n", name)
 	}
-	for _, place := range places {
-		e := place.Export
-		findings := e.Explain(ctx, addr)
-		admitting, err := e.Match(ctx, addr)
-		fmt.Fprintln(out, describeExport(e))
-		w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-		for i, c := range e.Clients {
-			finding := map[exports.Finding]string{
-				exports.Excludes:  "does not match",
-				exports.Includes:  "matches, but an entry above comes first",
-				exports.Undecided: "cannot be looked up",
-			}[findings[i]]
-			if c == admitting || admitting == nil && findings[i] == exports.Includes {
-				finding = "matches"
-			}
-			fmt.Fprintf(w, "    %s\t%s\t%s\n", c.Position, c.Name, finding)
-		}
-		if err := w.Flush(); err != nil {
+	findings := make([][]exports.Finding, len(places))
+	for i, place := range places {
+		findings[i] = place.Export.Explain(ctx, addr)
+	}
+	chosen, admitting, err := exports.Choose(ctx, places, addr)
+	for i, place := range places {
+		if err := explainEntries(out, place.Export, findings[i], admitting); err != nil {
 			return err
 		}
-		if errors.Is(err, exports.ErrRefused) {
-			continue
+		if place == chosen {
+			break
 		}
-		explainNames(out, table, addr)
-		if err != nil {
-			return fmt.Errorf("%s would have to wait: %w", addr, err)
-		}
-		fmt.Fprintf(out, "%s may mount %s, by %s(%s) at %s.\n", addr, name, admitting.Name, &admitting.Options, admitting.Position)
-		explainRights(out, &admitting.Options)
-		return nil
 	}
 	explainNames(out, table, addr)
-	return exports.ErrRefused
+	if errors.Is(err, exports.ErrLookup) {
+		return fmt.Errorf("%s would have to wait: %w", addr, err)
+	}
+	if err != nil {
+		return err
+	}
+	fmt.Fprintf(out, "%s may mount %s, by %s(%s) at %s.\n", addr, name, admitting.Name, &admitting.Options, admitting.Position)
+	explainRights(out, &admitting.Options)
+	return nil
+}
+
+// explainEntries lists the findings of e. admitting is nil if no entry admits the address.
+func explainEntries(out io.Writer, e *exports.Export, findings []exports.Finding, admitting *exports.Client) error {
+	fmt.Fprintln(out, describeExport(e))
+	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	for i, c := range e.Entries() {
+		var finding string
+		switch {
+		case findings[i] == exports.Excludes:
+			finding = "does not match"
+		case c.LeftOut != "":
+			finding = "may match, but is left out"
+		case findings[i] == exports.Undecided:
+			finding = "cannot be looked up"
+		case admitting == nil || admitting.Is(c):
+			finding = "matches"
+		default:
+			finding = "matches, but an entry above comes first"
+		}
+		fmt.Fprintf(w, "    %s\t%s\t%s\n", c.Position, client.Printable(c.Name), finding)
+	}
+	return w.Flush()
 }
 
 func explainNames(out io.Writer, table *exports.Table, addr netip.Addr) {

@@ -51,9 +51,12 @@ $R/sub  fsid=7
 $R
     typo  ro,sync,secure,root_squash
 `, ""},
-		"check fails on an error": {"\n$R *(rww)", "check $F", "$F:2: error: unknown option \"rww\"\n    did you mean rw?\n", "cannot be served"},
-		"check fails on a refusal": {"$R *(sec=krb5)", "check $F", `$F:1: not exported: $R is left out, because this server cannot honour sec=krb5
+		"check fails on an error": {"\n$R *(rww)", "check $F", "$F:2: error: unknown option \"rww\"\n    did you mean rw?\n\n$R\n    *  left out\n", "cannot be served"},
+		"check fails on a refusal": {"$R *(sec=krb5)", "check $F", `$F:1: not exported: this server cannot honour sec=krb5, so each entry that has it is left out
     serve it with the kernel's server, or remove that if plain AUTH_SYS access is acceptable
+
+$R
+    *  left out
 `, "not all of"},
 		"check without a file": {"", "check $R/none", "", "no such file"},
 		"check of nothing":     {"", "check", "", "see 'exports check --help'"},
@@ -78,6 +81,11 @@ It may only read. All its users act as user 65534, group 65534.
     $F:1  10.50.*  does not match
 10.50.0.1 has no name that resolves back to it, so no pattern matches it.
 $F:1: warning: 10.50.* is a pattern for host names, and matches no address; write 10.50.0.0/16
+`, "may not mount"},
+		"explain a mistake": {"$R 10.0.0.1(r0) *(rw)", "explain $F 10.0.0.1 $R", `$R
+    $F:1  10.0.0.1  may match, but is left out
+    $F:1  *         matches
+$F:1: error: unknown option "r0"; did you mean ro?
 `, "may not mount"},
 		"explain an outage":       {lab, "explain $F 10.9.9.9 $R", "$R\n    $F:1  gpu*  cannot be looked up\n    $F:1  *     matches\n", "would have to wait"},
 		"explain another path":    {lab, "explain $F 10.0.0.1 /elsewhere", "No export contains /elsewhere.\n", "may not mount"},

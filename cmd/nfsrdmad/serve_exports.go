@@ -7,8 +7,10 @@ import (
 	"io/fs"
 	"log/slog"
 	"os"
+	"strings"
 	"time"
 
+	"github.com/nfsrdma/nfsrdma/internal/client"
 	"github.com/nfsrdma/nfsrdma/internal/exports"
 )
 
@@ -16,7 +18,8 @@ import (
 const namesPatience = 2 * time.Second
 
 // loadExports builds the table that the command line asks for, and logs and
-// returns what its author should know.
+// returns what its author should know. previous is nil at the start, when mistakes
+// in the file cost only what they touch. Later they are an error.
 func loadExports(o *serveOptions, log *slog.Logger, previous *exports.Table) (*exports.Table, []string, error) {
 	if o.exportsFile == "" {
 		if err := checkDirectory(o.dir); err != nil {
@@ -26,12 +29,30 @@ func loadExports(o *serveOptions, log *slog.Logger, previous *exports.Table) (*e
 		return table, nil, err
 	}
 	table, diagnostics, err := exports.Load(o.exportsFile, exports.Config{Logger: log, Previous: previous})
-	if err != nil {
+	if _, mistakes := errors.AsType[exports.FileError](err); err != nil && (!mistakes || previous != nil) {
 		return nil, nil, err
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), namesPatience)
 	defer cancel()
-	return table, logDiagnostics(log, append(diagnostics, table.CheckNames(ctx)...)), nil
+	findings := logDiagnostics(log, append(diagnostics, table.CheckNames(ctx)...))
+	logLeftOut(log, table)
+	return table, findings, nil
+}
+
+// logLeftOut writes one line for each export that is not served in full.
+func logLeftOut(log *slog.Logger, table *exports.Table) {
+	for _, e := range table.All() {
+		var hosts []string
+		for _, c := range e.Entries() {
+			if c.LeftOut != "" {
+				hosts = append(hosts, c.Name)
+			}
+		}
+		if len(hosts) > 0 {
+			log.Error("entries are left out, and their mounted clients wait", "export", client.Printable(e.Path),
+				"hosts", client.Printable(strings.Join(hosts, " ")), "entries_served", len(e.Clients))
+		}
+	}
 }
 
 func logDiagnostics(log *slog.Logger, diagnostics []exports.Diagnostic) (lines []string) {

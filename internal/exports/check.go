@@ -26,28 +26,30 @@ func (t *Table) CheckNames(ctx context.Context) []Diagnostic {
 			case *hostRule:
 				a := rule.addrs.wait(ctx, t.names)
 				if failure = a.failure(); failure == nil && a != nil && len(a.value) == 0 {
-					r.add(c.Position, Warning, fmt.Sprintf("there is no host named %s", c.Name), hostRemedy(c.Name))
+					r.warnOfMissingHost(c)
 				}
 			case *netgroupRule:
 				a := rule.members.wait(ctx, t.names)
 				if failure = a.failure(); failure == nil && a != nil && len(a.value.names)+len(a.value.addrs) == 0 {
-					r.add(c.Position, Warning, fmt.Sprintf("netgroup %s is unknown or lists no host", c.Name[1:]),
-						fmt.Sprintf(`try "getent netgroup %s", and see the netgroup line of /etc/nsswitch.conf`, c.Name[1:]))
+					r.warnOf(c.Position, c.Name[1:], fmt.Sprintf(`try "getent netgroup %s", and see the netgroup line of /etc/nsswitch.conf`, c.Name[1:]),
+						"netgroup %s is unknown or lists no host")
 				}
 			}
 			if failure != nil {
-				r.add(c.Position, Warning, fmt.Sprintf("%s cannot be looked up (%v)", c.Name, failure), "repair the name service or remove the entry, since clients that it may mean wait or have fewer rights")
+				r.warnOf(c.Position, c.Name, "repair the name service or remove the entry, since clients that it may mean wait or have fewer rights",
+					"%s cannot be looked up (%s)", failure.Error())
 			}
 		}
 	}
 	return r.sorted()
 }
 
-func hostRemedy(name string) string {
-	if _, isOption := keywords[name]; isOption {
-		return fmt.Sprintf("an option goes in parentheses, as in CLIENT(%s)", name)
+func (r *report) warnOfMissingHost(c *Client) {
+	if _, isOption := keywords[c.Name]; isOption {
+		r.add(c.Position, Warning, "there is no host named "+c.Name, fmt.Sprintf("an option goes in parentheses, as in CLIENT(%s)", c.Name))
+		return
 	}
-	return "correct the name, or write the address; if it is part of the path, put the path in double quotes"
+	r.warnOf(c.Position, c.Name, "correct the name, or write the address; if it is part of the path, put the path in double quotes", "there is no host named %s")
 }
 
 // wait returns the latest answer once no look-up is pending, or when ctx ends.

@@ -13,26 +13,25 @@ import (
 var (
 	hostName      = regexp.MustCompile(`^[\w][\w.-]*$`)
 	namePattern   = regexp.MustCompile(`^[\w.*?\[\]!^:-]+$`)
-	netgroupName  = regexp.MustCompile(`^@\w[^,;/]*$`)
+	netgroupName  = regexp.MustCompile(`^@[\w.][^,;/]*$`)
 	numeric       = regexp.MustCompile(`^[\d.]+$`)
 	addressRange  = regexp.MustCompile(`^\d+(\.\d+){3}-[\d.]+$`)
 	numberPattern = regexp.MustCompile(`^\d+\.[\d.*?\[\]-]+$`)
+	paddedDigit   = regexp.MustCompile(`\b0+([0-7])\b`)
 	starredOctets = regexp.MustCompile(`^(\d+(?:\.\d+){0,2})(?:\.\*)+$`)
 )
 
 // parseClient gives c the kind and rule that its name stands for, or reports why
-// it cannot.
-func (b *builder) parseClient(c *Client) (ok bool) {
+// it cannot, and returns that.
+func (b *builder) parseClient(c *Client) (mistake string) {
 	var cause, remedy string
 	switch name := c.Name; {
 	case name == "*":
 		c.kind, c.rule = kindAnyone, anyoneRule{}
+	case strings.ContainsAny(name, "\"()\\\r\n\x00"):
+		cause, remedy = fmt.Sprintf("%q is not a client", name), "write a host, a network, a pattern or a netgroup"
 	case netgroupName.MatchString(name):
 		c.kind, c.rule = kindNetgroup, b.names.netgroupRule(name[1:])
-	case strings.ContainsAny(name, ",;"):
-		cause, remedy = fmt.Sprintf("%q is not one client", name), "separate clients with spaces, and give each its own options"
-	case strings.HasPrefix(name, "/"):
-		cause, remedy = fmt.Sprintf("the path %s stands where a client should", name), `start each export on its own line, and end the line before it without \`
 	case strings.Contains(name, "/"):
 		cause, remedy = b.parseNetwork(c)
 	case strings.ContainsAny(name, "*?["):
@@ -40,15 +39,19 @@ func (b *builder) parseClient(c *Client) (ok bool) {
 	default:
 		cause, remedy = b.parseHost(c)
 	}
-	if cause != "" {
-		b.add(c.Position, Error, cause, remedy)
+	if cause == "" {
+		return ""
 	}
-	return cause == ""
+	return b.add(c.Position, Error, cause, remedy)
 }
 
 func (b *builder) parseHost(c *Client) (cause, remedy string) {
 	c.kind = kindHost
 	addr, err := netip.ParseAddr(c.Name)
+	if err != nil && numeric.MatchString(c.Name) {
+		// To exportfs a leading zero means octal, which up to 7 makes no difference.
+		addr, err = netip.ParseAddr(paddedDigit.ReplaceAllString(c.Name, "$1"))
+	}
 	switch {
 	case err == nil && addr.Zone() != "":
 		c.rule = linkRule(addr)
@@ -77,25 +80,43 @@ func (r linkRule) test(addr netip.Addr) verdict { return decided(addr == netip.A
 func (b *builder) parseNetwork(c *Client) (cause, remedy string) {
 	base, mask, _ := strings.Cut(c.Name, "/")
 	addr, err := netip.ParseAddr(base)
-	if err != nil || addr.Zone() != "" {
+	if err != nil {
 		return fmt.Sprintf("%q is not a network", c.Name),
 			"write it like 10.0.0.0/24 or 2001:db8::/64, without brackets; if it is part of the path, put the path in double quotes"
 	}
+	addr = addr.WithZone("")
 	bits, ok := maskLength(addr, mask)
 	if !ok {
+		if spelt, err := netip.ParseAddr(mask); err == nil && spelt.Is4() == addr.Is4() {
+			c.kind, c.rule = kindNetwork, maskRule{addr, spelt}
+			return "", ""
+		}
 		return fmt.Sprintf("%q is not a netmask for %s", mask, base), fmt.Sprintf("give a length from 0 to %d", addr.BitLen())
 	}
 	p := netip.PrefixFrom(addr, bits)
 	if p != p.Masked() {
-		b.add(c.Position, Warning, fmt.Sprintf("%s admits all of %s", c.Name, p.Masked()), fmt.Sprintf("write that, or %s for the one host", addr))
+		b.warnOf(c.Position, c.Name, fmt.Sprintf("write that, or %s for the one host", addr), "%s admits all of %s", p.Masked().String())
 	}
 	c.kind, c.rule = kindNetwork, newNetworkRule(p)
 	return "", ""
 }
 
+// A maskRule is a network whose netmask has gaps.
+type maskRule struct{ base, mask netip.Addr }
+
+func (r maskRule) test(addr netip.Addr) verdict {
+	got, base, mask := addr.As16(), r.base.As16(), r.mask.As16()
+	for i := range mask {
+		if (got[i]^base[i])&mask[i] != 0 {
+			return decided(false)
+		}
+	}
+	return decided(addr.Is4() == r.base.Is4())
+}
+
 func maskLength(addr netip.Addr, mask string) (bits int, ok bool) {
-	if dotted, err := netip.ParseAddr(mask); err == nil && dotted.Is4() && addr.Is4() {
-		bits, size := net.IPMask(dotted.AsSlice()).Size()
+	if spelt, err := netip.ParseAddr(mask); err == nil && spelt.Is4() == addr.Is4() {
+		bits, size := net.IPMask(spelt.AsSlice()).Size()
 		return bits, size != 0
 	}
 	n, err := strconv.ParseUint(mask, 10, 8)
@@ -112,9 +133,9 @@ func (b *builder) parseWildcard(c *Client) (cause, remedy string) {
 	const byName = "%s is a pattern for host names, and matches no address"
 	inner := strings.Trim(c.Name, "[]")
 	if _, err := netip.ParseAddr(inner); err == nil {
-		b.add(c.Position, Warning, fmt.Sprintf(byName, c.Name), "write "+inner+" without the brackets")
+		b.warnOf(c.Position, c.Name, "write "+inner+" without the brackets", byName)
 	} else if numberPattern.MatchString(c.Name) || strings.Contains(c.Name, ":") {
-		b.add(c.Position, Warning, fmt.Sprintf(byName, c.Name), "write "+networkFor(c.Name))
+		b.warnOf(c.Position, c.Name, "write "+networkFor(c.Name), byName)
 	}
 	return "", ""
 }
@@ -141,4 +162,12 @@ func (c *Client) identity() string {
 		return c.Name
 	}
 	return strings.ToLower(c.Name)
+}
+
+// overlaps reports whether two entries have a host in common, as far as that shows
+// without looking names up.
+func (c *Client) overlaps(other *Client) bool {
+	a, _ := c.rule.(networkRule)
+	b, _ := other.rule.(networkRule)
+	return c.kind == kindAnyone || other.kind == kindAnyone || c.identity() == other.identity() || netip.Prefix(a).Overlaps(netip.Prefix(b))
 }

@@ -28,9 +28,9 @@ type Severity uint8
 const (
 	// Warning changes nothing.
 	Warning Severity = iota
-	// Refusal leaves one export out. The others are served.
+	// Refusal leaves out an entry that is sound, but that this server cannot honour.
 	Refusal
-	// Error makes the whole file unusable.
+	// Error is a mistake. It leaves out the entries that it touches.
 	Error
 )
 
@@ -48,7 +48,7 @@ func (d Diagnostic) String() string {
 	return fmt.Sprintf("%s: %s: %s; %s", d.Position, d.Severity, d.Cause, d.Remedy)
 }
 
-// A FileError lists the diagnostics that make a file unusable.
+// A FileError lists the mistakes in a file.
 type FileError []Diagnostic
 
 func (e FileError) Error() string {
@@ -59,19 +59,86 @@ func (e FileError) Error() string {
 	return strings.Join(lines, "\n")
 }
 
-// A report collects diagnostics, each once.
+// A report collects diagnostics, and says each kind once.
 type report struct {
-	diagnostics []Diagnostic
-	seen        map[Diagnostic]bool
+	findings []*finding
+	byTopic  map[string]*finding
+	// muted is set while text is read whose mistake is already reported.
+	muted bool
 }
 
-func (r *report) add(at Position, severity Severity, cause, remedy string) {
-	if r.seen == nil {
-		r.seen = make(map[Diagnostic]bool)
+// A finding is a diagnostic and its repeats.
+type finding struct {
+	Diagnostic
+	subjects  []string // that it was said of, in order
+	positions []Position
+}
+
+// add returns the cause as it is reported.
+func (r *report) add(at Position, severity Severity, cause, remedy string) string {
+	r.note(cause+remedy, "", Diagnostic{at, severity, visible(cause), visible(remedy)})
+	return visible(cause)
+}
+
+// warnOf is for a warning that may concern many hosts or paths. All that have the
+// same format become one, which names their subjects. Those fill the first verb.
+func (r *report) warnOf(at Position, subject, remedy, format string, details ...string) {
+	args := []any{subject}
+	for _, d := range details {
+		args = append(args, d)
 	}
-	if d := (Diagnostic{at, severity, visible(cause), visible(remedy)}); !r.seen[d] {
-		r.seen[d], r.diagnostics = true, append(r.diagnostics, d)
+	r.note(format, visible(subject), Diagnostic{at, Warning, visible(fmt.Sprintf(format, args...)), visible(remedy)})
+}
+
+func (r *report) note(topic, subject string, d Diagnostic) {
+	if r.muted {
+		return
 	}
+	if r.byTopic == nil {
+		r.byTopic = make(map[string]*finding)
+	}
+	f := r.byTopic[topic]
+	if f == nil {
+		f = &finding{Diagnostic: d}
+		r.byTopic[topic], r.findings = f, append(r.findings, f)
+	}
+	f.subjects, f.positions = append(f.subjects, subject), append(f.positions, d.Position)
+}
+
+// maxRepeats is how many further lines a diagnostic names.
+const maxRepeats = 8
+
+// repeats says what else the finding applies to, or returns "".
+func (f *finding) repeats() string {
+	if subjects := distinct(f.subjects)[1:]; len(subjects) > 0 {
+		return " (likewise " + strings.Join(subjects, ", ") + ")"
+	}
+	positions := distinct(f.positions)[1:]
+	if len(positions) == 0 {
+		return ""
+	}
+	var places []string
+	for _, at := range positions[:min(len(positions), maxRepeats)] {
+		if at.File == f.Position.File {
+			places = append(places, fmt.Sprint("line ", at.Line))
+		} else {
+			places = append(places, visible(at.String()))
+		}
+	}
+	if more := len(positions) - len(places); more > 0 {
+		places = append(places, fmt.Sprintf("and %d more", more))
+	}
+	return " (likewise " + strings.Join(places, ", ") + ")"
+}
+
+func distinct[T comparable](items []T) (first []T) {
+	seen := make(map[T]bool)
+	for _, item := range items {
+		if !seen[item] {
+			seen[item], first = true, append(first, item)
+		}
+	}
+	return first
 }
 
 var invisible = regexp.MustCompile(`[\p{Cc}\p{Cf}]`)
@@ -81,9 +148,14 @@ func visible(text string) string {
 	return invisible.ReplaceAllStringFunc(text, func(c string) string { return strings.Trim(fmt.Sprintf("%+q", c), `"`) })
 }
 
-func (r *report) sorted() []Diagnostic {
-	slices.SortStableFunc(r.diagnostics, func(a, b Diagnostic) int {
+func (r *report) sorted() (diagnostics []Diagnostic) {
+	for _, f := range r.findings {
+		d := f.Diagnostic
+		d.Cause += f.repeats()
+		diagnostics = append(diagnostics, d)
+	}
+	slices.SortStableFunc(diagnostics, func(a, b Diagnostic) int {
 		return cmp.Or(compareVersions(a.Position.File, b.Position.File), cmp.Compare(a.Position.Line, b.Position.Line))
 	})
-	return r.diagnostics
+	return diagnostics
 }

@@ -16,13 +16,13 @@ const (
 	Undecided
 )
 
-// Explain tests addr against every entry, in the order of e.Clients. It waits for
+// Explain tests addr against every entry, in the order of [Export.Entries]. It waits for
 // look-ups as [Export.Match] does, which alone says who is admitted.
 func (e *Export) Explain(ctx context.Context, addr netip.Addr) []Finding {
-	findings := make([]Finding, len(e.Clients))
+	findings := make([]Finding, len(e.Entries()))
 	// Giving up leaves Undecided where a look-up is pending, so the error adds nothing.
 	_, _ = await(ctx, func() (_ *Client, wait <-chan struct{}, _ error) {
-		for i, c := range e.Clients {
+		for i, c := range e.Entries() {
 			switch v := c.rule.test(addr.Unmap()); v.outcome {
 			case yes:
 				findings[i] = Includes

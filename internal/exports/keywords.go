@@ -1,13 +1,13 @@
 package exports
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"path"
 	"slices"
 	"strconv"
 	"strings"
-	"unicode"
 )
 
 // settings are all that an option list can say.
@@ -24,6 +24,8 @@ type settings struct {
 
 	// unsupported is an option that restricts access and cannot be honoured.
 	unsupported string
+	// mistake is the first option that could not be read, which leaves the rights unknown.
+	mistake string
 }
 
 // A keyword is one option of exports(5).
@@ -82,13 +84,19 @@ var keywords = map[string]keyword{
 	"pnfs":           {flag: harmless},
 	"no_pnfs":        {flag: harmless},
 	"security_label": {flag: harmless},
+	"sign_fh":        {flag: harmless}, // handles are always signed
 	"replicas":       {value: func(*settings, string) string { return "" }},
 	"reexport":       {value: func(*settings, string) string { return "" }},
 }
 
 // applyOptions changes s by a comma-separated list.
-func (r *report) applyOptions(at Position, s *settings, list string) {
+func (b *builder) applyOptions(at Position, s *settings, list string) {
 	for item := range strings.SplitSeq(list, ",") {
+		fail := func(cause, remedy string) {
+			s.mistake = cmp.Or(s.mistake, b.add(at, Error, cause, remedy))
+			// It may have been the fsid that the clients' handles carry.
+			b.incomplete = b.incomplete || strings.Contains(item, "=") || strings.Contains(strings.ToLower(item), "fsid")
+		}
 		name, value, hasValue := strings.Cut(item, "=")
 		name, value = strings.TrimFunc(name, isBlank), strings.TrimFunc(value, isBlank)
 		if name == "" && !hasValue {
@@ -98,25 +106,25 @@ func (r *report) applyOptions(at Position, s *settings, list string) {
 		k, known := keywords[lower]
 		switch {
 		case !known:
-			r.add(at, Error, fmt.Sprintf("unknown option %q", name), suggestOption(lower))
+			fail(fmt.Sprintf("unknown option %q", name), suggestOption(lower))
 			continue
 		case hasValue && k.value == nil:
-			r.add(at, Error, fmt.Sprintf("option %s takes no value", lower), "remove ="+value)
+			fail(fmt.Sprintf("option %s takes no value", lower), "remove ="+value)
 		case !hasValue && k.flag == nil:
-			r.add(at, Error, fmt.Sprintf("option %s needs a value", lower), "write "+lower+"=VALUE")
+			fail(fmt.Sprintf("option %s needs a value", lower), "write "+lower+"=VALUE")
 		case hasValue:
 			if remedy := k.value(s, value); remedy != "" {
-				r.add(at, Error, fmt.Sprintf("%q is not a value for %s", value, lower), remedy)
+				fail(fmt.Sprintf("%q is not a value for %s", value, lower), remedy)
 			}
-		case !k.perFlavor || !s.otherFlavor:
+		case !k.perFlavor || !s.otherFlavor || !s.sysListed: // a flavor starts with the options before it
 			k.flag(s)
 		}
 		if lower != name {
-			r.add(at, Warning, fmt.Sprintf("%s is read as %s, but exportfs refuses it", name, lower), "write it in lower case")
+			b.warnOf(at, name, "write it in lower case", "%s is read as %s, but exportfs refuses it", lower)
 		}
 	}
 	if strings.ContainsFunc(list, isBlank) && !strings.Contains(list, "=/") {
-		r.add(at, Warning, fmt.Sprintf("the spaces in (%s) are ignored, but exportfs refuses them", list), "remove them")
+		b.warnOf(at, "("+list+")", "remove them", "the spaces in %s are ignored, but exportfs refuses them")
 	}
 }
 
@@ -136,27 +144,28 @@ func (s *settings) setFSID(value string) (remedy string) {
 		value = "0"
 	}
 	digits := strings.Map(func(r rune) rune {
-		if unicode.IsPunct(r) {
-			return -1
+		if strings.ContainsRune("0123456789abcdef", r) {
+			return r
 		}
-		return r
+		return -1
 	}, value)
-	if len(digits) == 32 && strings.Trim(digits, "0123456789abcdef") == "" {
+	if len(digits) == 32 {
 		s.fsidUUID = digits
 		return ""
 	}
-	n, err := strconv.ParseUint(value, 0, 32) // 0x10 and 010 as in C, like exportfs
+	// Like exportfs, this reads 0x10 and 010 as C does, and keeps the low 32 bits.
+	n, err := strconv.ParseInt(value, 0, 64)
 	if err != nil {
-		return "give root, a number below 4294967296, or a UUID of 32 hex digits"
+		return "give root, a number, or a UUID of 32 hex digits"
 	}
-	s.fsidNumber = strconv.FormatUint(n, 10)
+	s.fsidNumber = strconv.FormatUint(uint64(uint32(n)), 10)
 	return ""
 }
 
 func (s *settings) setOwnMountpoint() { s.mountpoint = "." }
 
 func (s *settings) setMountpoint(value string) (remedy string) {
-	switch value = unescape(value); {
+	switch {
 	case value == "":
 		s.setOwnMountpoint()
 	case path.IsAbs(value):

@@ -32,24 +32,25 @@ type Config struct {
 // Load reads an exports(5) file, and then FILE.d/*.exports in the order of their
 // names. It looks no name up, so it works while DNS is down.
 //
-// The diagnostics are returned even with an error. If any is an [Error], there is
-// no table, and the error is a [FileError].
+// If any diagnostic is an [Error], the error is a [FileError], and comes with a
+// table of all that the mistakes do not touch. With any other error there is none.
 func Load(file string, cfg Config) (*Table, []Diagnostic, error) {
+	b := newBuilder(cfg)
 	extra, err := extraFiles(file + ".d")
 	if err != nil {
-		return nil, nil, err
+		b.lose(Position{File: file + ".d"}, fmt.Sprintf("it cannot be listed (%v)", err), "make it readable for the server's user")
 	}
-	b := newBuilder(cfg)
 	for _, name := range append([]string{file}, extra...) {
-		text, err := readFile(name)
-		if name == file && len(extra) > 0 && errors.Is(err, fs.ErrNotExist) {
-			b.add(Position{File: file}, Warning, "the file does not exist, so only "+file+".d is read", "create it, even if empty")
-			continue
-		}
-		if err != nil {
+		switch text, err := readFile(name); {
+		case err == nil:
+			b.parse(name, text)
+		case len(extra) == 0:
 			return nil, nil, fmt.Errorf("read the exports: %w", err)
+		case name == file && errors.Is(err, fs.ErrNotExist):
+			b.add(Position{File: file}, Warning, "the file does not exist, so only "+file+".d is read", "create it, even if empty")
+		default:
+			b.lose(Position{File: name}, fmt.Sprintf("the file cannot be read (%v)", err), "mend it, or remove it")
 		}
-		b.parse(name, text)
 	}
 	if cfg.Previous != nil && cfg.Previous.names != nil {
 		b.names.inherit(cfg.Previous.names)
@@ -60,7 +61,7 @@ func Load(file string, cfg Config) (*Table, []Diagnostic, error) {
 func extraFiles(dir string) ([]string, error) {
 	entries, err := os.ReadDir(dir)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, syscall.ENOTDIR) {
-		return nil, fmt.Errorf("read the exports: %w", err)
+		return nil, err
 	}
 	var files []string
 	for _, e := range entries {
@@ -109,49 +110,81 @@ func isDirectory(name string) bool {
 
 // finish makes the checks that need every entry, and then the table.
 func (b *builder) finish(file string) (*Table, []Diagnostic, error) {
-	t := &Table{names: b.names}
-	byFSID := make(map[string]*draft)
+	b.assignFSIDs()
+	t := &Table{names: b.names, lost: b.lost, incomplete: b.incomplete}
 	for _, d := range b.drafts {
-		if d.withheld {
-			b.checkWithheld(d)
-			continue
+		slices.SortStableFunc(d.entries, func(a, b *Client) int { return cmp.Compare(a.kind, b.kind) })
+		d.Clients = slices.DeleteFunc(slices.Clone(d.entries), func(c *Client) bool { return !c.served() })
+		if len(d.Clients) < len(d.entries) {
+			d.mixed = d.entries
 		}
-		if len(d.Clients) == 0 { // each was an error
-			continue
+		if len(d.Clients) > 0 {
+			b.checkDirectory(d)
+			b.checkShadows(d)
 		}
-		if other := byFSID[d.FSID]; other != nil && d.FSID != "" {
-			b.add(d.at, Error, fmt.Sprintf("%s has fsid=%s, as %s has (%s)", d.Path, d.FSID, other.Path, other.at), "give each export its own fsid")
-		}
-		byFSID[d.FSID] = d
-		slices.SortStableFunc(d.Clients, func(a, b *Client) int { return cmp.Compare(a.kind, b.kind) })
-		b.checkDirectory(d)
-		b.checkShadows(d)
+		b.checkOuterExports(d)
 		t.exports = append(t.exports, d.Export)
 	}
-	if len(b.diagnostics) == 0 && len(t.exports) == 0 {
+	if len(b.findings) == 0 && len(t.exports) == 0 {
 		b.add(Position{File: file}, Warning, "nothing is exported", "add a line such as: /data 10.0.0.0/24(rw)")
 	}
 	diagnostics := b.sorted()
-	failures := slices.DeleteFunc(slices.Clone(diagnostics), func(d Diagnostic) bool { return d.Severity != Error })
-	if len(failures) > 0 {
-		return nil, diagnostics, FileError(failures)
+	if failures := slices.DeleteFunc(slices.Clone(diagnostics), func(d Diagnostic) bool { return d.Severity != Error }); len(failures) > 0 {
+		return t, diagnostics, FileError(failures)
 	}
 	return t, diagnostics, nil
 }
 
-// checkWithheld looks for a way into an export that was left out. With crossmnt
-// above it, leaving it out would open what its entry was there to guard.
-func (b *builder) checkWithheld(d *draft) {
-	for _, parent := range b.drafts {
-		if _, inside := beneath(parent.RealPath, d.RealPath); !inside || parent.withheld {
+// assignFSIDs leaves each fsid to the first export that has it and is served. The
+// kernel's server tells such exports apart only by their clients, so that sharing
+// one is a mistake if they share a client too.
+func (b *builder) assignFSIDs() {
+	owners := make(map[string]*draft)
+	for _, d := range b.drafts {
+		if d.FSID != "" && owners[d.FSID] == nil && d.served() {
+			owners[d.FSID] = d
+		}
+	}
+	for _, d := range b.drafts {
+		if d.FSID == "" {
 			continue
 		}
-		if parent.CrossMount {
-			b.add(d.at, Error, fmt.Sprintf("%s is left out, but crossmnt on %s (%s) would serve it without its restriction", d.Path, parent.Path, parent.at),
-				"remove crossmnt, and export the other filesystems one by one")
-		} else {
-			b.add(d.at, Warning, fmt.Sprintf("the clients of %s (%s) still reach %s, unless it is a filesystem of its own", parent.Path, parent.at, d.Path),
-				"move it out of that export if they must not")
+		owner := cmp.Or(owners[d.FSID], d)
+		if owners[d.FSID] = owner; owner == d {
+			continue
+		}
+		const remedy = "give each export its own fsid"
+		cause := fmt.Sprintf("%s has fsid=%s, as %s has (%s)", d.Path, d.FSID, owner.Path, owner.at)
+		switch d.FSID = ""; {
+		case !d.served():
+		case d.sharesClientWith(owner):
+			cause = b.add(d.at, Error, cause, remedy)
+			for _, c := range d.entries {
+				c.LeftOut = cmp.Or(c.LeftOut, cause)
+			}
+		default:
+			b.warnOf(d.at, d.Path, remedy, "%s is known by its path in file handles, because %s has its fsid", owner.Path)
+		}
+	}
+}
+
+func (d *draft) served() bool { return slices.ContainsFunc(d.entries, (*Client).served) }
+
+func (d *draft) sharesClientWith(other *draft) bool {
+	return slices.ContainsFunc(d.entries, func(a *Client) bool {
+		return a.served() && slices.ContainsFunc(other.entries, func(b *Client) bool { return b.served() && a.overlaps(b) })
+	})
+}
+
+// checkOuterExports looks for a way around a restriction that cannot be honoured.
+func (b *builder) checkOuterExports(d *draft) {
+	if !slices.ContainsFunc(d.entries, func(c *Client) bool { return c.unsupported }) {
+		return
+	}
+	for _, outer := range b.drafts {
+		if _, inside := beneath(outer.RealPath, d.RealPath); inside && outer != d && outer.served() {
+			b.warnOf(d.at, d.Path, "move it out of that export if they must not",
+				"the clients of %[2]s (%[3]s) still reach %[1]s, unless it is a filesystem of its own", outer.Path, outer.at.String())
 		}
 	}
 }
@@ -160,15 +193,16 @@ func (b *builder) checkDirectory(d *draft) {
 	info, err := os.Stat(d.Path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
-		remedy := "create or mount it, or remove the entry"
+		const remedy = "create or mount it, or remove the entry"
 		if strings.ContainsFunc(d.Path, func(r rune) bool { return r > '~' }) {
-			remedy = fmt.Sprintf("it is spelt %+q here, so check that its accents are encoded as on the disk, or %s", d.Path, remedy)
+			b.add(d.at, Warning, d.Path+" does not exist", fmt.Sprintf("it is spelt %+q here, so check that its accents are encoded as on the disk, or %s", d.Path, remedy))
+		} else {
+			b.warnOf(d.at, d.Path, remedy, "%s does not exist")
 		}
-		b.add(d.at, Warning, d.Path+" does not exist", remedy)
 	case err != nil:
-		b.add(d.at, Warning, err.Error(), "make the directory reachable for the server's user")
+		b.warnOf(d.at, d.Path, "make the directory reachable for the server's user", "%s cannot be reached (%s)", errors.Unwrap(err).Error())
 	case !info.IsDir():
-		b.add(d.at, Warning, d.Path+" is not a directory", "export the directory that holds it")
+		b.warnOf(d.at, d.Path, "export the directory that holds it", "%s is not a directory")
 	}
 }
 
@@ -177,16 +211,17 @@ func (b *builder) checkDirectory(d *draft) {
 func (b *builder) checkShadows(d *draft) {
 	var earlier []*Client
 	for _, c := range d.Clients {
-		if c.kind != kindNetwork {
+		network, ok := c.rule.(networkRule)
+		if !ok || c.kind != kindNetwork {
 			continue
 		}
-		inner := netip.Prefix(c.rule.(networkRule))
+		inner := netip.Prefix(network)
 		i := slices.IndexFunc(earlier, func(e *Client) bool {
 			outer := netip.Prefix(e.rule.(networkRule))
 			return outer.Bits() <= inner.Bits() && outer.Contains(inner.Addr())
 		})
 		if i >= 0 {
-			b.add(c.Position, Warning, fmt.Sprintf("%s never matches, because %s comes first and covers it", c.Name, earlier[i].Name), "list the smaller network first")
+			b.warnOf(c.Position, c.Name, "list the smaller network first", "%s never matches, because %s comes first and covers it", earlier[i].Name)
 		}
 		earlier = append(earlier, c)
 	}

@@ -3,6 +3,7 @@ package exports
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
 	"slices"
 	"time"
@@ -15,6 +16,11 @@ var (
 	// ErrLookup says that the answer depends on a name that cannot be looked up
 	// at present. A later attempt may succeed.
 	ErrLookup = errors.New("a name look-up is failing")
+	// ErrLeftOut says that an entry that is left out may be meant for the address.
+	ErrLeftOut = errors.New("an entry that may be for this address is left out; run 'nfsrdmad exports check'")
+	// ErrUnsupported is the ErrLeftOut of an entry that has no mistake, and so may
+	// never be corrected.
+	ErrUnsupported = fmt.Errorf("%w, which names the option that cannot be honoured", ErrLeftOut)
 	// ErrWouldBlock says that the answer has to wait for a name look-up.
 	ErrWouldBlock = errors.New("a name look-up is needed")
 )
@@ -26,7 +32,8 @@ const patience = 10 * time.Second
 type kind uint8
 
 const (
-	kindHost kind = iota
+	kindHost   kind = iota
+	kindUnread      // it could not be read, and may have been meant as a host
 	kindNetwork
 	kindWildcard
 	kindNetgroup
@@ -63,8 +70,8 @@ func decided(match bool) verdict {
 	return verdict{outcome: no}
 }
 
-// Match returns the entry that admits addr, or ErrRefused or ErrLookup. It waits
-// for name look-ups until ctx ends, and for ten seconds at most.
+// Match returns the entry that admits addr, or ErrRefused, ErrLookup or ErrLeftOut.
+// It waits for name look-ups until ctx ends, and for ten seconds at most.
 func (e *Export) Match(ctx context.Context, addr netip.Addr) (*Client, error) {
 	return await(ctx, func() (*Client, <-chan struct{}, error) { return e.match(addr, nil) })
 }
@@ -98,7 +105,7 @@ func (t *Table) match(addr netip.Addr) (*Client, <-chan struct{}, error) {
 			return c, nil, nil
 		case done != nil:
 			wait = done
-		case errors.Is(err, ErrLookup):
+		case !errors.Is(err, ErrRefused):
 			failure = err
 		}
 	}
@@ -150,15 +157,26 @@ type doubt struct {
 
 // blocks reports whether the doubt keeps a later entry from being used.
 func (d doubt) blocks(later *Client) bool {
-	if d.outcome == pending { // the answer is near, and running jobs would fail with fewer rights
+	if d.outcome == pending && d.entry.served() {
+		// The answer is near, and running jobs would fail with fewer rights.
 		return d.entry.Options != later.Options
 	}
-	return !later.within(&d.entry.Options)
+	return d.entry.unknownRights || !later.within(&d.entry.Options)
+}
+
+func (d doubt) failure() error {
+	switch {
+	case d.entry.unsupported:
+		return ErrUnsupported
+	case !d.entry.served():
+		return ErrLeftOut
+	}
+	return ErrLookup
 }
 
 // match finds the first entry that admits addr, or else takes fallback, which may
-// be nil. An earlier entry that cannot be decided stands in its way only if it might
-// take rights away. So a name that does not resolve does not hold up its neighbours.
+// be nil. An earlier entry that cannot be decided, or is left out, stands in its way
+// only if it might take rights away. So it does not hold up its neighbours.
 func (e *Export) match(addr netip.Addr, fallback *Client) (*Client, <-chan struct{}, error) {
 	if !addr.IsValid() {
 		return nil, nil, ErrRefused
@@ -166,13 +184,13 @@ func (e *Export) match(addr netip.Addr, fallback *Client) (*Client, <-chan struc
 	addr = addr.Unmap()
 	found, failure, doubts := fallback, ErrRefused, make([]doubt, 0, 4)
 entries:
-	for _, c := range e.Clients {
-		switch v := c.rule.test(addr); v.outcome {
-		case no:
-		case yes:
+	for _, c := range e.Entries() {
+		switch v := c.rule.test(addr); {
+		case v.outcome == no:
+		case v.outcome == yes && c.served():
 			found = c
 			break entries
-		case unlikely:
+		case v.outcome == unlikely:
 			failure = ErrLookup
 		default:
 			doubts = append(doubts, doubt{c, v})
@@ -185,7 +203,7 @@ entries:
 		case d.done != nil:
 			return nil, d.done, ErrWouldBlock
 		default:
-			blocked, failure = true, ErrLookup
+			blocked, failure = true, d.failure()
 		}
 	}
 	switch {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"path"
+	"slices"
 	"strings"
 )
 
@@ -13,14 +14,26 @@ type builder struct {
 	names  *names
 	drafts []*draft
 	byPath map[string]*draft // by RealPath
+
+	// These are for the [Table].
+	lost       []Omission
+	incomplete bool
 }
 
-// A draft is an export that may still get more clients, or be left out.
+// A draft is an export that may still get more clients.
 type draft struct {
 	*Export
-	at       Position
-	listed   map[string]*Client // by identity
-	withheld bool
+	at      Position
+	entries []*Client
+	listed  map[string]*Client // those that are served, by identity
+}
+
+// A listing is a client entry as it was read, before it joins its export.
+type listing struct {
+	*Client
+	settings settings
+	// guessed says that the entry may belong to another export, or to none.
+	guessed bool
 }
 
 func newBuilder(cfg Config) *builder {
@@ -28,36 +41,69 @@ func newBuilder(cfg Config) *builder {
 }
 
 func (b *builder) parse(file, text string) {
-	for _, e := range scan(&b.report, file, text) {
-		if e.broken {
-			continue
+	for entries := b.scan(file, text); len(entries) > 0; {
+		e := entries[0]
+		mistake := b.checkPath(file, e)
+		for entries = entries[1:]; len(entries) > 0 && entries[0].isStray(); entries = entries[1:] {
+			b.incomplete = true
+			e.words = append(e.words, spoil(entries[0].words, b.checkPath(file, entries[0]))...)
 		}
-		if d := b.parsePath(file, e); d != nil {
-			b.parseClients(d, file, e.words)
+		if mistake != "" {
+			b.salvage(file, e.words, mistake)
+		} else {
+			b.parseExport(file, e.words)
 		}
 	}
 }
 
-func (b *builder) parsePath(file string, e entry) *draft {
+// checkPath reports and returns the mistake in the first word of e, if it has one.
+func (b *builder) checkPath(file string, e entry) (mistake string) {
 	at, name := Position{file, e.words[0].line}, unescape(e.words[0].text)
 	switch {
+	case e.words[0].mistake != "":
+		return e.words[0].mistake
 	case strings.Contains(name, "\x00"):
-		b.add(at, Error, fmt.Sprintf("the path %q has a NUL in it", name), `remove \000`)
+		return b.add(at, Error, fmt.Sprintf("the path %q has a NUL in it", name), `remove \000`)
 	case path.IsAbs(name) && strings.HasSuffix(name, `\`):
-		b.add(at, Error, fmt.Sprintf("a backslash does not protect the space after %s", name), `put the path in double quotes, or write the space as \040`)
+		return b.add(at, Error, fmt.Sprintf("a backslash does not protect the space after %s", name), `put the path in double quotes, or write the space as \040`)
 	case path.IsAbs(name) && strings.HasSuffix(name, ")") && len(e.words) == 1 && !isDirectory(name):
-		b.add(at, Error, fmt.Sprintf("%s looks like a path with options, but no client", name), "write PATH CLIENT(OPTIONS), with a space after the path")
+		return b.add(at, Error, fmt.Sprintf("%s looks like a path with options, but no client", name), "write PATH CLIENT(OPTIONS), with a space after the path")
 	case path.IsAbs(name):
-		return b.draft(at, path.Clean(name))
+		return ""
 	case e.cutBy != 0:
-		b.add(at, Error, fmt.Sprintf("the comment on line %d ends the entry, so %s is read as a path", e.cutBy, name),
+		return b.add(at, Error, fmt.Sprintf("the comment on line %d ends the entry, so %s is read as a path", e.cutBy, name),
 			`move the comment out of the lines that \ joins`)
-	case strings.IndexAny(name, "'“”„‘’«") == 0:
-		b.add(at, Error, fmt.Sprintf("%s starts with the wrong kind of quotation mark", name), `use plain double quotes (")`)
-	default:
-		b.add(at, Error, fmt.Sprintf("%q is not an absolute path", name), `start it with /, or end the line before with \ if it is a client`)
+	case strings.IndexAny(name, wrongQuotes) == 0:
+		return b.add(at, Error, fmt.Sprintf("%s starts with the wrong kind of quotation mark", name), `use plain double quotes (")`)
 	}
-	return nil
+	return b.add(at, Error, fmt.Sprintf("%q is not an absolute path", name), `start it with /, or end the line before with \ if it is a client`)
+}
+
+func (b *builder) parseExport(file string, words []word) {
+	at, name := Position{file, words[0].line}, path.Clean(unescape(words[0].text))
+	if !slices.ContainsFunc(words[1:], func(w word) bool { return !strings.HasPrefix(w.text, "-") || w.mistake != "" }) {
+		b.warnOf(at, name, "name the clients, or write * if that is meant", "%s has no client, so everyone may use it")
+		words = append(words, word{text: "*", line: at.Line})
+	}
+	listings := b.readClients(file, words[1:])
+	if i := slices.IndexFunc(listings, func(l listing) bool { return !l.served() }); i >= 0 {
+		if guess, rest := guessPath(words); guess != name && len(rest) < len(words)-1 && isDirectory(guess) {
+			b.salvage(file, words, listings[i].LeftOut) // the path has spaces, and no quotes
+			return
+		}
+	}
+	b.addClients(at, name, listings, "none of its clients can be read")
+}
+
+// addClients leaves the export out for everyone if it has no listing, for the given reason.
+func (b *builder) addClients(at Position, name string, listings []listing, reason string) {
+	d := b.draft(at, name)
+	for _, l := range listings {
+		b.addClient(d, l)
+	}
+	if len(listings) == 0 {
+		b.addClient(d, listing{Client: &Client{Name: "*", Position: at, LeftOut: reason, kind: kindAnyone, rule: anyoneRule{}, unknownRights: true}})
+	}
 }
 
 func (b *builder) draft(at Position, name string) *draft {
@@ -67,112 +113,169 @@ func (b *builder) draft(at Position, name string) *draft {
 		d = &draft{Export: e, at: at, listed: make(map[string]*Client)}
 		b.byPath[e.RealPath], b.drafts = d, append(b.drafts, d)
 	} else if d.Path != name && d.RealPath != name {
-		b.add(at, Warning, fmt.Sprintf("%s is the same directory as %s (%s), and is exported under that name", name, d.Path, d.at), "use one name for both")
+		b.warnOf(at, name, "use one name for both", "%s is the same directory as %s (%s), and is exported under that name", d.Path, d.at.String())
 	}
 	return d
 }
 
-func (b *builder) parseClients(d *draft, file string, words []word) {
-	defaults := settings{Options: defaultOptions()}
-	var previous string // the word before, if it is a client
-	clients := 0
-	for i, w := range words[1:] {
-		at := Position{file, w.line}
-		if list, ok := strings.CutPrefix(w.text, "-"); ok {
-			b.applyOptions(at, &defaults, list)
-			if previous = ""; clients > 0 && i == len(words)-2 {
-				b.add(at, Error, fmt.Sprintf("no client follows %s", w.text), "put it before the clients that it is for; to mean everyone, add *")
-			}
-			continue
-		}
-		clients++
-		name, list, ok := b.splitClient(at, w.text)
-		if !ok || name == "" && !b.admitsBareOptions(at, previous, w.text) {
-			continue
-		}
-		previous = w.text
-		s := defaults
-		b.applyOptions(at, &s, list)
-		b.addClient(d, &Client{Name: cmp.Or(name, "*"), Position: at, Options: s.Options}, &s)
-	}
-	if clients == 0 {
-		at := Position{file, words[0].line}
-		b.add(at, Warning, fmt.Sprintf("%s has no client, so everyone may use it (%s)", d.Path, &defaults.Options), "name the clients, or write * if that is meant")
-		b.addClient(d, &Client{Name: "*", Position: at, Options: defaults.Options}, &defaults)
-	}
+// A clientReader reads the words that follow a path.
+type clientReader struct {
+	*builder
+	defaults settings
+	listings []listing
+	// bare is the client of the word before, if that has no options.
+	bare *Client
+	// inIPv6 says that the latest malformed client was a piece of an IPv6 address.
+	inIPv6 bool
 }
 
-func (b *builder) splitClient(at Position, text string) (name, list string, ok bool) {
+func (b *builder) readClients(file string, words []word) []listing {
+	r := clientReader{builder: b, defaults: settings{Options: defaultOptions()}}
+	for i := range words {
+		w, at := words[i], Position{file, words[i].line}
+		if isPath(w.text) && w.mistake == "" {
+			w.mistake = b.add(at, Error, fmt.Sprintf("the path %s stands where a client should", w.text),
+				`start each export on its own line, and end the line before it without \`)
+			b.salvage(file, words[i:], w.mistake)
+			words = slices.Concat(words[:i], spoil(words[i:], w.mistake))
+		}
+		b.muted = w.mistake != ""
+		if list, ok := strings.CutPrefix(w.text, "-"); ok {
+			r.readDefaults(at, w, list, i == len(words)-1)
+		} else {
+			r.readClient(at, w)
+		}
+		b.muted = false
+	}
+	return r.listings
+}
+
+func (r *clientReader) readDefaults(at Position, w word, list string, last bool) {
+	r.applyOptions(at, &r.defaults, unescape(list))
+	if r.defaults.mistake != "" && strings.Contains(list, "(") {
+		r.readPieces(at, w, r.defaults.mistake) // it may be a client, with a stray dash
+		return
+	}
+	if last && len(r.listings) > 0 && w.mistake == "" {
+		r.leaveOutBoth(at, &r.defaults, r.add(at, Error, fmt.Sprintf("no client follows %s", w.text),
+			"put it before the clients that it is for; to mean everyone, add *"))
+	}
+	r.bare = nil
+}
+
+func (r *clientReader) readClient(at Position, w word) {
+	name, list, mistake := r.splitClient(at, w.text)
+	if mistake != "" {
+		r.readPieces(at, w, cmp.Or(w.mistake, mistake))
+		return
+	}
+	s := r.defaults
+	r.applyOptions(at, &s, unescape(list))
+	switch {
+	case name != "":
+	case r.bare != nil:
+		// To exportfs these options are for everyone, which after a stray space nobody intends.
+		r.leaveOutBoth(at, &s, cmp.Or(w.mistake, r.add(at, Error,
+			fmt.Sprintf("the space in \"%s %s\" would give these options to everyone except %[1]s", r.bare.Name, w.text),
+			fmt.Sprintf("write \"%s%s\" for that client alone, or \"%[1]s *%[2]s\" for everyone else", r.bare.Name, w.text))))
+		return
+	default:
+		r.warnOf(at, w.text, fmt.Sprintf("write *%s if that is meant", w.text), "%s names no client, so it is for everyone")
+	}
+	r.list(at, cmp.Or(unescape(name), "*"), &s, w.mistake, name != w.text)
+}
+
+func (r *clientReader) splitClient(at Position, text string) (name, list, mistake string) {
 	name, list, hasList := strings.Cut(text, "(")
 	list, after, closed := strings.Cut(list, ")")
 	switch {
 	case text == `\`:
-		b.add(at, Error, `something follows \ on its line`, "a backslash joins lines only as the last character, so move the rest")
+		mistake = r.add(at, Error, `something follows \ on its line`, "a backslash joins lines only as the last character, so move the rest")
 	case text == "" || hasList != closed:
-		b.add(at, Error, fmt.Sprintf("%q is not a client", text), "write CLIENT or CLIENT(OPTIONS)")
+		mistake = r.add(at, Error, fmt.Sprintf("%q is not a client", text), "write CLIENT or CLIENT(OPTIONS)")
 	case after != "":
-		b.add(at, Error, fmt.Sprintf("%q follows the options of %s", after, cmp.Or(name, "*")), "separate clients with spaces only")
-	default:
-		return name, list, true
+		mistake = r.add(at, Error, fmt.Sprintf("%q follows the options of %s", after, cmp.Or(name, "*")), "separate clients with spaces only")
+	case strings.Contains(list, "("):
+		mistake = r.add(at, Error, fmt.Sprintf("the options of %s are not closed", cmp.Or(name, "*")), "end them with ) before the next client")
+	case strings.ContainsAny(name, ",;"):
+		mistake = r.add(at, Error, fmt.Sprintf("%q is not one client", name), "separate clients with spaces, and give each its own options")
 	}
-	return "", "", false
+	return name, list, mistake
 }
 
-// admitsBareOptions judges options that have no client before their parenthesis.
-// To exportfs they are for everyone, which after a stray space nobody intends.
-func (b *builder) admitsBareOptions(at Position, previous, options string) bool {
-	if previous == "" || strings.HasSuffix(previous, ")") {
-		b.add(at, Warning, fmt.Sprintf("%s names no client, so it is for everyone", options), fmt.Sprintf("write *%s if that is meant", options))
-		return true
-	}
-	b.add(at, Error, fmt.Sprintf("the space in \"%s %s\" would give these options to everyone except %[1]s", previous, options),
-		fmt.Sprintf("write \"%s%s\" for that client alone, or \"%[1]s *%[2]s\" for everyone else", previous, options))
-	return false
-}
-
-func (b *builder) addClient(d *draft, c *Client, s *settings) {
+// list adds a listing. mistake, unless it is empty, was reported earlier.
+func (r *clientReader) list(at Position, name string, s *settings, mistake string, hasOptions bool) {
+	c := &Client{Name: name, Position: at, Options: s.Options, unknownRights: s.mistake != ""}
+	unsupported := s.unsupported
 	if s.flavorsListed && !s.sysListed {
-		s.unsupported = "sec=" + s.otherFlavors
+		unsupported = "sec=" + s.otherFlavors
 	}
-	if strings.HasPrefix(c.Name, "gss/") {
-		s.unsupported = c.Name
+	var unread string
+	if strings.HasPrefix(name, "gss/") {
+		unsupported, c.kind, c.rule = name, kindAnyone, &unreadRule{} // it names no host
+	} else if unread = r.parseClient(c); unread != "" {
+		if mistake != "" && !hasOptions && (isPath(name) || !strings.ContainsAny(name, "0123456789")) {
+			return // it is a path, or a word of prose
+		}
+		c.kind, c.rule = r.guessClient(name)
 	}
-	if s.unsupported != "" {
-		d.withheld = true
-		b.add(c.Position, Refusal, fmt.Sprintf("%s is left out, because this server cannot honour %s", d.Path, s.unsupported),
-			"serve it with the kernel's server, or remove that if plain AUTH_SYS access is acceptable")
-		return
+	c.LeftOut = cmp.Or(mistake, unread, s.mistake)
+	if unsupported != "" {
+		c.unknownRights = true
+		if c.served() {
+			r.refuse(c, unsupported)
+		}
 	}
-	if !b.parseClient(c) {
-		return
+	r.listings = append(r.listings, listing{c, *s, mistake != ""})
+	if r.bare = c; hasOptions {
+		r.bare = nil
 	}
+}
+
+func (b *builder) refuse(c *Client, option string) {
+	c.unknownRights, c.unsupported = true, true
+	c.LeftOut = b.add(c.Position, Refusal, "this server cannot honour "+option+", so each entry that has it is left out",
+		"serve it with the kernel's server, or remove that if plain AUTH_SYS access is acceptable")
+}
+
+func (b *builder) addClient(d *draft, l listing) {
+	c := l.Client
 	if first := d.listed[c.identity()]; first != nil {
-		b.add(c.Position, Warning, fmt.Sprintf("%s is already exported to %s at %s, which wins", d.Path, c.Name, first.Position), "remove one of the two")
+		if c.served() {
+			b.warnOf(c.Position, c.Name, "remove one of the two", "%[2]s is already exported to %[1]s at %[3]s, which wins", d.Path, first.Position.String())
+		}
 		return
 	}
-	if s.otherFlavors != "" {
-		b.add(c.Position, Warning, fmt.Sprintf("only sec=sys is served, not %s", s.otherFlavors), "mount with sec=sys")
+	d.entries, d.NoHide = append(d.entries, c), d.NoHide || c.NoHide
+	if !l.guessed {
+		b.setExportWide(d, c, &l.settings)
 	}
-	if s.subtreeCheck {
+	if !c.served() {
+		return
+	}
+	if l.settings.otherFlavors != "" {
+		b.add(c.Position, Warning, fmt.Sprintf("only sec=sys is served, not %s", l.settings.otherFlavors), "mount with sec=sys")
+	}
+	if l.settings.subtreeCheck {
 		b.add(c.Position, Warning, "subtree_check is not done: handles cannot be guessed, but one stays valid if its file is moved out of the export", "write no_subtree_check")
 	}
-	d.listed[c.identity()], d.Clients = c, append(d.Clients, c)
-	d.CrossMount, d.NoHide = d.CrossMount || c.CrossMount, d.NoHide || c.NoHide
-	b.setExportWide(d, c.Position, s)
+	d.listed[c.identity()], d.CrossMount = c, d.CrossMount || c.CrossMount
 }
 
 // setExportWide takes the options that are written for a client but hold for the
 // whole export.
-func (b *builder) setExportWide(d *draft, at Position, s *settings) {
+func (b *builder) setExportWide(d *draft, c *Client, s *settings) {
 	fsid := cmp.Or(s.fsidUUID, s.fsidNumber)
 	if d.FSID = cmp.Or(d.FSID, fsid); fsid != "" && fsid != d.FSID {
-		b.add(at, Warning, fmt.Sprintf("%s already has fsid=%s, so fsid=%s is ignored", d.Path, d.FSID, fsid), "give all its clients the same fsid")
+		b.warnOf(c.Position, "fsid="+fsid, "give all its clients the same fsid", "%[2]s already has fsid=%[3]s, so %[1]s is ignored", d.Path, d.FSID)
 	}
 	mountpoint := s.mountpoint
 	if mountpoint == "." {
 		mountpoint = d.Path
 	}
-	if d.Mountpoint = cmp.Or(d.Mountpoint, mountpoint); mountpoint != "" && mountpoint != d.Mountpoint {
-		b.add(at, Error, fmt.Sprintf("%s already has mountpoint=%s", d.Path, d.Mountpoint), "give all its clients the same mountpoint")
+	if d.Mountpoint = cmp.Or(d.Mountpoint, mountpoint); mountpoint != "" && mountpoint != d.Mountpoint && c.served() {
+		c.unsupported = true
+		c.LeftOut = b.add(c.Position, Refusal, fmt.Sprintf("%s already has mountpoint=%s, so each entry with another is left out", d.Path, d.Mountpoint),
+			"give all its clients the same mountpoint")
 	}
 }

@@ -15,6 +15,8 @@ const byteOrderMark = "\uFEFF"
 type word struct {
 	text string // without its quotes; octal escapes are still in it
 	line int
+	// mistake, once reported, is why the word cannot be taken as it stands.
+	mistake string
 }
 
 // An entry is one logical line.
@@ -23,30 +25,34 @@ type entry struct {
 	// cutBy is the line of a comment that ended the previous entry, when that
 	// comment stood among lines joined by backslashes.
 	cutBy int
-	// broken says that the scanner has reported an error in it.
-	broken bool
 }
 
 // A scanner splits a file into entries. Bytes that are not UTF-8 pass through,
 // since a path may be in any encoding.
 type scanner struct {
-	*report
+	*builder
 	file string
+	// mistake is that of every word on the current line.
+	mistake string
 
 	entries []entry
 	entry   entry
 	joined  bool // the previous line ended in a backslash
 }
 
-func scan(r *report, file, text string) []entry {
-	if strings.HasPrefix(text, "\xff\xfe") || strings.HasPrefix(text, "\xfe\xff") || strings.Contains(text, "\x00") {
-		r.add(Position{file, 1}, Error, "the file is in UTF-16, or is not text", "save it as UTF-8")
-		return nil
+func (b *builder) scan(file, text string) []entry {
+	s := scanner{builder: b, file: file}
+	var ofFile string
+	if strings.HasPrefix(text, "\xff\xfe") || strings.HasPrefix(text, "\xfe\xff") {
+		ofFile = b.lose(Position{file, 1}, "the file is in UTF-16", "save it as UTF-8")
+		text = strings.ReplaceAll(text[2:], "\x00", "")
 	}
-	s := scanner{report: r, file: file}
 	text = strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(text)
 	for i, line := range strings.Split(text, "\n") {
-		s.scanLine(i+1, strings.TrimPrefix(line, byteOrderMark))
+		if s.mistake = ofFile; strings.Contains(line, "\x00") {
+			s.mistake = b.lose(Position{file, i + 1}, "the line has NUL bytes in it", "write it again, and save the file as UTF-8")
+		}
+		s.scanLine(i+1, strings.ReplaceAll(line, "\x00", ""))
 	}
 	s.endEntry()
 	return s.entries
@@ -117,15 +123,15 @@ func (s *scanner) scanWord(number int, line string) (rest string) {
 			}
 		}
 	}
+	w := word{text.String(), number, s.mistake}
 	switch at := (Position{s.file, number}); {
+	case w.mistake != "":
 	case quoted:
-		s.add(at, Error, "a quotation mark is not closed", `end the path with " on the same line`)
-		s.entry.broken = true
+		w.mistake = s.add(at, Error, "a quotation mark is not closed", `end the path with " on the same line`)
 	case inList:
-		s.add(at, Error, fmt.Sprintf("the options in %q are not closed", text.String()), "end them with ) on the same line")
-		s.entry.broken = true
+		w.mistake = s.add(at, Error, fmt.Sprintf("the options in %q are not closed", w.text), "end them with ) on the same line")
 	}
-	s.entry.words = append(s.entry.words, word{text.String(), number})
+	s.entry.words = append(s.entry.words, w)
 	return line
 }
 

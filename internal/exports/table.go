@@ -6,10 +6,14 @@
 // use. Matching allocates nothing and takes no lock once the names that it needs
 // are cached.
 //
-// Matching has three outcomes besides success, and callers must keep them apart.
+// An entry with a mistake is left out, but keeps its place in the order of
+// matching: its hosts must not fall through to an entry that gives them more.
+//
+// Matching has four outcomes besides success, and callers must keep them apart.
 // [ErrRefused] is final. [ErrLookup] means that a name service is failing, so the
 // client should be asked to wait: a refusal would fail its running jobs.
-// [ErrWouldBlock] comes only from the variants that do not wait.
+// [ErrLeftOut] calls for the same. [ErrWouldBlock] comes only from the variants that
+// do not wait.
 package exports
 
 import (
@@ -24,6 +28,9 @@ import (
 type Table struct {
 	exports []*Export
 	names   *names // nil under ForDirectory
+
+	lost       []Omission // text that could not be read at all
+	incomplete bool
 }
 
 // An Export is a directory and the clients that may use it.
@@ -43,8 +50,20 @@ type Export struct {
 	CrossMount, NoHide bool
 	// Local is left to the caller to enforce, like [Options.Secure].
 	Local LocalTrust
-	// Clients is in the order in which they are tried.
+	// Clients are the entries that are served, in the order in which they are tried.
 	Clients []*Client
+
+	// mixed is Clients with the entries that are left out in their places, or nil
+	// if there are none.
+	mixed []*Client
+}
+
+// Entries is like Clients, but includes the entries that are left out.
+func (e *Export) Entries() []*Client {
+	if e.mixed == nil {
+		return e.Clients
+	}
+	return e.mixed
 }
 
 // A Client is one entry of an export: some hosts, and their rights.
@@ -54,18 +73,55 @@ type Client struct {
 	// Position is where it was written. It is zero under [ForDirectory].
 	Position Position
 	Options
+	// LeftOut is why the entry is not served, or empty if it is.
+	LeftOut string
 
 	kind kind
 	rule rule
+	// Of an entry that is left out, unknownRights says that Options may allow more
+	// than was meant, and unsupported that it has no mistake.
+	unknownRights, unsupported bool
 }
+
+func (c *Client) served() bool { return c.LeftOut == "" }
 
 // Is reports whether c and other stand for the same entry. Matching may return a copy.
 func (c *Client) Is(other *Client) bool {
 	return c != nil && c.Name == other.Name && c.Position == other.Position
 }
 
-// Exports lists the exports in the order in which they first appear.
-func (t *Table) Exports() []*Export { return t.exports }
+// Exports lists the exports that are served, in the order in which they first appear.
+func (t *Table) Exports() []*Export {
+	return slices.DeleteFunc(slices.Clone(t.exports), func(e *Export) bool { return len(e.Clients) == 0 })
+}
+
+// All is like Exports, but includes those whose every entry is left out.
+func (t *Table) All() []*Export { return t.exports }
+
+// Incomplete reports whether a mistake may have hidden the path or the fsid of an
+// export. A handle of an unknown export is then not known to be stale.
+func (t *Table) Incomplete() bool { return t.incomplete }
+
+// An Omission is an entry that is left out, or text that could not be read at all.
+// Path and Hosts are empty for the latter.
+type Omission struct {
+	Path, Hosts string
+	Position    Position
+	Reason      string
+}
+
+// LeftOut lists what the files have and the table does not serve.
+func (t *Table) LeftOut() []Omission {
+	list := slices.Clone(t.lost)
+	for _, e := range t.exports {
+		for _, c := range e.mixed {
+			if !c.served() {
+				list = append(list, Omission{e.Path, c.Name, c.Position, c.LeftOut})
+			}
+		}
+	}
+	return list
+}
 
 // A Place is a path, seen from an export that contains it.
 type Place struct {
@@ -75,9 +131,8 @@ type Place struct {
 	Rest string
 }
 
-// Covering lists the exports that contain an absolute path, deepest first. The
-// first that admits a client is the one that it mounts. Only the spelling of the
-// path is considered.
+// Covering lists the exports that contain an absolute path, deepest first, for
+// [Choose]. Only the spelling of the path is considered.
 func (t *Table) Covering(name string) []Place {
 	var places []Place
 	name = path.Clean(name)

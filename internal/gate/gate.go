@@ -91,7 +91,7 @@ func (g *Gate) SetTable(table *exports.Table) error {
 	old := g.current.Load()
 	next := &view{table: table, byID: make(map[localfs.ExportID]*export)}
 	var dirs []localfs.Export
-	for _, e := range table.Exports() {
+	for _, e := range table.All() { // one that is left out still keeps crossmnt from serving its filesystem
 		dir := directory(e)
 		id := dir.ID()
 		if twin := next.byID[id]; twin != nil {
@@ -133,10 +133,11 @@ func (g *Gate) ExportPath(id localfs.ExportID) string {
 func (g *Gate) FS() *localfs.FS { return g.fs }
 
 // Admits reports whether any export may admit addr. It never waits: while that
-// depends on a name that is not known yet, the answer is yes, and each call is
-// still checked by itself.
+// depends on a name that is not known yet, or on a mistake, the answer is yes, and
+// each call is still checked by itself.
 func (g *Gate) Admits(addr netip.Addr) bool {
-	return !errors.Is(g.Table().AdmitsNow(addr), exports.ErrRefused)
+	table := g.Table()
+	return table.Incomplete() || !errors.Is(table.AdmitsNow(addr), exports.ErrRefused)
 }
 
 // Stats counts what a gate did not let through.

@@ -68,7 +68,7 @@ func (g *Gate) choose(v *view, call *oncrpc.Call, path string) (exports.Place, *
 
 func mountStatusOf(err error) nfsproto.Status {
 	switch {
-	case errors.Is(err, errNotExported), errors.Is(err, errNotBelieved):
+	case errors.Is(err, errNotExported), errors.Is(err, errNotBelieved), errors.Is(err, exports.ErrLeftOut):
 		return nfsproto.ErrAccess
 	case errors.Is(err, errNotReady), errors.Is(err, syscall.ESTALE):
 		return nfsproto.ErrNoEnt

@@ -88,7 +88,7 @@ func (g *Gate) admit(r *Request, handle nfsproto.Handle) (err error) {
 		return err
 	}
 	if r.export = r.view.byID[r.File.Export()]; r.export == nil {
-		return syscall.ESTALE
+		return r.view.missing()
 	}
 	client, err := g.match(r.export.Export, r.rpc)
 	if err != nil {
@@ -96,6 +96,14 @@ func (g *Gate) admit(r *Request, handle nfsproto.Handle) (err error) {
 	}
 	r.grant(client)
 	return g.identify(r)
+}
+
+// missing is the error for a handle whose export is not in the table.
+func (v *view) missing() error {
+	if v.table.Incomplete() {
+		return exports.ErrLeftOut
+	}
+	return syscall.ESTALE
 }
 
 // match finds the entry of e that admits call.
@@ -170,7 +178,11 @@ func (g *Gate) report(r *Request, status nfsproto.Status, err error) {
 	default:
 		return
 	}
-	g.log.Log(slog.LevelWarn, r.rpc.Peer.Addr(), msg, slog.String("export", r.export.Path), slog.String("reason", err.Error()))
+	export := "(unknown)"
+	if r.export != nil {
+		export = r.export.Path
+	}
+	g.log.Log(slog.LevelWarn, r.rpc.Peer.Addr(), msg, slog.String("export", export), slog.String("reason", err.Error()))
 }
 
 // Second returns the other handle of a RENAME or LINK. It must belong to the
@@ -181,7 +193,7 @@ func (r *Request) Second(handle nfsproto.Handle) (localfs.Handle, error) {
 	case err != nil || h.Export() == r.File.Export():
 		return h, err
 	case r.view.byID[h.Export()] == nil:
-		return localfs.Handle{}, syscall.ESTALE
+		return localfs.Handle{}, r.view.missing()
 	}
 	return localfs.Handle{}, syscall.EXDEV
 }
@@ -191,11 +203,11 @@ type crossing Request
 
 func (c *crossing) Enters(id localfs.ExportID) bool {
 	inner := c.view.byID[id]
-	if inner == nil {
+	if inner == nil || !inner.NoHide && !c.Options.CrossMount {
 		return false
 	}
 	client, err := c.gate.match(inner.Export, c.rpc)
-	if err != nil && statusOf(err) == nfsproto.ErrJukebox {
+	if err != nil && statusOf(err) == nfsproto.ErrJukebox && !errors.Is(err, exports.ErrUnsupported) {
 		// The client would cache the empty directory that it got for a no.
 		c.undecided = err
 	}

@@ -55,7 +55,7 @@ func statusOf(err error) nfsproto.Status {
 	}
 	switch {
 	case errors.Is(err, localfs.ErrWouldBlock), errors.Is(err, exports.ErrWouldBlock), errors.Is(err, oncrpc.ErrWouldBlock),
-		errors.Is(err, exports.ErrLookup), errors.Is(err, errGroups), errors.Is(err, errHung):
+		errors.Is(err, exports.ErrLookup), errors.Is(err, exports.ErrLeftOut), errors.Is(err, errGroups), errors.Is(err, errHung):
 		return nfsproto.ErrJukebox
 	case errors.Is(err, localfs.ErrBadHandle):
 		return nfsproto.ErrBadHandle

@@ -65,13 +65,29 @@ func (s *Site) Reload(text string) {
 	Must(s.tb, s.Gate.SetTable(s.table(text)))
 }
 
+// Restart replaces the exports as a start of the server does, despite mistakes.
+func (s *Site) Restart(text string) {
+	s.tb.Helper()
+	table, err := s.load(text)
+	if _, mistakes := errors.AsType[exports.FileError](err); !mistakes {
+		Must(s.tb, err)
+	}
+	Must(s.tb, s.Gate.SetTable(table))
+}
+
 func (s *Site) table(text string) *exports.Table {
+	s.tb.Helper()
+	table, err := s.load(text)
+	Must(s.tb, err)
+	return table
+}
+
+func (s *Site) load(text string) (*exports.Table, error) {
 	s.tb.Helper()
 	file := s.Path("exports")
 	Must(s.tb, os.WriteFile(file, []byte(os.Expand(text, func(string) string { return s.Dir })), 0o600))
 	table, _, err := exports.Load(file, exports.Config{Resolver: s.Names})
-	Must(s.tb, err)
-	return table
+	return table, err
 }
 
 // From returns a call over TCP from peer, by the user that runs the test.

@@ -1,0 +1,70 @@
+package gate_test
+
+import (
+	"testing"
+
+	"github.com/nfsrdma/nfsrdma/internal/gate"
+	"github.com/nfsrdma/nfsrdma/internal/gate/gatetest"
+	"github.com/nfsrdma/nfsrdma/internal/localfs"
+	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
+)
+
+func TestHandlesOfWhatIsLeftOutWait(t *testing.T) {
+	for _, tc := range []struct {
+		sound, mistaken string
+		want            nfsproto.Status
+	}{
+		{"$D/a *(rw)", "$D/a *(rw,no_root_sqash)", nfsproto.ErrJukebox},
+		{"$D/a *(rw)", "$D/a *(rw,sec=krb5)", nfsproto.ErrJukebox},
+		{"$D/a *(rw)", "$D/a 192.0.2.0/33(rw)", nfsproto.ErrJukebox},
+		{"$D/a *(rw)", "$D/a 192.0.2.1(r0) *(rw)", nfsproto.ErrJukebox},
+		{"$D/a *(rw)", "$D *(rw)\n$D/a *(r0)", nfsproto.ErrJukebox},
+		{"$D/a *(rw)", "a *(rw)", nfsproto.ErrJukebox},
+		{"$D/a *(rw)", "\x00\x00\x00", nfsproto.ErrJukebox},
+		{"$D/a *(rw,fsid=7)", "$D/a *(r0,fsid=7)", nfsproto.ErrJukebox},
+		{"$D/a *(rw,fsid=7)", "$D/a *(rw,fsdi=7)", nfsproto.ErrJukebox},
+		{"$D/a *(rw,fsid=7)", "$D/a *(rw,fsid=7", nfsproto.ErrJukebox},
+		{"$D/a *(rw,fsid=7)", "$D/a 192.0.2.1 (rw,fsid=7)", nfsproto.ErrJukebox},
+		{"$D/a *(rw,fsid=7)", "“$D/a” *(rw,fsid=7)", nfsproto.ErrJukebox},
+		{"$D/a *(rw)", "$D/b *(fsid=7)\n$D/a *(rw,fsid=7)", nfsproto.ErrJukebox},
+		{"$D/a *(rw)", "$D/b *(r0)", nfsproto.ErrStale},
+	} {
+		s := gatetest.NewSite(t, tc.sound, gate.Config{})
+		root := s.Mount(from(home), "a")
+		s.Restart(tc.mistaken)
+		if status, _ := try(t, s, from(home), root); status != tc.want {
+			t.Errorf("under %q: %q, want %q", tc.mistaken, status, tc.want)
+		}
+		if _, status := s.Gate.Mount(from(home), s.Path("a")); status != nfsproto.ErrAccess {
+			t.Errorf("a mount under %q: %q", tc.mistaken, status)
+		}
+		if tc.want == nfsproto.ErrJukebox && !s.Gate.Admits(from(home).Peer.Addr()) {
+			t.Errorf("under %q the transports would cut the client's long calls", tc.mistaken)
+		}
+		s.Reload(tc.sound)
+		if status, _ := try(t, s, from(home), root); status != nfsproto.OK {
+			t.Errorf("after %q is corrected: %q", tc.mistaken, status)
+		}
+	}
+}
+
+func TestCrossingIntoWhatIsLeftOut(t *testing.T) {
+	s := gatetest.NewSite(t, "$D *(rw)", gate.Config{})
+	root, inner := s.Mount(from(home), ""), localfs.Export{Path: s.Path("a")}.ID()
+	for text, want := range map[string]nfsproto.Status{
+		"$D *(rw,crossmnt)\n$D/a *(r0)":       nfsproto.ErrJukebox,
+		"$D *(rw)\n$D/a *(r0,nohide)":         nfsproto.ErrJukebox,
+		"$D *(rw)\n$D/a *(r0)":                nfsproto.OK,
+		"$D *(rw,crossmnt)\n$D/a *(sec=krb5)": nfsproto.OK,
+	} {
+		s.Restart(text)
+		entered := true
+		status := s.Gate.Do(from(home), root, func(r *gate.Request) error {
+			entered = r.Call.Nested.Enters(inner)
+			return nil
+		})
+		if entered || status != want {
+			t.Errorf("under %q: entered is %v, with %q", text, entered, status)
+		}
+	}
+}
