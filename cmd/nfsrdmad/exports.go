@@ -137,7 +137,11 @@ func (x exportsTool) explain(ctx context.Context, out io.Writer, file, address, 
 }
 
 func explainPlaces(ctx context.Context, out io.Writer, table *exports.Table, addr netip.Addr, name string) error {
-	places := table.Covering(name)
+	resolved := table.Resolve(name, exports.ReadLink)
+	if resolved != path.Clean(name) {
+		fmt.Fprintf(out, "%s leads to %s.\n", name, client.Printable(resolved))
+	}
+	places := table.Covering(resolved)
 	if len(places) == 0 {
 		fmt.Fprintf(out, "No export contains %s.\n", name)
 	}

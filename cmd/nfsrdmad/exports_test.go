@@ -87,6 +87,7 @@ $F:1: warning: 10.50.* is a pattern for host names, and matches no address; writ
     $F:1  *         matches
 $F:1: error: unknown option "r0"; did you mean ro?
 `, "may not mount"},
+		"explain a link":          {"$R/sub 10.1.0.0/16", "explain $F 10.0.0.1 $R/link", "$R/link leads to $R/sub.\n$R/sub\n    $F:1  10.1.0.0/16  does not match\n", "may not mount"},
 		"explain an outage":       {lab, "explain $F 10.9.9.9 $R", "$R\n    $F:1  gpu*  cannot be looked up\n    $F:1  *     matches\n", "would have to wait"},
 		"explain another path":    {lab, "explain $F 10.0.0.1 /elsewhere", "No export contains /elsewhere.\n", "may not mount"},
 		"explain a name":          {lab, "explain $F gpu01 $R", "", "not an IP address"},
@@ -97,7 +98,7 @@ $F:1: error: unknown option "r0"; did you mean ro?
 			root := t.TempDir()
 			file := filepath.Join(root, "exports")
 			expand := strings.NewReplacer("$R", root, "$F", file).Replace
-			if err := errors.Join(os.Mkdir(expand("$R/sub"), 0o755), os.WriteFile(file, []byte(expand(tc.file)), 0o644)); err != nil {
+			if err := errors.Join(os.Symlink("sub", expand("$R/link")), os.Mkdir(expand("$R/sub"), 0o755), os.WriteFile(file, []byte(expand(tc.file)), 0o644)); err != nil {
 				t.Fatal(err)
 			}
 			var out strings.Builder

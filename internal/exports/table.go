@@ -18,8 +18,8 @@ package exports
 
 import (
 	"cmp"
+	"os"
 	"path"
-	"path/filepath"
 	"slices"
 	"strings"
 )
@@ -172,9 +172,5 @@ func (e *Export) ClientNames() []string {
 }
 
 func newExport(name string) *Export {
-	resolved, err := filepath.EvalSymlinks(name)
-	if err != nil {
-		resolved = name
-	}
-	return &Export{Path: name, RealPath: resolved}
+	return &Export{Path: name, RealPath: new(Table).Resolve(name, os.Readlink)}
 }

@@ -7,3 +7,6 @@ func (g *Gate) Abandoned() (calls int64) {
 	}
 	return calls
 }
+
+// ReadLinksWith replaces the way in which MNT reads symbolic links.
+func (g *Gate) ReadLinksWith(read func(string) (string, error)) { g.links.read = read }

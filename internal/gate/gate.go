@@ -46,6 +46,7 @@ type Gate struct {
 	fs     *localfs.FS
 	log    *lograte.Logger
 	groups *groupCache // nil unless groups are looked up
+	links  linkReader
 	totals *totals
 	gone   *load    // of the exports that no longer exist
 	uid    uint32   // of the server
@@ -73,6 +74,7 @@ type export struct {
 func New(cfg Config) (*Gate, error) {
 	g := &Gate{fs: cfg.FS, log: lograte.New(cfg.Logger), totals: newTotals(&cfg), uid: uint32(os.Geteuid())}
 	g.gone = g.totals.newLoad()
+	g.links.read, g.links.patience = exports.ReadLink, g.totals.stall
 	if cfg.Groups != nil {
 		g.groups = newGroupCache(cfg.Groups, g.log)
 	}

@@ -17,8 +17,9 @@ var (
 	errNotReady    = errors.New("the export's directory is missing, or its filesystem is not mounted")
 )
 
-// Mount returns the handle of the directory at path, through the deepest export
-// above it that admits call. The status is one of those that MOUNT has.
+// Mount returns the handle of the directory that path leads to, through the deepest
+// export above it that admits call. The status is one of those that MOUNT has, and
+// is the same for all paths outside those exports, whether they exist or not.
 func (g *Gate) Mount(call *oncrpc.Call, path string) (localfs.Handle, nfsproto.Status) {
 	root, err := g.mount(call, path)
 	if err == nil {
@@ -55,6 +56,9 @@ func (g *Gate) mount(call *oncrpc.Call, path string) (root localfs.Handle, err e
 }
 
 func (g *Gate) choose(v *view, call *oncrpc.Call, path string) (exports.Place, *exports.Client, error) {
+	if g.Admits(call.Peer.Addr()) { // a stranger causes no look-up on disk
+		path = g.links.resolve(call.Context(), v.table, path)
+	}
 	places := v.table.Covering(path)
 	if len(places) == 0 {
 		return exports.Place{}, nil, errNotExported
