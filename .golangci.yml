@@ -29,7 +29,7 @@ linters:
       rules:
         leaves:
           list-mode: strict
-          files: ["**/internal/xdr/**", "**/internal/lend/**", "**/internal/lograte/**", "**/internal/spin/**", "**/internal/convoy/**", "**/internal/prefetch/**", "**/internal/sockowner/**", "!$test"]
+          files: ["**/internal/xdr/**", "**/internal/lend/**", "**/internal/lograte/**", "**/internal/spin/**", "**/internal/convoy/**", "**/internal/prefetch/**", "**/internal/sockowner/**", "**/internal/nfsconf/**", "!$test"]
           allow:
             - $gostd
             - golang.org/x/sys

@@ -46,6 +46,9 @@ serve prints one line on standard output:
 
   ready rdma=ADDR:PORT tcp=ADDR:PORT backend=NAME
 
+With --exports /etc/exports, the groups, ports and grace time of /etc/nfs.conf apply
+where neither a flag nor the environment gives them.
+
 Logs, and mount commands to paste, go to standard error. SIGHUP reads the exports
 again, SIGUSR1 logs counters, and SIGTERM or SIGINT ends the server once the
 running calls are answered.`,
@@ -90,6 +93,9 @@ func serve(ctx context.Context, o *serveOptions, stdout, stderr io.Writer) error
 	signal.Ignore(syscall.SIGPIPE) // a closed log must not end the server
 	log, err := o.log.logger(stderr)
 	if err != nil {
+		return err
+	}
+	if err := o.applyNFSConf("/", log); err != nil {
 		return err
 	}
 	if err := o.fitSystem(); err != nil {
@@ -173,9 +179,10 @@ func openFilesystem(o *serveOptions, store *state.Dir, log *slog.Logger) (*local
 func (d *daemon) listen() (err error) {
 	// FSINFO offers transfers that no datagram holds, so NFS stays off UDP.
 	large := []oncrpc.Program{nfs3.Program(d.gate), nfsacl.Program(d.gate)}
-	small := append([]oncrpc.Program{mount.Program(d.gate)}, d.locks.programs()...)
 	d.admin.meter = activity.NewMeter()
-	large, small = d.admin.meter.Wrap(large...), d.admin.meter.Wrap(small...)
+	mountV3 := d.admin.meter.Wrap(mount.Program(d.gate)) // its older versions count with it
+	small := slices.Concat(mountV3, mount.OlderVersions(mountV3[0]), d.admin.meter.Wrap(d.locks.programs()...))
+	large = d.admin.meter.Wrap(large...)
 	muxConfig := oncrpc.MuxConfig{Logger: d.log, CacheEntries: d.options.cacheEntries}
 	d.mux = muxConfig.NewMux(slices.Concat(large, small)...)
 

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/nfsrdma/nfsrdma/frmr"
 	"github.com/nfsrdma/nfsrdma/internal/exports"
@@ -40,6 +41,8 @@ const (
 
 // serveOptions holds the command line of serve.
 type serveOptions struct {
+	flags *pflag.FlagSet
+
 	dir, exportsFile string
 	directory        exports.DirectoryOptions
 	manageGIDs       bool
@@ -48,6 +51,7 @@ type serveOptions struct {
 
 	listen            []netip.Addr
 	rdmaPort, tcpPort uint16
+	mountPort         uint16 // counts only if its flag is set
 	portmap           portmapChoice
 
 	backend            backendChoice
@@ -74,7 +78,7 @@ type serveOptions struct {
 
 func (o *serveOptions) register(cmd *cobra.Command) {
 	f := cmd.Flags()
-	f.SortFlags = false
+	o.flags, f.SortFlags = f, false
 	f.StringVar(&o.exportsFile, "exports", "", "serve an exports(5) `FILE`, with FILE.d/*.exports, instead of DIR")
 	f.Var(&listFlag[netip.Prefix]{&o.directory.Allow, parseNetwork}, "allow", "with DIR: admit the network `CIDR`; repeatable (default: this host's own addresses)")
 	f.BoolVar(&o.directory.ReadOnly, "read-only", false, "with DIR: refuse changes")
@@ -85,6 +89,7 @@ func (o *serveOptions) register(cmd *cobra.Command) {
 	f.Var(&listFlag[netip.Addr]{&o.listen, parseListenAddress}, "listen", "listen on the IP address `ADDR`; repeatable (default: all, IPv4 and IPv6)")
 	f.Uint16Var(&o.rdmaPort, "rdma-port", 20049, "`PORT` for NFS over RDMA; 0 picks a free one")
 	f.Uint16Var(&o.tcpPort, "tcp-port", 2049, "`PORT` for NFS, MOUNT, NFSACL and NLM over TCP; 0 picks a free one")
+	f.Uint16Var(&o.mountPort, "mount-port", 0, "also serve MOUNT on `PORT`, and register that; 0 picks a free one (default: only --tcp-port)")
 	f.Var(newChoiceFlag(&o.portmap, portmapAuto, portmapOff), "portmap", "auto registers with a running rpcbind, or else serves port 111 if allowed")
 
 	f.Var(newChoiceFlag(&o.backend, chooseAuto, chooseVerbs, chooseSoft, chooseOff), "backend", "verbs uses RDMA devices; soft is iWARP in software, and needs none")

@@ -116,6 +116,7 @@ func TestServeNamesTheCauseAndTheWayOut(t *testing.T) {
 		"a file":               {[]string{file}, []string{"not a directory", "--exports"}},
 		"a missing file":       {[]string{"--exports", dir + "/absent"}, []string{dir + "/absent"}},
 		"a busy TCP port":      {[]string{dir, "--tcp-port", port}, []string{"already in use", "--tcp-port"}},
+		"a busy MOUNT port":    {[]string{dir, "--mount-port", port}, []string{"already in use", "--mount-port"}},
 		"a busy RDMA port":     {[]string{dir, "--rdma-port", port}, []string{"already in use", "--rdma-port"}},
 		"a port as an address": {[]string{dir, "--listen", "127.0.0.1:1"}, []string{"--tcp-port"}},
 		"a bad network":        {[]string{dir, "--allow", "lab"}, []string{"192.0.2.0/24"}},

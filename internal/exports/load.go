@@ -36,7 +36,7 @@ type Config struct {
 // table of all that the mistakes do not touch. With any other error there is none.
 func Load(file string, cfg Config) (*Table, []Diagnostic, error) {
 	b := newBuilder(cfg)
-	extra, err := extraFiles(file + ".d")
+	extra, err := ExtraFiles(file+".d", ".exports")
 	if err != nil {
 		b.lose(Position{File: file + ".d"}, fmt.Sprintf("it cannot be listed (%v)", err), "make it readable for the server's user")
 	}
@@ -58,7 +58,9 @@ func Load(file string, cfg Config) (*Table, []Diagnostic, error) {
 	return b.finish(file)
 }
 
-func extraFiles(dir string) ([]string, error) {
+// ExtraFiles lists the files of a directory such as exports.d that end in suffix, in
+// the order in which nfs-utils reads them. The directory need not exist.
+func ExtraFiles(dir, suffix string) ([]string, error) {
 	entries, err := os.ReadDir(dir)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, syscall.ENOTDIR) {
 		return nil, err
@@ -66,7 +68,7 @@ func extraFiles(dir string) ([]string, error) {
 	var files []string
 	for _, e := range entries {
 		name := filepath.Join(dir, e.Name())
-		if strings.HasSuffix(name, ".exports") && !strings.HasPrefix(e.Name(), ".") && !isDirectory(name) {
+		if strings.HasSuffix(name, suffix) && !strings.HasPrefix(e.Name(), ".") && !isDirectory(name) {
 			files = append(files, name)
 		}
 	}

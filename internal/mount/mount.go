@@ -1,4 +1,5 @@
-// Package mount serves MOUNT version 3 (RFC 1813, appendix I).
+// Package mount serves MOUNT version 3 (RFC 1813, appendix I), and the lists of the
+// versions before it.
 //
 // A mount grants nothing: the gate checks every NFS call anew. The list of mounts
 // is only for showmount(8) to read, and starts empty at each start of the server.
@@ -6,6 +7,7 @@ package mount
 
 import (
 	"path"
+	"slices"
 
 	"github.com/nfsrdma/nfsrdma/internal/gate"
 	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
@@ -41,6 +43,18 @@ func Program(g *gate.Gate) oncrpc.Program {
 		nfsproto.MountProcUmntAll: {Name: "UMNTALL", Handler: handler(s.umntAll)},
 		nfsproto.MountProcExport:  {Name: "EXPORT", Handler: long(s.export), Room: s.exportRoom},
 	}}
+}
+
+// OlderVersions returns versions 1 and 2 of a program from [Program], which share its
+// lists. BSD's showmount asks at version 1, and rpcinfo expects no gap after that.
+// They lack MNT, whose handle would be for NFSv2.
+func OlderVersions(v3 oncrpc.Program) []oncrpc.Program {
+	v1 := v3
+	v1.Version, v1.Procedures = nfsproto.MountVersion1, slices.Clone(v3.Procedures)
+	v1.Procedures[nfsproto.MountProcMnt] = oncrpc.Procedure{}
+	v2 := v1
+	v2.Version = nfsproto.MountVersion2
+	return []oncrpc.Program{v1, v2}
 }
 
 // long guards a procedure whose reply is much longer than its call. A datagram's
