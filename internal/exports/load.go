@@ -25,7 +25,7 @@ type Config struct {
 	// Logger hears of look-ups that fail.
 	Logger *slog.Logger
 	// Previous is the table that this one replaces, if any. Its names are looked up
-	// again, and keep their addresses if that fails.
+	// again, and keep their addresses if that fails. Its exports must keep their fsids.
 	Previous *Table
 }
 
@@ -164,6 +164,8 @@ func (b *builder) assignFSIDs() {
 			for _, c := range d.entries {
 				c.LeftOut = cmp.Or(c.LeftOut, cause)
 			}
+		case b.previous != nil && slices.ContainsFunc(b.previous.exports, func(e *Export) bool { return e.Path == d.Path && e.FSID == owner.FSID }):
+			b.add(d.at, Error, cause+", and its mounted clients would lose it", remedy)
 		default:
 			b.warnOf(d.at, d.Path, remedy, "%s is known by its path in file handles, because %s has its fsid", owner.Path)
 		}

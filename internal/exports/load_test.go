@@ -56,6 +56,18 @@ func TestUnreadableFiles(t *testing.T) {
 	}
 }
 
+func TestReloadTakesNoFSIDAway(t *testing.T) {
+	s := newSite(t)
+	before, _, err := s.load(t, "$R/b i(fsid=0)", newDirectory())
+	must(t, err)
+	for text, refused := range map[string]bool{"$R/a h(fsid=0)\n$R/b i(fsid=0)": true, "$R/b i(fsid=0)\n$R/a h(fsid=0)": false} {
+		s.write(t, "exports", text)
+		if _, _, err := Load(s.expand("$R/exports"), Config{Previous: before}); (err != nil) != refused {
+			t.Errorf("%q gives %v", text, err)
+		}
+	}
+}
+
 func TestLoadLooksNothingUp(t *testing.T) {
 	d := newDirectory()
 	table(t, "$R/a h @g n*", d)

@@ -11,9 +11,10 @@ import (
 // A builder collects the exports of one or more files.
 type builder struct {
 	report
-	names  *names
-	drafts []*draft
-	byPath map[string]*draft // by RealPath
+	names    *names
+	previous *Table // or nil
+	drafts   []*draft
+	byPath   map[string]*draft // by RealPath
 
 	// These are for the [Table].
 	lost       []Omission
@@ -37,7 +38,7 @@ type listing struct {
 }
 
 func newBuilder(cfg Config) *builder {
-	return &builder{names: newNames(cfg), byPath: make(map[string]*draft)}
+	return &builder{names: newNames(cfg), previous: cfg.Previous, byPath: make(map[string]*draft)}
 }
 
 func (b *builder) parse(file, text string) {
