@@ -15,7 +15,7 @@ import (
 type Snapshot struct {
 	Version, Backend string
 	Healthy          bool
-	Exports          int
+	Exports, LeftOut int
 	Calls            []activity.Total
 	RDMA             svcrdma.Stats
 	RDMAConns        []svcrdma.ConnStats
@@ -117,6 +117,7 @@ func Families() []Family {
 			func(s *Snapshot, out sink) { out.value(1, s.Version, s.Backend) }),
 		flag("healthy", "1 if /healthz answers 200, else 0.", func(s *Snapshot) bool { return s.Healthy }),
 		single(Gauge, "exports", "Exported directories.", func(s *Snapshot) int { return s.Exports }),
+		single(Gauge, "export_entries_left_out", "Entries of the exports files that are not served. The status command lists them.", func(s *Snapshot) int { return s.LeftOut }),
 
 		byCall(Counter, "calls_total", "Calls that ran.", nil, func(t *activity.Total, out sink) { out.value(float64(t.Calls)) }),
 		byCall(Counter, "call_errors_total", "Calls that failed, by NFS status.", []string{"status"}, func(t *activity.Total, out sink) {

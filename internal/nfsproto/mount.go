@@ -10,7 +10,8 @@ const (
 	MountProgram oncrpc.ProgramNumber = 100005
 	MountVersion oncrpc.Version       = 3
 	// These are for NFSv2 (RFC 1094, appendix A). Of the procedures below, only MNT differs.
-	MountVersion1, MountVersion2 oncrpc.Version = 1, 2
+	MountVersion1 oncrpc.Version = 1
+	MountVersion2 oncrpc.Version = 2
 )
 
 // The procedures of MOUNT, with their arguments and results.
