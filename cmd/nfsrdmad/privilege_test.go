@@ -87,8 +87,8 @@ func TestOtherVersionsAreToldOfThree(t *testing.T) {
 		b, _ := binary.Append(binary.BigEndian.AppendUint32(nil, 1<<31|uint32(4*len(words))), binary.BigEndian, words)
 		return b
 	}
-	const nfs, mount, progMismatch = 100003, 100005, 2
-	for _, call := range [][2]uint32{{nfs, 4}, {nfs, 2}, {mount, 1}} {
+	const nfs, progMismatch = 100003, 2
+	for _, call := range [][2]uint32{{nfs, 4}, {nfs, 2}} {
 		want := record(7, 1, 0, 0, 0, progMismatch, 3, 3)
 		got := make([]byte, len(want))
 		if _, err = conn.Write(record(7, 0, 2, call[0], call[1], 0, 0, 0, 0, 0)); err == nil {

@@ -115,7 +115,7 @@ func (d *daemon) callStats() oncrpc.MuxStats {
 func (d *daemon) snapshot() metrics.Snapshot {
 	return metrics.Snapshot{
 		Version: version(), Backend: string(d.rdma.choice), Healthy: len(d.problems()) == 0,
-		Exports: len(d.gate.Table().Exports()), Calls: d.admin.meter.Totals(),
+		Exports: len(d.gate.Table().Exports()), LeftOut: len(d.gate.Table().LeftOut()), Calls: d.admin.meter.Totals(),
 		RDMA: d.rdma.server.Stats(), RDMAConns: d.rdma.server.Conns(), TCP: d.sockets.tcp.Stats(),
 		RDMABulkLimit: d.rdma.bulkLimit, TCPBulkLimit: d.options.bulkMiB * mebibyte,
 		Mux: d.callStats(), Gate: d.gate.Stats(), Files: d.gate.FS().Stats(),
@@ -139,6 +139,12 @@ func (d *daemon) status() admin.Status {
 		}
 		s.Exports = append(s.Exports, export)
 	}
+	s.LeftOut = []admin.Omission{}
+	for _, o := range d.gate.Table().LeftOut() {
+		s.LeftOut = append(s.LeftOut, admin.Omission{
+			Path: activity.Printable(o.Path), Hosts: activity.Printable(o.Hosts), Position: activity.Printable(o.Position.String()), Reason: o.Reason,
+		})
+	}
 	return s
 }
 
@@ -151,6 +157,8 @@ func (d *daemon) listeners() (list []admin.Listener) {
 	add(oncrpc.RDMA.String(), d.rdma.addresses()...)
 	add(oncrpc.TCP.String(), d.sockets.bound...)
 	add(oncrpc.UDP.String(), d.sockets.boundUDP...)
+	add("mount-tcp", d.sockets.mountTCP...)
+	add("mount-udp", d.sockets.mountUDP...)
 	if d.admin.metrics != nil {
 		add("http", d.admin.metrics.Addr())
 	}

@@ -1,6 +1,8 @@
 package main
 
 import (
+	"io"
+	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
@@ -14,12 +16,14 @@ func TestServerStartsDespiteMistakes(t *testing.T) {
 /c *(rw,no_root_sqash)
 `)
 	writeFile(t, file, text)
-	s := startServer(t, "--exports", file)
+	s := startServer(t, "--exports", file, "--metrics", "127.0.0.1:0")
 	succeeds(t, "ls", s.tcpURL(a))
 	succeeds(t, "ls", s.rdmaURL(b))
 	fails(t, []string{"ls", s.tcpURL(c)})
 	s.log.await(t, b+`.*\[fd00 10.*left out`)
 	s.log.await(t, c+`.*left out`)
+	wantMatches(t, succeeds(t, "status", "--state-dir", s.stateDir), `^LEFT OUT.*\n`+b+` +\[fd00 .*:2: .*\n`+b+` +10 .*\n`+c+` +\* .*:3: unknown option`)
+	wantMatches(t, s.scrape(t), `^nfsrdmad_export_entries_left_out 3$`, `^nfsrdmad_exports 2$`, `^nfsrdmad_healthy 1$`)
 	if err := program(t, "exports", "check", file).Run(); err == nil {
 		t.Error("exports check passes")
 	}
@@ -31,6 +35,21 @@ func TestServerStartsDespiteMistakes(t *testing.T) {
 	writeFile(t, file, c+" *(rw,insecure)\n")
 	succeeds(t, "reload", "--state-dir", s.stateDir)
 	succeeds(t, "ls", s.tcpURL(c))
+	wantMatches(t, s.scrape(t), `^nfsrdmad_export_entries_left_out 0$`)
+}
+
+func (s *server) scrape(t *testing.T) string {
+	t.Helper()
+	response, err := http.Get("http://" + s.log.await(t, `"address":"(\S+?)".*serving metrics`)[1] + "/metrics")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer response.Body.Close()
+	body, err := io.ReadAll(response.Body)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return string(body)
 }
 
 func TestServerStartsDespiteAnUnreadableFile(t *testing.T) {

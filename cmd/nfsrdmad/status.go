@@ -77,6 +77,13 @@ func writeStatus(out io.Writer, s *admin.Status) error {
 		}
 	}
 
+	if len(s.LeftOut) > 0 {
+		fmt.Fprintln(w, "\nLEFT OUT\tHOSTS\tREASON")
+	}
+	for _, o := range s.LeftOut {
+		fmt.Fprintf(w, "%s\t%s\t%s: %s\n", cmp.Or(o.Path, "-"), cmp.Or(o.Hosts, "-"), o.Position, o.Reason)
+	}
+
 	if len(s.Connections) == 0 {
 		fmt.Fprintln(w, "\nNo client is connected.")
 		return w.Flush()

@@ -20,12 +20,14 @@ type Status struct {
 	Problems    []string     `json:"problems"`
 	Listeners   []Listener   `json:"listeners"`
 	Exports     []Export     `json:"exports"`
+	LeftOut     []Omission   `json:"left_out"`
 	Connections []Connection `json:"connections"`
 }
 
 // A Listener is an address that the server listens on.
 type Listener struct {
-	// Transport is rdma, tcp or udp, or http for the metrics.
+	// Transport is rdma, tcp or udp, mount-tcp or mount-udp for MOUNT's own port, or
+	// http for the metrics.
 	Transport string         `json:"transport"`
 	Address   netip.AddrPort `json:"address"`
 }
@@ -42,6 +44,16 @@ type Export struct {
 type Grant struct {
 	Hosts   string `json:"hosts"`
 	Options string `json:"options"`
+}
+
+// An Omission is an entry of the exports that is not served. Path and Hosts are
+// empty for text that could not be read at all.
+type Omission struct {
+	Path  string `json:"path"`
+	Hosts string `json:"hosts"`
+	// Position is FILE:LINE, or only FILE.
+	Position string `json:"position"`
+	Reason   string `json:"reason"`
 }
 
 // A Connection is a client's open connection.

@@ -159,8 +159,9 @@ func (b *builder) assignFSIDs() {
 		cause := fmt.Sprintf("%s has fsid=%s, as %s has (%s)", d.Path, d.FSID, owner.Path, owner.at)
 		switch d.FSID = ""; {
 		case !d.served():
+			owner.Contested = true
 		case d.sharesClientWith(owner):
-			cause = b.add(d.at, Error, cause, remedy)
+			owner.Contested, cause = true, b.add(d.at, Error, cause, remedy)
 			for _, c := range d.entries {
 				c.LeftOut = cmp.Or(c.LeftOut, cause)
 			}

@@ -43,6 +43,8 @@ type Export struct {
 	// FSID is the value of fsid=, which is unique in the table: a decimal number,
 	// or a UUID as 32 lower-case hex digits. It is empty if there is none.
 	FSID string
+	// Contested says that an export that is left out has the same fsid.
+	Contested bool
 	// Mountpoint, unless it is empty, must be a mount point for the export to be
 	// served. The table does not check that.
 	Mountpoint string

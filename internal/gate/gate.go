@@ -117,7 +117,7 @@ func (g *Gate) SetTable(table *exports.Table) error {
 }
 
 func directory(e *exports.Export) localfs.Export {
-	return localfs.Export{Path: e.Path, FSID: e.FSID, Mountpoint: e.Mountpoint}
+	return localfs.Export{Path: e.Path, FSID: e.FSID, Mountpoint: e.Mountpoint, Contested: e.Contested}
 }
 
 // Table returns the current exports.

@@ -68,3 +68,17 @@ func TestCrossingIntoWhatIsLeftOut(t *testing.T) {
 		}
 	}
 }
+
+func TestHandlesWaitWhenAnotherExportTakesTheirFSID(t *testing.T) {
+	s := gatetest.NewSite(t, "$D/a *(rw,fsid=7)", gate.Config{})
+	root := s.Mount(from(home), "a")
+	s.Restart("$D/b *(rw,fsid=7)\n$D/a *(rw,fsid=7)")
+	s.Mount(from(home), "b")
+	status := s.Gate.Do(from(home), root, func(r *gate.Request) error {
+		_, err := s.Gate.FS().GetAttr(&r.Call, &r.File)
+		return err
+	})
+	if status != nfsproto.ErrJukebox {
+		t.Errorf("got %q", status)
+	}
+}

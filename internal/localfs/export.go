@@ -24,6 +24,7 @@ type Export struct {
 	Path       string // absolute
 	FSID       string // the value of fsid=, if any
 	Mountpoint string // if set, serve only while this path is a mount point
+	Contested  bool   // another directory claims FSID, so handles of another root wait
 }
 
 // ID returns the export's id, which comes from FSID or else from Path.
@@ -203,6 +204,8 @@ func (e *export) volumeOf(h *Handle) (*volume, error) {
 	switch {
 	case root.wasRootOf(h):
 		return e.findChild(root, h.child())
+	case e.Contested:
+		return nil, unix.EAGAIN
 	case root.scope.height > h.height():
 		// The handle comes from a filesystem that was mounted further down the path.
 		return nil, unix.EAGAIN
