@@ -3,7 +3,9 @@ package exports
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
+	"slices"
 	"time"
 )
 
@@ -14,6 +16,11 @@ var (
 	// ErrLookup says that the answer depends on a name that cannot be looked up
 	// at present. A later attempt may succeed.
 	ErrLookup = errors.New("a name look-up is failing")
+	// ErrLeftOut says that an entry that is left out may be meant for the address.
+	ErrLeftOut = errors.New("an entry that may be for this address is left out; run 'nfsrdmad exports check'")
+	// ErrUnsupported is the ErrLeftOut of an entry that has no mistake, and so may
+	// never be corrected.
+	ErrUnsupported = fmt.Errorf("%w, which names the option that cannot be honoured", ErrLeftOut)
 	// ErrWouldBlock says that the answer has to wait for a name look-up.
 	ErrWouldBlock = errors.New("a name look-up is needed")
 )
@@ -25,7 +32,8 @@ const patience = 10 * time.Second
 type kind uint8
 
 const (
-	kindHost kind = iota
+	kindHost   kind = iota
+	kindUnread      // it could not be read, and may have been meant as a host
 	kindNetwork
 	kindWildcard
 	kindNetgroup
@@ -40,7 +48,7 @@ type rule interface {
 
 type verdict struct {
 	outcome outcome
-	// done is set with pending, and is closed when it is worth asking again.
+	// done is set with pending and overdue, and is closed when it is worth asking again.
 	done <-chan struct{}
 }
 
@@ -50,6 +58,7 @@ const (
 	no outcome = iota
 	yes
 	pending  // a look-up is running
+	overdue  // a look-up is running, and will probably fail
 	failed   // a look-up failed
 	unlikely // a host's name does not resolve, but the address has other names
 )
@@ -61,15 +70,15 @@ func decided(match bool) verdict {
 	return verdict{outcome: no}
 }
 
-// Match returns the entry that admits addr, or ErrRefused or ErrLookup. It waits
-// for name look-ups until ctx ends, and for ten seconds at most.
+// Match returns the entry that admits addr, or ErrRefused, ErrLookup or ErrLeftOut.
+// It waits for name look-ups until ctx ends, and for ten seconds at most.
 func (e *Export) Match(ctx context.Context, addr netip.Addr) (*Client, error) {
-	return await(ctx, func() (*Client, <-chan struct{}, error) { return e.match(addr) })
+	return await(ctx, func() (*Client, <-chan struct{}, error) { return e.match(addr, nil) })
 }
 
 // MatchNow is like Match, but returns ErrWouldBlock where that would wait.
 func (e *Export) MatchNow(addr netip.Addr) (*Client, error) {
-	c, _, err := e.match(addr)
+	c, _, err := e.match(addr, nil)
 	return c, err
 }
 
@@ -90,13 +99,13 @@ func (t *Table) match(addr netip.Addr) (*Client, <-chan struct{}, error) {
 	var wait <-chan struct{}
 	failure := ErrRefused
 	for _, e := range t.exports {
-		c, done, err := e.match(addr)
+		c, done, err := e.match(addr, nil)
 		switch {
 		case c != nil:
 			return c, nil, nil
 		case done != nil:
 			wait = done
-		case errors.Is(err, ErrLookup):
+		case !errors.Is(err, ErrRefused):
 			failure = err
 		}
 	}
@@ -106,49 +115,106 @@ func (t *Table) match(addr netip.Addr) (*Client, <-chan struct{}, error) {
 	return nil, nil, failure
 }
 
-// match finds the first entry that admits addr. An earlier entry that cannot be
-// decided stands in its way, since it might give other rights, unless it gives
-// the same. So a name that no longer resolves does not hold up its neighbours.
-func (e *Export) match(addr netip.Addr) (*Client, <-chan struct{}, error) {
+// Choose returns the export through which addr mounts a path, and the entry that
+// admits it there: the deepest export above the path that does. It waits and fails
+// as [Export.Match] does. places comes from [Table.Covering].
+func Choose(ctx context.Context, places []Place, addr netip.Addr) (chosen Place, c *Client, err error) {
+	c, err = await(ctx, func() (c *Client, wait <-chan struct{}, err error) {
+		chosen, c, wait, err = choose(places, addr)
+		return c, wait, err
+	})
+	return chosen, c, err
+}
+
+func choose(places []Place, addr netip.Addr) (Place, *Client, <-chan struct{}, error) {
+	if len(places) == 0 {
+		return Place{}, nil, nil, ErrRefused
+	}
+	inner := places[0]
+	c, wait, err := inner.Export.match(addr, nil)
+	if c != nil {
+		return inner, c, nil, nil
+	}
+	outer, fallback, outerWait, outerErr := choose(places[1:], addr)
+	switch {
+	case errors.Is(err, ErrRefused):
+		return outer, fallback, outerWait, outerErr
+	case fallback != nil:
+		if c, wait, err = inner.Export.match(addr, fallback); c.Is(fallback) {
+			return outer, c, nil, nil
+		}
+	case wait == nil && outerWait != nil:
+		return inner, nil, outerWait, outerErr
+	}
+	return inner, c, wait, err
+}
+
+// A doubt is an entry that may be meant for an address.
+type doubt struct {
+	entry *Client
+	verdict
+}
+
+// blocks reports whether the doubt keeps a later entry from being used.
+func (d doubt) blocks(later *Client) bool {
+	if d.outcome == pending && d.entry.served() {
+		// The answer is near, and running jobs would fail with fewer rights.
+		return d.entry.Options != later.Options
+	}
+	return d.entry.unknownRights || !later.within(&d.entry.Options)
+}
+
+func (d doubt) failure() error {
+	switch {
+	case d.entry.unsupported:
+		return ErrUnsupported
+	case !d.entry.served():
+		return ErrLeftOut
+	}
+	return ErrLookup
+}
+
+// match finds the first entry that admits addr, or else takes fallback, which may
+// be nil. An earlier entry that cannot be decided, or is left out, stands in its way
+// only if it might take rights away. So it does not hold up its neighbours.
+func (e *Export) match(addr netip.Addr, fallback *Client) (*Client, <-chan struct{}, error) {
 	if !addr.IsValid() {
 		return nil, nil, ErrRefused
 	}
 	addr = addr.Unmap()
-	var (
-		found     *Client
-		wait      <-chan struct{}
-		undecided *Options // of the first entry in the way
-		differ    bool     // the entries in the way disagree
-		failure   = ErrRefused
-	)
-	for _, c := range e.Clients {
-		v := c.rule.test(addr)
-		if v.outcome == no {
-			continue
-		}
-		if v.outcome == yes {
+	found, failure, doubts := fallback, ErrRefused, make([]doubt, 0, 4)
+entries:
+	for _, c := range e.Entries() {
+		switch v := c.rule.test(addr); {
+		case v.outcome == no:
+		case v.outcome == yes && c.served():
 			found = c
-			break
+			break entries
+		case v.outcome == unlikely:
+			failure = ErrLookup
+		default:
+			doubts = append(doubts, doubt{c, v})
 		}
-		failure = ErrLookup
-		if v.outcome == unlikely {
-			continue
-		}
-		if wait == nil {
-			wait = v.done
-		}
-		if undecided == nil {
-			undecided = &c.Options
-		}
-		differ = differ || *undecided != c.Options
 	}
-	if found != nil && (undecided == nil || !differ && *undecided == found.Options) {
-		return found, nil, nil
+	blocked := found == nil
+	for _, d := range doubts {
+		switch {
+		case found != nil && !d.blocks(found):
+		case d.done != nil:
+			return nil, d.done, ErrWouldBlock
+		default:
+			blocked, failure = true, d.failure()
+		}
 	}
-	if wait != nil {
-		return nil, wait, ErrWouldBlock
+	switch {
+	case blocked:
+		return nil, nil, failure
+	case found.Async && slices.ContainsFunc(doubts, func(d doubt) bool { return !d.entry.Async }):
+		synced := *found // the caller may be one that was promised sync
+		synced.Async = false
+		return &synced, nil, nil
 	}
-	return nil, nil, failure
+	return found, nil, nil
 }
 
 // await repeats try for as long as it names a look-up to wait for.

@@ -32,10 +32,14 @@ func TestMatch(t *testing.T) {
 			"10.1.0.41": "@trainers", "10.9.9.9": "@trainers", "10.1.0.50": "@trainers",
 			"10.2.0.50": "*", "10.6.6.6": "*", "10.7.7.7": "*",
 		},
-		"*.LAB.example.":                   {"10.1.0.1": "*.LAB.example.", "2001:db8::6": "*.LAB.example.", "10.2.0.50": refused},
-		"gpu[!0]*":                         {"10.1.0.41": "gpu[!0]*", "10.1.0.1": refused},
-		"10.6.*":                           {"10.6.6.6": refused, "10.6.0.1": refused},
-		"2001:db8:40::/64 [2001:db8::6]":   {"2001:db8:40::1": "2001:db8:40::/64", "2001:db8::6": refused},
+		"*.LAB.example.":                       {"10.1.0.1": "*.LAB.example.", "2001:db8::6": "*.LAB.example.", "10.2.0.50": refused},
+		"gpu[!0]*":                             {"10.1.0.41": "gpu[!0]*", "10.1.0.1": refused},
+		"10.6.*":                               {"10.6.6.6": refused, "10.6.0.1": refused},
+		"2001:db8:40::/64 [2001:db8::6]":       {"2001:db8:40::1": "2001:db8:40::/64", "2001:db8::6": refused},
+		"10.0.5.0/255.0.255.0 192.168.001.005": {"10.9.5.1": "10.0.5.0/255.0.255.0", "10.0.6.1": refused, "192.168.1.5": "192.168.001.005"},
+		"2001:db8::/ffff:ffff:: fe80::%ib0/64 ::5/::ff": {
+			"2001:db8:1::1": "2001:db8::/ffff:ffff::", "fe80::1%ib0": "fe80::%ib0/64", "fd00::5": "::5/::ff", "10.0.0.5": refused,
+		},
 		"0.0.0.0/0":                        {"10.0.0.1": "0.0.0.0/0", "2001:db8::1": refused},
 		"::ffff:10.0.0.0/104":              {"10.0.0.1": "::ffff:10.0.0.0/104", "11.0.0.1": refused},
 		"fe80::1%ib0 fe80::2":              {"fe80::1%ib0": "fe80::1%ib0", "fe80::1%eth0": refused, "fe80::2%eth0": "fe80::2"},
@@ -71,6 +75,19 @@ func TestFailingLookups(t *testing.T) {
 		{"gpu*(ro) *(rw)", "gpu01.lab.example", "10.1.0.1", wait},
 		{"@trainers(ro) *(rw)", "@trainers", "10.7.7.7", wait},
 		{"@trainers(ro) *(rw)", "desk", "10.1.0.50", wait},
+
+		{"desk(rw,no_root_squash) 10.0.0.0/8(rw)", "*", "10.1.0.50", "10.0.0.0/8"},
+		{"gpu*(rw) @trainers(insecure,crossmnt,nohide,insecure_locks) *", "*", "10.1.0.1", "*"},
+		{"desk(rw,async,nordirplus) *(all_squash)", "*", "10.1.0.50", "*"},
+		{"desk(rw) gpu*(ro) *(rw)", "*", "10.1.0.50", wait},
+		{"desk(rw) *(no_root_squash)", "*", "10.1.0.50", wait},
+		{"desk(rw,all_squash) *", "*", "10.1.0.50", wait},
+		{"desk(rw) *(insecure)", "*", "10.1.0.50", wait},
+		{"desk(rw) *(crossmnt)", "*", "10.1.0.50", wait},
+		{"desk(rw) *(nohide)", "*", "10.1.0.50", wait},
+		{"desk(rw) *(insecure_locks)", "*", "10.1.0.50", wait},
+		{"desk(rw) *(anonuid=7)", "*", "10.1.0.50", wait},
+		{"desk(rw) *(anongid=7)", "*", "10.1.0.50", wait},
 	} {
 		t.Run(tc.clients+" without "+tc.failing, func(t *testing.T) {
 			d := lab()
@@ -79,6 +96,15 @@ func TestFailingLookups(t *testing.T) {
 			e.Explain(t.Context(), netip.MustParseAddr(tc.addr)) // lets every look-up end
 			wantMatch(t, e, tc.addr, tc.want)
 		})
+	}
+}
+
+func TestUndecidedEntryKeepsItsPromiseToSync(t *testing.T) {
+	d := lab()
+	d.fail("*", true)
+	c, err := export(t, "desk(rw) *(rw,async)", d).Match(t.Context(), desk)
+	if err != nil || c.Name != "*" || c.Async {
+		t.Errorf("got %+v, %v", c, err)
 	}
 }
 

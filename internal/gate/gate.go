@@ -46,6 +46,7 @@ type Gate struct {
 	fs     *localfs.FS
 	log    *lograte.Logger
 	groups *groupCache // nil unless groups are looked up
+	links  linkReader
 	totals *totals
 	gone   *load    // of the exports that no longer exist
 	uid    uint32   // of the server
@@ -73,6 +74,7 @@ type export struct {
 func New(cfg Config) (*Gate, error) {
 	g := &Gate{fs: cfg.FS, log: lograte.New(cfg.Logger), totals: newTotals(&cfg), uid: uint32(os.Geteuid())}
 	g.gone = g.totals.newLoad()
+	g.links.read, g.links.patience = exports.ReadLink, g.totals.stall
 	if cfg.Groups != nil {
 		g.groups = newGroupCache(cfg.Groups, g.log)
 	}
@@ -91,7 +93,7 @@ func (g *Gate) SetTable(table *exports.Table) error {
 	old := g.current.Load()
 	next := &view{table: table, byID: make(map[localfs.ExportID]*export)}
 	var dirs []localfs.Export
-	for _, e := range table.Exports() {
+	for _, e := range table.All() { // one that is left out still keeps crossmnt from serving its filesystem
 		dir := directory(e)
 		id := dir.ID()
 		if twin := next.byID[id]; twin != nil {
@@ -115,7 +117,7 @@ func (g *Gate) SetTable(table *exports.Table) error {
 }
 
 func directory(e *exports.Export) localfs.Export {
-	return localfs.Export{Path: e.Path, FSID: e.FSID, Mountpoint: e.Mountpoint}
+	return localfs.Export{Path: e.Path, FSID: e.FSID, Mountpoint: e.Mountpoint, Contested: e.Contested}
 }
 
 // Table returns the current exports.
@@ -133,10 +135,11 @@ func (g *Gate) ExportPath(id localfs.ExportID) string {
 func (g *Gate) FS() *localfs.FS { return g.fs }
 
 // Admits reports whether any export may admit addr. It never waits: while that
-// depends on a name that is not known yet, the answer is yes, and each call is
-// still checked by itself.
+// depends on a name that is not known yet, or on a mistake, the answer is yes, and
+// each call is still checked by itself.
 func (g *Gate) Admits(addr netip.Addr) bool {
-	return !errors.Is(g.Table().AdmitsNow(addr), exports.ErrRefused)
+	table := g.Table()
+	return table.Incomplete() || !errors.Is(table.AdmitsNow(addr), exports.ErrRefused)
 }
 
 // Stats counts what a gate did not let through.
