@@ -95,7 +95,10 @@ func (x *Exchange) Refuse(err error) {
 func (x *Exchange) Refused() bool { return x.refusal != nil }
 
 // Inline reports whether Run is worth trying with noWait.
-func (x *Exchange) Inline() bool { return x.refusal != nil || x.proc.Inline }
+func (x *Exchange) Inline() bool { return x.refusal != nil || x.proc.Inline || x.proc.Ordered }
+
+// ordered reports whether Run must be tried with noWait before the next call is read.
+func (x *Exchange) ordered() bool { return x.refusal == nil && x.proc.Ordered }
 
 // Serial returns what [Procedure.Serial] says of the call.
 func (x *Exchange) Serial() SerialKey { return x.serial }

@@ -160,6 +160,10 @@ type Procedure struct {
 	// Inline says that the handler honours [Call.NoWait], so that a small call
 	// can be tried without a hand-off to another goroutine.
 	Inline bool
+	// Ordered is Inline for a handler that must see calls in the order of their
+	// arrival. On TCP and UDP every call is first tried with [Call.NoWait], whatever
+	// its size or framing. On RDMA that holds for small calls without chunks.
+	Ordered bool
 	// Serial, if set, names the lock that a call will spend its time under, such as
 	// that of a file, or returns zero. Calls that name the same one may be run one
 	// after another. args is unchecked, and Serial must not block.

@@ -41,7 +41,8 @@ type ServerConfig struct {
 	// Logger receives refusals and broken connections, at a limited rate.
 	Logger *slog.Logger
 	// Admit is asked for each connection and datagram, and again whenever a call
-	// needs bulk memory. It may block. The default admits everyone.
+	// needs bulk memory. It may block, but on UDP an ordered procedure's call then
+	// holds up the socket. The default admits everyone.
 	Admit func(Origin) Admission
 	// MaxConns bounds the open connections, and MaxConnsPerAddress those of one
 	// peer. Restricted peers get a quarter of MaxConns, and at most 64 each.

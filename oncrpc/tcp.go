@@ -185,7 +185,8 @@ func (c *tcpConn) next() error {
 		return err
 	}
 	replySize := recordSize(c.exchange)
-	if whole && replySize <= inlineSize && c.exchange.Inline() && !c.convoy.Runs(convoy.Key(c.exchange.Serial())) {
+	// An ordered call has its try in start, which takes a record of any size.
+	if whole && replySize <= inlineSize && c.exchange.Inline() && !c.exchange.ordered() && !c.convoy.Runs(convoy.Key(c.exchange.Serial())) {
 		if err := c.answer(f, replySize); !errors.Is(err, ErrWouldBlock) {
 			return err
 		}

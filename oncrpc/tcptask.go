@@ -56,6 +56,9 @@ func (c *tcpConn) start(f fragment, callSize, replySize int) error {
 			t.out = make([]byte, recordSize(t.exchange)) // the call's start understated it
 		}
 	}
+	if t.exchange.ordered() && t.answerAtOnce() {
+		return nil
+	}
 	c.active.Add(1)
 	c.running.Add(1)
 	// Behind a call that still runs, perhaps on a slow disk, the reader does not pause.
@@ -69,6 +72,20 @@ func (c *tcpConn) start(f fragment, callSize, replySize int) error {
 		c.follower.wait()
 	}
 	return nil
+}
+
+// answerAtOnce tries the call on the reader's goroutine, and reports whether that
+// has finished the task.
+func (t *task) answerAtOnce() bool {
+	reply, _, err := t.exchange.Run(Buffers{Message: t.out[markSize:]}, true)
+	if errors.Is(err, ErrWouldBlock) {
+		return false
+	}
+	if err == nil {
+		t.conn.sender.send(markRecord(t.out, reply, 0), false)
+	}
+	t.finish()
+	return true
 }
 
 // task returns an idle task, after waiting for one if the limit is reached.

@@ -55,36 +55,51 @@ func (s *Server) ServeUDP(conn *net.UDPConn) error {
 		local, source := destinationOf(control[:controlLen], bound.Addr())
 		origin := Origin{Transport: UDP, Peer: unmap(peer), Local: netip.AddrPortFrom(local, bound.Port())}
 		slots <- struct{}{}
-		calls.Go(func() {
-			defer func() { <-slots }()
-			if reply := s.answerDatagram(origin, msg); reply != nil {
-				_, _, _ = conn.WriteMsgUDPAddrPort(reply, source, peer) // if it is lost, the caller repeats
+		d := &datagram{server: s, exchange: s.mux.Open(s.aborting, origin, 1).NewExchange()}
+		finish := func() {
+			d.exchange.session.Close()
+			if d.reply != nil {
+				_, _, _ = conn.WriteMsgUDPAddrPort(d.reply, source, peer) // if it is lost, the caller repeats
 			}
+			<-slots
+		}
+		if d.exchange.Decode(msg) != nil || d.exchange.ordered() && d.run(true) {
+			finish()
+			continue
+		}
+		calls.Go(func() {
+			defer finish()
+			d.run(false)
 		})
 	}
 }
 
-func (s *Server) answerDatagram(origin Origin, msg []byte) []byte {
-	if s.admit(origin) == Refused {
-		return nil
-	}
-	session := s.mux.Open(s.aborting, origin, 1)
-	defer session.Close()
-	x := session.NewExchange()
-	if x.Decode(msg) != nil {
-		return nil
+// A datagram is a call on UDP, which has a session of its own.
+type datagram struct {
+	server   *Server
+	exchange *Exchange
+	admitted bool   // so that a call which has been tried is not refused afterwards
+	reply    []byte // nil if there is none to send
+}
+
+// run runs the decoded call. It returns false if that would block.
+func (d *datagram) run(noWait bool) (finished bool) {
+	s, x := d.server, d.exchange
+	if d.admitted = d.admitted || s.admit(x.call.Origin) != Refused; !d.admitted {
+		return true
 	}
 	if _, bulk := x.Size(); maxRefusalSize+xdr.Roundup(bulk) > maxDatagram {
 		x.Refuse(SystemErr)
 	}
-	reply, _, err := x.Run(Buffers{Message: make([]byte, min(recordSize(x), maxDatagram)), Stake: Stake{Credits: s.cfg.MaxCalls}}, false)
+	reply, _, err := x.Run(Buffers{Message: make([]byte, min(recordSize(x), maxDatagram)), Stake: Stake{Credits: s.cfg.MaxCalls}}, noWait)
 	switch {
 	case err != nil:
-		return nil
 	case len(reply) > maxDatagram:
-		return appendReplyHeader(nil, x.XID(), SystemErr)
+		d.reply = appendReplyHeader(nil, x.XID(), SystemErr)
+	default:
+		d.reply = reply
 	}
-	return reply
+	return !errors.Is(err, ErrWouldBlock)
 }
 
 // reportDestinations makes each datagram tell which of the host's addresses it

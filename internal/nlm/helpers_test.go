@@ -167,15 +167,20 @@ type process struct {
 	cred oncrpc.Credential
 }
 
+func (w *world) dial(from *nsmtest.Host, transport oncrpc.Transport) net.Conn {
+	d, to := net.Dialer{LocalAddr: &net.TCPAddr{IP: from.Addr.AsSlice()}}, w.tcp
+	if transport == oncrpc.UDP {
+		d.LocalAddr, to = &net.UDPAddr{IP: from.Addr.AsSlice()}, w.udp
+	}
+	conn, err := d.Dial(transport.String(), to.String())
+	must(w.tb, err)
+	return conn
+}
+
 // process wants an exclusive lock on all of a/f.
 func (w *world) process(host int, transport oncrpc.Transport) *process {
 	h := w.hosts[host]
-	d, network, to := net.Dialer{LocalAddr: &net.TCPAddr{IP: h.Addr.AsSlice()}}, "tcp", w.tcp
-	if transport == oncrpc.UDP {
-		d.LocalAddr, network, to = &net.UDPAddr{IP: h.Addr.AsSlice()}, "udp", w.udp
-	}
-	conn, err := d.Dial(network, to.String())
-	must(w.tb, err)
+	conn := w.dial(h, transport)
 	p := &process{
 		args: args{cookie: "c", caller: "node" + string(rune('0'+host)), handle: w.file, owner: "oh", process: 7, exclusive: true, state: 3},
 		Host: h, tb: w.tb, rpc: oncrpc.NewClient(conn, oncrpc.ClientConfig{Retransmit: nsmtest.Patience}), cred: gatetest.From("127.0.0.1:1").Cred,

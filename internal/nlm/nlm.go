@@ -139,9 +139,9 @@ func (m *Manager) Program() oncrpc.Program {
 	procedures[procGranted+asResult] = oncrpc.Procedure{Name: "GRANTED_RES", Handler: oncrpc.HandlerFunc(m.answers.serve)}
 	procedures[procFreeAll] = oncrpc.Procedure{Name: "FREE_ALL", Handler: oncrpc.HandlerFunc(m.freeAll)}
 	for number, op := range operations {
-		procedures[number] = oncrpc.Procedure{Name: op.name, Handler: m.serveCall(op), MaxResults: maxResults, Inline: true}
+		procedures[number] = oncrpc.Procedure{Name: op.name, Handler: m.serveCall(op), MaxResults: maxResults, Ordered: true}
 		if number < procGranted {
-			procedures[number+asMessage] = oncrpc.Procedure{Name: op.name + "_MSG", Handler: m.serveMessage(op), Inline: true}
+			procedures[number+asMessage] = oncrpc.Procedure{Name: op.name + "_MSG", Handler: m.serveMessage(op), Ordered: true}
 		}
 	}
 	return oncrpc.Program{Name: "nlm", Number: ProgramNumber, Version: Version, Procedures: procedures}

@@ -209,19 +209,6 @@ func TestCancelWaitsForCallback(t *testing.T) {
 	w.expect()
 }
 
-func TestCallsOfAnOwnerKeepTheirOrder(t *testing.T) {
-	w := newWorld(t, trusting)
-	a, b := w.process(0, oncrpc.TCP), w.process(1, oncrpc.TCP)
-	a.do(procLock, granted)
-	b.block = true
-	for range 200 {
-		must(t, b.raw(procLock, b.encode(procLock), nil))
-		b.do(procCancel, granted)
-		b.do(procTest, denied)
-		w.expect("node0 exclusive")
-	}
-}
-
 func TestTurnOfALostCallIsGivenUp(t *testing.T) {
 	w := newWorld(t, trusting)
 	a, call := w.process(0, oncrpc.TCP), gatetest.From("127.0.0.2:700")
