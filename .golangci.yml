@@ -115,7 +115,7 @@ linters:
             - github.com/nfsrdma/nfsrdma/internal/localfs/
         helper-programs:
           list-mode: strict
-          files: ["**/internal/nsm/**", "**/internal/portmap/**", "!$test"]
+          files: ["**/internal/nsm/**", "**/internal/lockd/**", "**/internal/portmap/**", "!$test"]
           allow:
             - $gostd
             - golang.org/x
@@ -141,6 +141,7 @@ linters:
             - github.com/nfsrdma/nfsrdma/internal/exports
             - github.com/nfsrdma/nfsrdma/internal/localfs
             - github.com/nfsrdma/nfsrdma/internal/gate
+            - github.com/nfsrdma/nfsrdma/internal/lockd
             - github.com/nfsrdma/nfsrdma/internal/locks
             - github.com/nfsrdma/nfsrdma/internal/nsm
             - github.com/nfsrdma/nfsrdma/internal/portmap

@@ -1,9 +1,11 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
+	"log/slog"
 	"net"
 	"net/netip"
 	"os"
@@ -196,25 +198,26 @@ func TestLocksAdopt(t *testing.T) {
 }
 
 func TestLockStanding(t *testing.T) {
-	hosts, port := nsmtest.Hosts(t, 1) // its port mapper gives its own port for everything
-	ours, others := netip.AddrPortFrom(hosts[0].Addr, port), netip.AddrPortFrom(hosts[0].Addr, port+1)
-	for _, c := range []struct {
-		mode  portmap.Mode
-		bound netip.AddrPort
-		says  string
+	for name, c := range map[string]struct {
+		status        portmap.Status
+		problem, note string
 	}{
-		{portmap.Registered, ours, ""},
-		{portmap.Serving, others, "this host's own has the entry"},
-		{portmap.Unannounced, ours, "run as root or start rpcbind"},
+		"registered":        {status: portmap.Status{Mode: portmap.Registered}},
+		"unprivileged":      {status: portmap.Status{Unprivileged: true}, note: "clients cannot take file locks.*run as root or start rpcbind"},
+		"not listed":        {problem: "clients cannot take file locks.*does not list this server"},
+		"lockd has entry":   {status: portmap.Status{Mode: portmap.Registered, Unlisted: []oncrpc.ProgramNumber{nlm.ProgramNumber}}, problem: "this host's own has the entry"},
+		"statd has notices": {status: portmap.Status{Mode: portmap.Registered, Unlisted: []oncrpc.ProgramNumber{nsm.ProgramNumber}}, note: "rpc.statd gets the clients' restart notices"},
 	} {
-		got := standingOf(t.Context(), c.mode, port, c.bound)
-		if got.deaf || (got.unavailable == "") != (c.says == "") || !strings.Contains(got.unavailable, c.says) {
-			t.Errorf("%+v gives %+v", c, got)
-		}
-		var hints strings.Builder
-		mountHints{host: netip.MustParseAddr("192.0.2.1"), path: "/srv", locks: got.unavailable == ""}.print(&hints)
-		if strings.Contains(hints.String(), "nolock") != (c.says != "") {
-			t.Errorf("%+v gives:\n%s", c, &hints)
-		}
+		t.Run(name, func(t *testing.T) {
+			d := daemon{rdma: &rdmaService{choice: chooseOff}, locks: &lockService{log: slog.New(slog.DiscardHandler)}}
+			d.locks.update(standingOf(c.status))
+			wantMatches(t, strings.Join(d.problems(), " "), cmp.Or(c.problem, "^$"))
+			wantMatches(t, strings.Join(d.locks.notes(), " "), cmp.Or(c.note, "^$"))
+			var hints strings.Builder
+			mountHints{host: netip.MustParseAddr("192.0.2.1"), path: "/srv", locks: d.locks.available()}.print(&hints)
+			if strings.Contains(hints.String(), "nolock") != (c.problem != "" || c.status.Unprivileged) {
+				t.Errorf("the hints are:\n%s", &hints)
+			}
+		})
 	}
 }

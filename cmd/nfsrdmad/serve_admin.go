@@ -76,7 +76,7 @@ func (d *daemon) startMetrics() (stop func(), err error) {
 	if o.addr == "" {
 		return func() {}, nil
 	}
-	server, err := metrics.Listen(o.addr, metrics.Config{Snapshot: d.snapshot, Problems: d.problems, Profiles: o.profiles, Logger: d.log})
+	server, err := metrics.Listen(o.addr, metrics.Config{Snapshot: d.snapshot, Problems: d.problems, Notes: d.locks.notes, Profiles: o.profiles, Logger: d.log})
 	if err != nil {
 		return nil, fmt.Errorf("--metrics: %w", err)
 	}
@@ -96,13 +96,14 @@ func (d *daemon) startMetrics() (stop func(), err error) {
 
 // problems returns why the server does not do all that it was asked to.
 func (d *daemon) problems() []string {
-	switch {
-	case d.admin.stopping.Load():
+	if d.admin.stopping.Load() {
 		return []string{"the server is shutting down"}
-	case d.rdma.choice != chooseOff && len(d.rdma.addresses()) == 0:
-		return []string{"not listening for RDMA, so only TCP is served; the log says why"}
 	}
-	return []string{}
+	problems := []string{}
+	if d.rdma.choice != chooseOff && len(d.rdma.addresses()) == 0 {
+		problems = append(problems, "not listening for RDMA, so only TCP is served; the log says why")
+	}
+	return append(problems, d.locks.problems()...)
 }
 
 // callStats adds the calls that the lock manager finishes in the background.
@@ -130,7 +131,7 @@ func (d *daemon) watch() (*activity.Watch, error) {
 func (d *daemon) status() admin.Status {
 	s := admin.Status{
 		Version: version(), PID: os.Getpid(), Started: d.admin.started.UTC().Round(time.Millisecond), Backend: string(d.rdma.choice),
-		Problems: d.problems(), Listeners: d.listeners(), Exports: []admin.Export{}, Connections: d.connections(),
+		Problems: d.problems(), Notes: d.locks.notes(), Listeners: d.listeners(), Exports: []admin.Export{}, Connections: d.connections(),
 	}
 	for _, e := range d.gate.Table().Exports() {
 		export := admin.Export{Path: activity.Printable(e.Path), Mountpoint: activity.Printable(e.Mountpoint), Clients: []admin.Grant{}}

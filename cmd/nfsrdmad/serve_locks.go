@@ -1,7 +1,6 @@
 package main
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -17,6 +16,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/internal/admin"
 	"github.com/nfsrdma/nfsrdma/internal/gate"
+	"github.com/nfsrdma/nfsrdma/internal/lockd"
 	"github.com/nfsrdma/nfsrdma/internal/locks"
 	"github.com/nfsrdma/nfsrdma/internal/nlm"
 	"github.com/nfsrdma/nfsrdma/internal/nsm"
@@ -56,7 +56,11 @@ type lockService struct {
 	monitor *nsm.Monitor
 	manager *nlm.Manager
 
-	standing atomic.Pointer[lockStanding]
+	// The host's own, for its NFS mounts.
+	lockd lockd.Lockd
+	statd *nsm.Statd
+
+	standing atomic.Pointer[lockStanding] // nil until the server is announced
 	watching sync.WaitGroup
 }
 
@@ -64,13 +68,13 @@ func newLockService(o *lockOptions, g *gate.Gate, store *state.Dir, stateDir str
 	// Locks get half of the descriptors, and one client leaves a quarter of that to the others.
 	descriptors := max(g.FS().Stats().MaxDescriptors*3/8, 1)
 	s := &lockService{log: log, table: locks.New(locks.Config{Limit: o.limit, Descriptors: descriptors})}
+	s.lockd, s.statd = lockd.Lockd{PortmapPort: o.portmapPort}, nsm.NewStatd(o.portmapPort)
 	dialer := nsm.Dialer{PortmapPort: o.portmapPort}
 	var err error
-	if s.monitor, err = nsm.Open(nsm.Config{Store: store, Table: s.table, Dialer: dialer, Grace: o.grace, Logger: log}); err != nil {
+	if s.monitor, err = nsm.Open(nsm.Config{Store: store, Table: s.table, Dialer: dialer, Statd: s.statd, Grace: o.grace, Logger: log}); err != nil {
 		return nil, fmt.Errorf("state directory %s: %w", stateDir, err)
 	}
-	s.manager = nlm.New(nlm.Config{Gate: g, Table: s.table, Monitor: s.monitor, Dialer: dialer, Logger: log})
-	s.standing.Store(new(lockStanding))
+	s.manager = nlm.New(nlm.Config{Gate: g, Table: s.table, Monitor: s.monitor, Dialer: dialer, Lockd: s.lockd, Logger: log})
 	return s, nil
 }
 
@@ -78,101 +82,7 @@ func (s *lockService) programs() []oncrpc.Program {
 	return []oncrpc.Program{s.manager.Program(), s.monitor.Program()}
 }
 
-// announce lists the daemon's services in the port mapper, and starts the locks
-// that depend on it. It returns nil with --portmap off.
-func (d *daemon) announce(ctx context.Context) (announcer *portmap.Announcer) {
-	if d.options.portmap == portmapAuto {
-		for i, s := range d.services {
-			d.services[i].Yields = s.Program == nlm.ProgramNumber || s.Program == nsm.ProgramNumber
-		}
-		announcer = portmap.Announce(ctx, d.services, d.log)
-	}
-	d.locks.start(ctx, announcer, d.sockets.bound[0])
-	return announcer
-}
-
-// A lockStanding is what the port mapper's entries mean for locks.
-type lockStanding struct {
-	// unavailable is why clients cannot find the lock manager, and how to put that right.
-	unavailable string
-	// deaf says that clients' notifications go to another status monitor.
-	deaf bool
-}
-
-const standingInterval = 5 * time.Second
-
-// standingOf asks this host's port mapper what a client would ask it. bound is
-// where the server listens.
-func standingOf(ctx context.Context, mode portmap.Mode, mapperPort uint16, bound netip.AddrPort) lockStanding {
-	if mode == portmap.Unannounced {
-		return lockStanding{unavailable: "they find the lock manager only through the port mapper, which does not list this server; " +
-			"run as root or start rpcbind, and stop any other NFS server"}
-	}
-	host := bound.Addr()
-	switch host {
-	case netip.IPv4Unspecified():
-		host = netip.AddrFrom4([4]byte{127, 0, 0, 1})
-	case netip.IPv6Unspecified():
-		host = netip.IPv6Loopback()
-	}
-	ctx, cancel := context.WithTimeout(ctx, standingInterval)
-	defer cancel()
-	// Without an entry, or an answer, the announcer is about to put things right or to complain.
-	taken := func(program oncrpc.ProgramNumber, version oncrpc.Version) bool {
-		port, err := portmap.GetPort(ctx, netip.AddrPortFrom(host, mapperPort), program, version, oncrpc.TCP)
-		return err == nil && port != bound.Port()
-	}
-	if taken(nlm.ProgramNumber, nlm.Version) {
-		return lockStanding{unavailable: "the port mapper lists only one lock manager, and this host's own has the entry; " +
-			"make this host's NFSv3 mounts with nolock or by NFSv4, or give the server a network namespace of its own"}
-	}
-	return lockStanding{deaf: taken(nsm.ProgramNumber, nsm.Version)}
-}
-
-// start notifies the holders on record, and watches the port mapper's entries
-// until ctx ends. announcer may be nil.
-func (s *lockService) start(ctx context.Context, announcer *portmap.Announcer, bound netip.AddrPort) {
-	s.monitor.Start()
-	context.AfterFunc(ctx, s.manager.Stop)
-	if announcer == nil {
-		s.update(lockStanding{unavailable: "they find the lock manager only through the port mapper; leave out --portmap off"})
-		return
-	}
-	look := func() {
-		if now := standingOf(ctx, announcer.Status().Mode, portmap.Port, bound); ctx.Err() == nil {
-			s.update(now)
-		}
-	}
-	look()
-	s.watching.Go(func() {
-		for {
-			select {
-			case <-ctx.Done():
-				return
-			case <-time.After(standingInterval):
-				look()
-			}
-		}
-	})
-}
-
-func (s *lockService) update(now lockStanding) {
-	switch {
-	case *s.standing.Swap(&now) == now:
-	case now.unavailable != "":
-		s.log.Warn("clients cannot take file locks, and must mount with nolock", "reason", now.unavailable)
-	case now.deaf:
-		s.log.Warn("this host's rpc.statd gets the clients' restart notices, so a client that crashes keeps its locks until it locks again; " +
-			"stop rpc.statd if this host mounts no NFSv3, or free such locks with 'nfsrdmad locks release'")
-	default:
-		s.log.Info("file locks are fully available again")
-	}
-}
-
-// available reports whether clients can find the lock manager.
-func (s *lockService) available() bool { return s.standing.Load().unavailable == "" }
-
-// close needs the transports stopped, and the context of start ended. Clients
+// close needs the transports stopped, and the context of announce ended. Clients
 // with locks stay on record.
 func (s *lockService) close() error {
 	s.watching.Wait()
@@ -185,7 +95,7 @@ func (s *lockService) close() error {
 func (s *lockService) List() admin.LockReport {
 	left, awaited := s.monitor.Grace()
 	r := admin.LockReport{
-		Unavailable: s.standing.Load().unavailable, GraceSeconds: left.Seconds(), Locks: []admin.Lock{},
+		Unavailable: s.current().unavailable, GraceSeconds: left.Seconds(), Locks: []admin.Lock{},
 		Reclaiming: addressesOf(awaited, func(p nsm.Peer) netip.Addr { return p.Client }),
 	}
 	for _, e := range s.table.List() {

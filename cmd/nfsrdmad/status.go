@@ -64,6 +64,9 @@ func writeStatus(out io.Writer, s *admin.Status) error {
 	for _, problem := range s.Problems {
 		fmt.Fprintln(w, "problem:", problem)
 	}
+	for _, note := range s.Notes {
+		fmt.Fprintln(w, "note:", note)
+	}
 
 	fmt.Fprintln(w, "\nLISTENER\tTRANSPORT")
 	for _, l := range s.Listeners {

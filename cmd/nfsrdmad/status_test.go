@@ -136,7 +136,7 @@ func TestMetricsFlag(t *testing.T) {
 		`^nfsrdmad_calls_total{procedure="CREATE",program="nfs",transport="rdma"} 1$`,
 		`^nfsrdmad_call_errors_total{procedure="MNT",program="mount",status="ACCES",transport="tcp"} [1-9]`,
 		`^nfsrdmad_rdma_bundles_total [1-9]`, `^nfsrdmad_mounts_refused_total [1-9]`, `^nfsrdmad_healthy 1$`)
-	wantMatches(t, get("/healthz"), "^200 OK\nok$")
+	wantMatches(t, get("/healthz"), "^200 OK\nok$", "^note: clients cannot take file locks: .*--portmap off")
 	wantMatches(t, get("/debug/pprof/"), "^404")
 }
 
@@ -158,7 +158,7 @@ func TestAdminErrors(t *testing.T) {
 
 func TestNotListeningForRDMAIsAProblem(t *testing.T) {
 	for choice, want := range map[backendChoice]int{chooseVerbs: 1, chooseOff: 0} {
-		d := daemon{rdma: &rdmaService{choice: choice}}
+		d := daemon{rdma: &rdmaService{choice: choice}, locks: new(lockService)}
 		if got := d.problems(); len(got) != want {
 			t.Errorf("with --backend %s and no listener: %q", choice, got)
 		}

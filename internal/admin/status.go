@@ -17,7 +17,9 @@ type Status struct {
 	Started time.Time `json:"started"`
 	Backend string    `json:"backend"`
 	// Problems is why the server is not healthy.
-	Problems    []string     `json:"problems"`
+	Problems []string `json:"problems"`
+	// Notes is what it does not do although it is healthy.
+	Notes       []string     `json:"notes"`
 	Listeners   []Listener   `json:"listeners"`
 	Exports     []Export     `json:"exports"`
 	Connections []Connection `json:"connections"`

@@ -38,6 +38,8 @@ type Config struct {
 	Snapshot func() Snapshot
 	// Problems returns why the server is not healthy.
 	Problems func() []string
+	// Notes, if set, returns what a server does not do although it is healthy.
+	Notes func() []string
 	// Profiles adds /debug/pprof/.
 	Profiles bool
 	Logger   *slog.Logger
@@ -70,6 +72,11 @@ func Listen(addr string, cfg Config) (*Server, error) {
 			return
 		}
 		fmt.Fprintln(w, "ok")
+		if cfg.Notes != nil {
+			for _, note := range cfg.Notes() {
+				fmt.Fprintln(w, "note:", note)
+			}
+		}
 	})
 	mux.Handle("GET /{$}", http.RedirectHandler("/metrics", http.StatusFound))
 	if cfg.Profiles {

@@ -34,12 +34,13 @@ import (
 // maxMessages bounds the messages whose results have yet to go out.
 const maxMessages = 1024
 
-// Config is what New needs. Only Logger may be left out.
+// Config is what New needs. Lockd and Logger may be left out.
 type Config struct {
 	Gate    *gate.Gate
 	Table   *locks.Table
 	Monitor *nsm.Monitor
 	Dialer  nsm.Dialer
+	Lockd   Lockd
 	Logger  *slog.Logger
 }
 
@@ -48,6 +49,7 @@ type Manager struct {
 	gate    *gate.Gate
 	table   *locks.Table
 	monitor *nsm.Monitor
+	lockd   Lockd
 	log     *lograte.Logger
 	timing  timing
 
@@ -56,6 +58,7 @@ type Manager struct {
 	answers  answers
 	repeats  repeats
 	messages chan struct{}
+	relays   chan struct{}
 	panics   atomic.Uint64
 
 	ctx     context.Context
@@ -67,8 +70,8 @@ type Manager struct {
 // New returns a manager, which must be closed.
 func New(cfg Config) *Manager {
 	m := &Manager{
-		gate: cfg.Gate, table: cfg.Table, monitor: cfg.Monitor, log: lograte.New(cfg.Logger), timing: usualTiming,
-		links: links{dialer: cfg.Dialer}, repeats: newRepeats(), messages: make(chan struct{}, maxMessages),
+		gate: cfg.Gate, table: cfg.Table, monitor: cfg.Monitor, lockd: cfg.Lockd, log: lograte.New(cfg.Logger), timing: usualTiming,
+		links: links{dialer: cfg.Dialer}, repeats: newRepeats(), messages: make(chan struct{}, maxMessages), relays: make(chan struct{}, maxRelays),
 	}
 	m.ctx, m.stop = context.WithCancel(context.Background())
 	return m
@@ -131,11 +134,11 @@ var operations = map[oncrpc.ProcedureNumber]operation{
 	procNonMonitoredLock: {"NM_LOCK", (*args).decodeLock, (*Manager).lockUnmonitored, false},
 }
 
-// Program returns the lock manager. It lacks the procedures that only a client
-// has: GRANTED, and the results of the others.
+// Program returns the lock manager. It includes [Manager.HostProgram], and lacks the
+// results of one-way messages, which Linux as a client never sends.
 func (m *Manager) Program() oncrpc.Program {
 	procedures := make([]oncrpc.Procedure, procFreeAll+1)
-	procedures[procNull] = oncrpc.Null()
+	copy(procedures, m.HostProgram().Procedures)
 	procedures[procGranted+asResult] = oncrpc.Procedure{Name: "GRANTED_RES", Handler: oncrpc.HandlerFunc(m.answers.serve)}
 	procedures[procFreeAll] = oncrpc.Procedure{Name: "FREE_ALL", Handler: oncrpc.HandlerFunc(m.freeAll)}
 	for number, op := range operations {
@@ -220,16 +223,22 @@ func (m *Manager) answerMessage(op operation, r *request, t *turn) {
 	if err != nil || !r.admitted && !m.table.Uses(r.who.Addr) {
 		return
 	}
+	m.sendResult(r.route(), r.procedure(), res)
+}
+
+// sendResult answers a one-way message.
+func (m *Manager) sendResult(to route, procedure oncrpc.ProcedureNumber, res result) {
+	var err error
 	for range 2 { // the first connection may be one that the client has closed
-		err = m.links.use(m.ctx, r.route(), m.timing.call, func(ctx context.Context, c *oncrpc.Client) error {
-			return c.Do(ctx, callTo(r.procedure()+asResult, res.append(nil)), nil)
+		err = m.links.use(m.ctx, to, m.timing.call, func(ctx context.Context, c *oncrpc.Client) error {
+			return c.Do(ctx, callTo(procedure+asResult, res.append(nil)), nil)
 		})
 		if err == nil || errors.Is(err, context.DeadlineExceeded) {
 			break
 		}
 	}
 	if err != nil && m.ctx.Err() == nil {
-		m.log.Log(slog.LevelWarn, r.who.Addr, "cannot send a lock's result to the client", slog.String("reason", err.Error()))
+		m.log.Log(slog.LevelWarn, to.Client, "cannot send a lock's result to the client", slog.String("reason", err.Error()))
 	}
 }
 

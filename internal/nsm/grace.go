@@ -9,7 +9,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/nfsrdma/nfsrdma/internal/xdr"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
@@ -149,10 +148,7 @@ func (m *Monitor) endGrace() {
 // notify tells p of the restart, and keeps trying until ctx ends.
 func (m *Monitor) notify(ctx context.Context, p Peer, s State) {
 	// Linux compares the name, and the source, with the address that it mounted.
-	req := oncrpc.Request{
-		CallHeader: oncrpc.CallHeader{Program: ProgramNumber, Version: Version, Procedure: procNotify},
-		Args:       xdr.AppendUint32(xdr.AppendOpaque(nil, p.Server.WithZone("").String()), s),
-	}
+	req := notice{p.Server.WithZone("").String(), s}.request()
 	try := func(transport oncrpc.Transport) error {
 		ctx, cancel := context.WithTimeout(ctx, notifyTimeout)
 		defer cancel()
@@ -161,7 +157,7 @@ func (m *Monitor) notify(ctx context.Context, p Peer, s State) {
 			return err
 		}
 		defer c.Close()
-		return c.Do(ctx, &req, new(oncrpc.Reply))
+		return c.Do(ctx, req, new(oncrpc.Reply))
 	}
 	var reason error
 	for again := true; again; again = sleep(ctx, notifyPause) && m.MayReclaim(p.Client) {

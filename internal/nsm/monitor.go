@@ -38,6 +38,8 @@ type Config struct {
 	Store  Store
 	Table  *locks.Table
 	Dialer Dialer
+	// Statd is this host's own status monitor, if it can have one.
+	Statd *Statd
 	// Grace is how long clients have to reclaim.
 	Grace time.Duration
 	// Linger is how long at least a client without locks stays on record, so that
@@ -234,6 +236,18 @@ func (m *Monitor) report(err error) {
 	if err != nil {
 		m.cfg.Logger.Error("the record of lock holders is out of date", "reason", err.Error())
 	}
+}
+
+// HasHolders reports whether any client has locks, or is yet to reclaim them.
+func (m *Monitor) HasHolders() bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for addr, h := range m.hosts {
+		if h.awaited || m.cfg.Table.Uses(addr) {
+			return true
+		}
+	}
+	return false
 }
 
 // Release frees all that the clients at addr hold or wait for, and stops waiting

@@ -26,20 +26,10 @@ const (
 // Program returns the status monitor, as other hosts see it.
 func (m *Monitor) Program() oncrpc.Program {
 	return oncrpc.Program{Name: "nsm", Number: ProgramNumber, Version: Version, Procedures: []oncrpc.Procedure{
-		procNull:   {Name: "NULL", Handler: oncrpc.HandlerFunc(null)},
+		procNull:   {Name: "NULL", Handler: oncrpc.HandlerFunc(m.cfg.Statd.null)},
 		procStat:   {Name: "STAT", Handler: oncrpc.HandlerFunc(m.serveStat), MaxResults: 2 * xdr.Unit},
 		procNotify: {Name: "NOTIFY", Handler: oncrpc.HandlerFunc(m.serveNotify)},
 	}}
-}
-
-// null hides the program from this host. If it answered there, mount.nfs and
-// rpc.statd would take it for the statd that the host's own mounts need, and not
-// start one.
-func null(call *oncrpc.Call, _ *oncrpc.Reply) error {
-	if call.Peer.Addr().IsLoopback() {
-		return oncrpc.ProgUnavail
-	}
-	return nil
 }
 
 func (m *Monitor) serveStat(call *oncrpc.Call, reply *oncrpc.Reply) error {
@@ -53,12 +43,35 @@ func (m *Monitor) serveStat(call *oncrpc.Call, reply *oncrpc.Reply) error {
 	return nil
 }
 
-func (m *Monitor) serveNotify(call *oncrpc.Call, _ *oncrpc.Reply) error {
-	d := xdr.NewDecoder(call.Args)
-	name, s := d.Opaque(maxName), State(d.Uint32())
-	if d.Err() != nil {
-		return oncrpc.GarbageArgs
+// serveNotify cannot tell a client's restart from that of a server which this host
+// mounts, so both monitors hear of each.
+func (m *Monitor) serveNotify(call *oncrpc.Call, reply *oncrpc.Reply) error {
+	n, err := decodeNotice(call.Args)
+	if err != nil {
+		return err
 	}
-	m.notified(call.Peer.Addr(), string(name), s)
-	return nil
+	m.notified(call.Peer.Addr(), n.name, n.state)
+	return m.cfg.Statd.notify(call, reply)
+}
+
+// A notice is the arguments of NOTIFY.
+type notice struct {
+	name  string
+	state State
+}
+
+func decodeNotice(args []byte) (notice, error) {
+	d := xdr.NewDecoder(args)
+	n := notice{string(d.Opaque(maxName)), State(d.Uint32())}
+	if d.Err() != nil {
+		return notice{}, oncrpc.GarbageArgs
+	}
+	return n, nil
+}
+
+func (n notice) request() *oncrpc.Request {
+	return &oncrpc.Request{
+		CallHeader: oncrpc.CallHeader{Program: ProgramNumber, Version: Version, Procedure: procNotify},
+		Args:       xdr.AppendUint32(xdr.AppendOpaque(nil, n.name), n.state),
+	}
 }

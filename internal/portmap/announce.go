@@ -5,15 +5,21 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"os"
 	"slices"
 	"sync/atomic"
 	"time"
+
+	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
 const (
 	rpcbindSocket = "/run/rpcbind.sock"
-	// recheckInterval is how soon a registration that was lost comes back.
-	recheckInterval = 15 * time.Second
+	// lookInterval is how often rpcbind's table is read. An entry that was lost comes
+	// back within two looks.
+	lookInterval = time.Second
+	// looksPerRound is how often an unchanged table is checked for servers that have died.
+	looksPerRound = 15
 	// roundTimeout bounds one visit to rpcbind.
 	roundTimeout = 10 * time.Second
 )
@@ -25,7 +31,7 @@ type Mode uint8
 const (
 	// Unannounced means that clients must be told the ports.
 	Unannounced Mode = iota
-	// Registered means that the host's rpcbind knows every service that does not yield.
+	// Registered means that the host's rpcbind knows every exclusive service.
 	Registered
 	// Serving means that this process is the host's port mapper.
 	Serving
@@ -38,6 +44,10 @@ type Status struct {
 	Mode Mode
 	// Problems says what is not announced, and why.
 	Problems []string
+	// Unlisted has the programs that failed to displace another.
+	Unlisted []oncrpc.ProgramNumber
+	// Unprivileged says that no port mapper runs, and that this process may not be one.
+	Unprivileged bool
 }
 
 // An Announcer keeps services known to clients.
@@ -56,11 +66,11 @@ type Announcer struct {
 // [Port] itself, on the services' addresses and on loopback. It logs the outcome.
 // Failure is only a [Status], since clients can do without a port mapper.
 //
-// A registration of another server is replaced only if that server is gone. Unless
-// it is serving, the Announcer keeps checking, and so registers once rpcbind has
-// started or restarted, or the other server has stopped.
+// A registration of another server is replaced if that server is gone, or if the
+// service's [Claim] says so. Unless it is serving, the Announcer keeps checking, and
+// so registers again once rpcbind has restarted, or an entry was taken or removed.
 func Announce(ctx context.Context, services []Service, log *slog.Logger) *Announcer {
-	return host{rpcbindSocket, Port}.announce(ctx, services, log, recheckInterval)
+	return host{rpcbindSocket, Port}.announce(ctx, services, log, lookInterval)
 }
 
 func (h host) announce(ctx context.Context, services []Service, log *slog.Logger, interval time.Duration) *Announcer {
@@ -69,7 +79,7 @@ func (h host) announce(ctx context.Context, services []Service, log *slog.Logger
 	}
 	services = slices.Clone(services)
 	a := &Announcer{host: h, offers: offersOf(services), log: log}
-	status, err := a.register(ctx)
+	status, err := a.register(ctx, func(table) bool { return true })
 	if errors.Is(err, errAbsent) {
 		a.standIn, err = startStandIn(services, h.port, log)
 		switch {
@@ -77,6 +87,7 @@ func (h host) announce(ctx context.Context, services []Service, log *slog.Logger
 			a.report(Status{Mode: Serving})
 			return a
 		case isDenied(err):
+			status.Unprivileged = true
 			status.Problems = []string{fmt.Sprintf("no rpcbind is running, and port %d needs root or CAP_NET_BIND_SERVICE", h.port)}
 		default:
 			status.Problems = []string{fmt.Sprintf("no rpcbind is running, and its port cannot be served: %v", err)}
@@ -92,41 +103,71 @@ func (h host) announce(ctx context.Context, services []Service, log *slog.Logger
 // Status says how things stand now.
 func (a *Announcer) Status() Status { return *a.status.Load() }
 
-func (a *Announcer) register(ctx context.Context) (Status, error) {
+// register visits rpcbind. It changes nothing unless due approves of the table.
+func (a *Announcer) register(ctx context.Context, due func(table) bool) (Status, error) {
 	ctx, cancel := context.WithTimeout(ctx, roundTimeout)
 	defer cancel()
 	c, err := a.host.dial(ctx)
 	if err != nil {
-		return Status{Problems: []string{err.Error()}}, err
+		return Status{Problems: []string{err.Error()}, Unprivileged: errors.Is(err, errAbsent) && os.Geteuid() != 0}, err
 	}
 	defer c.Close()
-	problems, complete, err := c.register(ctx, a.offers)
-	switch {
-	case err != nil:
-		return Status{Problems: []string{fmt.Sprintf("the program on port %d does not answer as rpcbind", a.host.port)}}, err
-	case complete:
-		return Status{Registered, problems}, nil
+	current, err := c.dump(ctx)
+	if err == nil && !due(current) {
+		return a.Status(), nil
 	}
-	return Status{Unannounced, problems}, nil
+	var status Status
+	if err == nil {
+		status, err = c.register(ctx, current, a.offers)
+	}
+	if err != nil {
+		status = Status{Problems: []string{fmt.Sprintf("the program on port %d does not answer as rpcbind", a.host.port)}}
+	}
+	return status, err
 }
 
 // recheck never takes the port over, which would keep rpcbind from restarting.
 func (a *Announcer) recheck(ctx context.Context, interval time.Duration) {
 	defer close(a.stopped)
+	changes := changeWatch{offers: a.offers}
 	for {
 		select {
 		case <-ctx.Done():
 			return
 		case <-time.After(interval):
 		}
-		status, err := a.register(ctx)
+		status, err := a.register(ctx, changes.due)
 		if ctx.Err() != nil {
 			return
+		}
+		if err != nil {
+			changes = changeWatch{offers: a.offers}
 		}
 		if err == nil || a.Status().Mode != Unannounced {
 			a.report(status)
 		}
 	}
+}
+
+// A changeWatch tells from successive looks at the table when to register.
+type changeWatch struct {
+	offers []offer
+	last   []binding // what the table had for each offer
+	steady int       // the looks since that changed
+}
+
+// due waits until a change is over. The kernel and rpc.statd start by removing
+// their program's entries and then set them one by one, and would fail at one that
+// this server had set in between.
+func (w *changeWatch) due(current table) bool {
+	var now []binding
+	for _, o := range w.offers {
+		now = append(now, current[o.key])
+	}
+	if w.steady++; !slices.Equal(now, w.last) {
+		w.last, w.steady = now, 0
+	}
+	return w.steady%looksPerRound == 1
 }
 
 // report logs changes.
@@ -159,9 +200,14 @@ func (a *Announcer) Shutdown(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, roundTimeout)
 	defer cancel()
 	c, err := a.host.dial(ctx)
+	var staying []*Service
 	if err == nil {
 		defer c.Close()
-		err = c.unregister(ctx, a.offers)
+		staying, err = c.unregister(ctx, a.offers)
+	}
+	for _, s := range staying {
+		a.log.Warn("a service stays registered, since its clients must not reach this host's own instead; that one gets no calls until the server is back",
+			"service", s.Name, "remedy", fmt.Sprintf("if the server is stopped for good, run 'rpcinfo -d %d %d'", s.Program, s.Version))
 	}
 	if err != nil && !errors.Is(err, errAbsent) {
 		return fmt.Errorf("unregister from rpcbind: %w", err)

@@ -124,7 +124,7 @@ func TestGoesOnWithoutAServiceThatYields(t *testing.T) {
 	serveNull(t, kernel, nlm)
 	h.set(t, nlm, kernel)
 	a := h.start(t, servicesAt(ours)...)
-	wantProblem(t, a, Registered, "nlm is registered by another server")
+	awaitStatus(t, a, Registered, 0)
 	h.wantPort(t, nfs, ours)
 	must(t, a.Shutdown(t.Context()))
 	h.wantPort(t, nlm, kernel)

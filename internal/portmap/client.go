@@ -42,6 +42,29 @@ func getPort(ctx context.Context, server netip.AddrPort, k key) (uint16, error) 
 	return c.getAddress(ctx, k)
 }
 
+// RootPort asks this host's port mapper, on mapperPort, for the port that root or the
+// kernel has registered for just that version, in the address family of addr.
+// Without a port mapper, nothing is registered.
+func RootPort(ctx context.Context, mapperPort uint16, prog oncrpc.ProgramNumber, vers oncrpc.Version, transport oncrpc.Transport, addr netip.Addr) (uint16, error) {
+	conn, err := host{port: mapperPort}.dialPort(ctx)
+	if errors.Is(err, errAbsent) {
+		return 0, ErrNotRegistered
+	} else if err != nil {
+		return 0, err
+	}
+	c := newClient(conn)
+	defer c.Close()
+	all, err := c.dump(ctx)
+	if err != nil {
+		return 0, fmt.Errorf("list the port mapper's entries: %w", err)
+	}
+	b := all[key{prog, vers, netidOf(transport, addr)}]
+	if a, ok := parseUniversal(b.address); ok && b.owner == ownerRoot {
+		return a.Port(), nil
+	}
+	return 0, ErrNotRegistered
+}
+
 // A client talks to one port mapper. Beyond GETPORT it speaks version 3, which
 // has all that is needed and which every rpcbind has.
 type client struct{ *oncrpc.Client }
@@ -101,16 +124,18 @@ func (c client) change(ctx context.Context, proc oncrpc.ProcedureNumber, b bindi
 	return d.Err()
 }
 
-// dump returns the universal address of every registration.
-func (c client) dump(ctx context.Context) (map[key]string, error) {
+// A table is all of a port mapper's registrations.
+type table map[key]binding
+
+func (c client) dump(ctx context.Context) (table, error) {
 	d, err := c.call(ctx, version3, procDump, nil)
 	if err != nil {
 		return nil, err
 	}
-	all := make(map[key]string)
+	all := make(table)
 	for d.Bool() {
 		b := decodeBindingUpTo(d, math.MaxInt32) // any user may have registered anything
-		all[b.key] = b.address
+		all[b.key] = b
 	}
 	return all, d.Err()
 }

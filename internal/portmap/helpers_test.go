@@ -131,7 +131,7 @@ func servicesAt(at netip.AddrPort) []Service {
 	return []Service{
 		{Name: "mount", Program: mount, Version: 3, TCP: tcp},
 		{Name: "nfs", Program: nfs, Version: 3, TCP: tcp},
-		{Name: "nlm", Program: nlm, Version: 3, TCP: tcp, Yields: true},
+		{Name: "nlm", Program: nlm, Version: 3, TCP: tcp, OnTCP: Yields},
 	}
 }
 

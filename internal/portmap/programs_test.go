@@ -41,7 +41,7 @@ func fileServer() *registry {
 	return &registry{own: offersOf([]Service{
 		{Program: nfs, Version: 3, TCP: everywhere},
 		{Program: mount, Version: 3, TCP: everywhere[:1], UDP: addrs("0.0.0.0:2050")},
-		{Program: nlm, Version: 4, TCP: everywhere[:1], Yields: true},
+		{Program: nlm, Version: 4, TCP: everywhere[:1], OnTCP: Yields},
 	})}
 }
 
@@ -145,8 +145,8 @@ func TestEveryVersionOnBothTransports(t *testing.T) {
 				recent, err2 := c.getAddress(ctx, k)
 				all, err3 := c.dump(ctx)
 				must(t, errors.Join(err1, err2, err3))
-				if old != step.port || recent != step.port || (all[k] != "") != (step.port != 0) {
-					t.Errorf("%s, version %d: ports %d and %d, and %q in the dump; want %d", network, vers, old, recent, all[k], step.port)
+				if old != step.port || recent != step.port || (all[k].address != "") != (step.port != 0) {
+					t.Errorf("%s, version %d: ports %d and %d, and %q in the dump; want %d", network, vers, old, recent, all[k].address, step.port)
 				}
 			}
 		}

@@ -33,24 +33,27 @@ type host struct {
 // the port first all the same: if that is closed, the socket belongs to the
 // rpcbind of another network namespace, whose clients cannot reach this server.
 func (h host) dial(ctx context.Context) (client, error) {
-	address := netip.AddrPortFrom(loopback4, h.port).String()
-	var d net.Dialer
-	conn, err := d.DialContext(ctx, "tcp", address)
-	if errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, unix.ENETUNREACH) {
-		err = errAbsent
-	}
+	conn, err := h.dialPort(ctx)
 	if err != nil {
 		return client{}, err
 	}
-	better, err := d.DialContext(ctx, "unix", h.socket)
+	better, err := new(net.Dialer).DialContext(ctx, "unix", h.socket)
 	if err != nil {
-		better, err = dialReserved(ctx, address)
+		better, err = dialReserved(ctx, conn.RemoteAddr().String())
 	}
 	if err == nil {
 		conn.Close()
 		conn = better
 	}
 	return newClient(conn), nil
+}
+
+func (h host) dialPort(ctx context.Context) (net.Conn, error) {
+	conn, err := new(net.Dialer).DialContext(ctx, "tcp", netip.AddrPortFrom(loopback4, h.port).String())
+	if errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, unix.ENETUNREACH) {
+		err = errAbsent
+	}
+	return conn, err
 }
 
 // lowestReservedPort keeps clear of well-known services, as the kernel does.
@@ -80,60 +83,100 @@ func sharePort(_, _ string, raw syscall.RawConn) (err error) {
 	return errors.Join(controlErr, err)
 }
 
-// register brings the port mapper up to date with offers, and returns those that
-// it lacks. If another server holds a service that does not yield, nothing is
-// registered: a client would get a handle from one server and take it to the other.
-func (c client) register(ctx context.Context, offers []offer) (problems []string, complete bool, err error) {
-	current, err := c.dump(ctx)
-	if err != nil {
-		return nil, false, err
-	}
+// register brings the port mapper, which has current, up to date with offers. If
+// another server holds an exclusive service, nothing is registered: a client would
+// get a handle from one server and take it to the other.
+func (c client) register(ctx context.Context, current table, offers []offer) (Status, error) {
 	var wanted []offer
+	displaced := make(table)
 	for _, o := range offers {
-		switch address, taken := current[o.key]; {
-		case address == o.binding().address:
-		case !taken || !o.heldByLiveServer(ctx, address):
+		switch b, taken := current[o.key]; {
+		case o.isListed(current):
+		case !taken || !o.heldByLiveServer(ctx, b.address):
 			wanted = append(wanted, o)
-		case o.service.Yields:
-			problems = append(problems, o.service.Name+" is registered by another server on this host")
-		default:
-			a, _ := parseUniversal(address)
-			return []string{fmt.Sprintf("%s belongs to another running server, on port %d; stop that server, or mount with port options", o, a.Port())}, false, nil
+		case o.claim == Displaces:
+			wanted, displaced[o.key] = append(wanted, o), b
+		case o.claim == Exclusive:
+			a, _ := parseUniversal(b.address)
+			problem := fmt.Sprintf("%s belongs to another running server, on port %d; stop that server, or mount with port options", o, a.Port())
+			// That server's clients need the programs that go with it.
+			return Status{Problems: []string{problem}}, unlessDeclined(c.giveBack(ctx, current, offers))
 		}
 	}
-	complete = true
+	status := Status{Mode: Registered}
 	for _, o := range wanted {
-		var err error
-		if _, taken := current[o.key]; taken {
-			err = c.change(ctx, procUnset, o.binding())
+		err := c.replace(ctx, current, o.binding())
+		b, live := displaced[o.key]
+		if err == nil && live {
+			err = unlessDeclined(c.replace(ctx, current, binding{parkingOf(o.key), b.address, b.owner}))
 		}
 		if err == nil {
-			err = c.change(ctx, procSet, o.binding())
+			continue
 		}
-		_, denied := errors.AsType[oncrpc.AuthStat](err)
-		if err != nil && !denied && !errors.Is(err, errDeclined) {
-			return nil, false, err
+		if unlessDeclined(err) != nil {
+			return Status{}, err
 		}
-		if err != nil {
-			complete = complete && o.service.Yields
-			problems = append(problems, fmt.Sprintf(`%s was declined; as root, remove an old entry with "rpcinfo -d %d %d"`, o.service.Name, o.program, o.version))
+		problem := fmt.Sprintf(`%s was declined; as root, remove an old entry with "rpcinfo -d %d %d"`, o.service.Name, o.program, o.version)
+		if live {
+			problem = o.service.Name + " is registered by another program of this host, whose entry only root can take"
+		}
+		status.Problems = append(status.Problems, problem)
+		switch o.claim {
+		case Exclusive:
+			status.Mode = Unannounced
+		case Displaces:
+			status.Unlisted = append(status.Unlisted, o.program)
 		}
 	}
-	return slices.Compact(problems), complete, nil
+	status.Problems, status.Unlisted = slices.Compact(status.Problems), slices.Compact(status.Unlisted)
+	return status, unlessDeclined(c.forgetDeparted(ctx, current, offers, displaced))
 }
 
-// unregister removes the registrations that are still this server's.
-func (c client) unregister(ctx context.Context, offers []offer) error {
+// unlessDeclined returns nil if err is only the port mapper's refusal of a change.
+func unlessDeclined(err error) error {
+	if _, denied := errors.AsType[oncrpc.AuthStat](err); denied || errors.Is(err, errDeclined) {
+		return nil
+	}
+	return err
+}
+
+// replace registers b in the place of whatever current has for its key.
+func (c client) replace(ctx context.Context, current table, b binding) error {
+	if _, taken := current[b.key]; taken {
+		if err := c.change(ctx, procUnset, b); err != nil {
+			return err
+		}
+	}
+	return c.change(ctx, procSet, b)
+}
+
+// unregister removes the registrations that are still this server's, and gives back
+// those that it has displaced. It returns the services that stay because they are in use.
+func (c client) unregister(ctx context.Context, offers []offer) (staying []*Service, err error) {
 	current, err := c.dump(ctx)
+	if err != nil {
+		return nil, err
+	}
+	var leaving []offer
 	for _, o := range offers {
-		if b := o.binding(); current[o.key] == b.address {
-			if e := c.change(ctx, procUnset, b); e != nil && err == nil {
+		if o.service.InUse != nil && o.isListed(current) && o.hasDisplaced(ctx, current) && o.service.InUse() {
+			staying = append(staying, o.service)
+		} else {
+			leaving = append(leaving, o)
+		}
+	}
+	err = c.giveBack(ctx, current, leaving)
+	for _, o := range leaving {
+		if o.isListed(current) {
+			if e := c.change(ctx, procUnset, o.binding()); e != nil && err == nil {
 				err = fmt.Errorf("%s: %w", o, e)
 			}
 		}
 	}
-	return err
+	return slices.Compact(staying), err
 }
+
+func (o offer) isListed(current table) bool { return current[o.key].address == o.binding().address }
 
 // heldByLiveServer reports whether another server may be behind the address that
 // is registered for o's key. It asks only this host's own addresses.

@@ -18,11 +18,11 @@ type registry struct {
 	own []offer // fixed; no caller can remove them
 
 	mu     sync.Mutex
-	others []binding // each hides the one of own that has its key
+	others []binding // of two with one key, list shows this one if the own one yields
 }
 
 // set adds b. It fails if another address is registered, unless that is an own
-// one that yields and the caller is root.
+// one that is not exclusive, and the caller is root.
 func (r *registry) set(b binding, root bool) bool {
 	limit := maxBindings
 	if b.owner = ownerRoot; !root {
@@ -35,7 +35,7 @@ func (r *registry) set(b binding, root bool) bool {
 	}
 	// By program and not by key: an answer for one version may stand in for another's.
 	reserved := slices.ContainsFunc(r.own, func(o offer) bool {
-		return o.key == b.key && !o.service.Yields || o.program == b.program && !root
+		return o.key == b.key && o.claim == Exclusive || o.program == b.program && !root
 	})
 	if reserved || len(r.others) >= limit {
 		return false
@@ -50,7 +50,7 @@ func (r *registry) unset(k key, root bool) bool {
 	matches := func(o key) bool {
 		return o.program == k.program && o.version == k.version && (k.netid == "" || o.netid == k.netid)
 	}
-	ok := !slices.ContainsFunc(r.own, func(o offer) bool { return matches(o.key) && (!root || !o.service.Yields) })
+	ok := !slices.ContainsFunc(r.own, func(o offer) bool { return matches(o.key) && (!root || o.claim == Exclusive) })
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.others = slices.DeleteFunc(r.others, func(b binding) bool {
@@ -65,12 +65,14 @@ func (r *registry) list() []binding {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	all := make([]binding, 0, len(r.own)+len(r.others))
+	others := slices.Clone(r.others)
 	for _, o := range r.own {
-		if !slices.ContainsFunc(r.others, func(b binding) bool { return b.key == o.key }) {
-			all = append(all, o.binding())
+		same := func(b binding) bool { return b.key == o.key }
+		if o.claim != Yields || !slices.ContainsFunc(others, same) {
+			all, others = append(all, o.binding()), slices.DeleteFunc(others, same)
 		}
 	}
-	return append(all, r.others...)
+	return append(all, others...)
 }
 
 // find returns the address for k, or "". Unless exact is set, another version will

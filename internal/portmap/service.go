@@ -19,17 +19,34 @@ type Service struct {
 	// TCP and UDP are where it listens already. The address :: stands for all
 	// addresses of IPv6 only.
 	TCP, UDP []netip.AddrPort
-	// Yields lets a program of root's on this host take the registration over, and
-	// lets the other services go on without it. The lock manager must yield: the
-	// kernel registers its own for the host's NFS mounts, which fail if it cannot.
-	Yields bool
+	// OnTCP and OnUDP say what happens if another program of this host wants the entry.
+	OnTCP, OnUDP Claim
+	// InUse, if set, reports whether clients will go on calling the service after
+	// shutdown. An entry that displaced another program's then stays, so that they
+	// wait for this server to return, and do not take their calls to that program.
+	InUse func() bool
 }
+
+// A Claim is how a service treats another running program with its number and version.
+type Claim uint8
+
+// The claims. Root's programs may set and unset all but an exclusive entry: the
+// kernel does so for its lock manager, and the host's NFS mounts fail if it cannot.
+const (
+	// Exclusive services are registered all together, or not at all.
+	Exclusive Claim = iota
+	// Yields leaves the entry to the other program.
+	Yields
+	// Displaces takes the entry from the other program, and returns it at shutdown.
+	Displaces
+)
 
 // An offer is one registration that a service wants.
 type offer struct {
 	key
 	addr      netip.AddrPort
 	service   *Service
+	claim     Claim
 	listeners []netip.AddrPort // on this transport
 }
 
@@ -62,12 +79,12 @@ func offersOf(services []Service) []offer {
 	for i := range services {
 		s := &services[i]
 		for _, id := range []netid{tcp4, udp4, tcp6, udp6} {
-			listeners := s.TCP
+			listeners, claim := s.TCP, s.OnTCP
 			if id.network() == "udp" {
-				listeners = s.UDP
+				listeners, claim = s.UDP, s.OnUDP
 			}
 			if addr, ok := summarize(listeners, id); ok {
-				offers = append(offers, offer{key{s.Program, s.Version, id}, addr, s, listeners})
+				offers = append(offers, offer{key{s.Program, s.Version, id}, addr, s, claim, listeners})
 			}
 		}
 	}
