@@ -99,16 +99,19 @@ func (c *clinic) stoppedServer(ctx context.Context) error {
 	)
 }
 
-func (c *clinic) lockClashes(ctx context.Context) error {
+// besideLockd finds nothing wrong with a server whose host mounts with locks.
+func (c *clinic) besideLockd(ctx context.Context) error {
 	var m *rig.Mount
 	return inTurn(
 		func() error { return c.stopped(ctx, func() error { return c.ServerNode.StartStatd(ctx) }) },
-		c.onServer().step(ctx, "statd-clash"),
+		c.onServer().step(ctx),
 		func() (err error) {
 			m, err = c.ServerNode.Mount(ctx, c.Server.Export(), rig.TCP, "lock")
 			return err
 		},
-		c.onServer().step(ctx, "lockd-clash"),
+		awaitShell(ctx, c.ServerNode, "the server takes its entry back", `rpcinfo -p | grep -qE '^ *100021 +4 +tcp +2049'`),
+		c.onServer().step(ctx),
+		c.fromClient(c.server).step(ctx),
 		func() error { return m.Unmount(ctx) },
 	)
 }

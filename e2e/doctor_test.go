@@ -54,7 +54,7 @@ func TestDoctor(t *testing.T) {
 		{"other-servers", (*clinic).otherServers},
 		{"roce-filtered", (*clinic).roceFiltered},
 		{"fabrics", (*clinic).fabrics},
-		{"locks", (*clinic).lockClashes},
+		{"locks", (*clinic).besideLockd},
 		{"no-device", (*clinic).loseDevice},
 	} {
 		s.run(t, check.name, func(ctx context.Context, c *clinic) error { return check.run(c, ctx) })

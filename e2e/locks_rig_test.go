@@ -82,6 +82,15 @@ func (m *party) prepare(ctx context.Context) error {
 	return errors.Join(err, m.StartRPCBind(ctx))
 }
 
+// powerCycle restarts a guest without a word to its peers.
+func (m *party) powerCycle(ctx context.Context) error {
+	return inTurn(
+		func() error { return m.RunAll(ctx, []string{"sync", "-f", "/var/lib/nfs"}) },
+		func() error { return m.Reboot(ctx) },
+		func() error { return m.prepare(ctx) },
+	)
+}
+
 // mount leaves it to mount.nfs to start statd, as it does on any host.
 func (c *lockRig) mount(ctx context.Context, m *party) error {
 	if m.dir != "" {

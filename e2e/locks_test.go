@@ -13,8 +13,6 @@ import (
 	"syscall"
 	"testing"
 	"time"
-
-	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
 )
 
 // TestLocks has two Linux clients lock files over RDMA mounts.
@@ -23,7 +21,6 @@ func TestLocks(t *testing.T) {
 		t.Skip("the checks read the locks from nfsrdmad")
 	}
 	s := newSession(t, true, bootLockRig)
-	s.run(t, "server-is-a-client-too", func(ctx context.Context, c *lockRig) error { return c.serverIsClient(ctx) })
 	run := func(name string, check func(*lockRig, context.Context) error) {
 		s.run(t, name, func(ctx context.Context, c *lockRig) error {
 			return inTurn(
@@ -44,42 +41,6 @@ func TestLocks(t *testing.T) {
 		run("takeover", (*lockRig).takeover)
 	}
 	run("client-killed", (*lockRig).clientKilled)
-}
-
-// serverIsClient runs a server on each guest, which then makes its first mount.
-// One guest has no statd yet, and the other has.
-func (c *lockRig) serverIsClient(ctx context.Context) error {
-	const clash = "this host's own has the entry"
-	return c.both(ctx, func(ctx context.Context, p *party) error {
-		d := &rig.Daemon{Node: p.Node, Dir: "/tmp/served", Backend: "off"}
-		logs := func(text string) error {
-			ctx, cancel := context.WithTimeoutCause(ctx, lockLimit, fmt.Errorf("the server does not log %q", text))
-			defer cancel()
-			return d.Process.Until(ctx, func() bool { return strings.Contains(d.Process.Stderr(), text) })
-		}
-		start := func(nolock bool, says string) error {
-			if err := errors.Join(p.Mkdir(ctx, d.Dir), d.Start(ctx)); err != nil {
-				return err
-			}
-			err := errors.Join(logs(says), logs("To look without mounting"))
-			commands := d.MountCommands()
-			return errors.Join(err, expect(len(commands) > 0 && strings.Contains(commands[0], "nolock") == nolock, "nolock should be %v in %q", nolock, commands))
-		}
-		return inTurn(
-			func() error {
-				if p == c.a {
-					return start(false, "registered with rpcbind")
-				}
-				return errors.Join(p.RunAll(ctx, []string{"rpc.statd"}), start(false, "rpc.statd gets the clients' restart notices"))
-			},
-			func() error { return c.mount(ctx, p) },
-			func() error { return errors.Join(p.finds(ctx, "free", "try", "fcntl", p.name), logs(clash)) },
-			func() error { return d.Stop(ctx) },
-			func() error { return start(true, clash) },
-			// The other checks need the guest's own entries to be there still.
-			func() error { return d.Stop(ctx) },
-		)
-	})
 }
 
 func (c *lockRig) exclusion(ctx context.Context) error {
@@ -255,9 +216,7 @@ func (c *lockRig) clientKilled(ctx context.Context) error {
 		return err
 	}
 	return inTurn(
-		func() error { return c.a.RunAll(ctx, []string{"sync", "-f", "/var/lib/nfs"}) },
-		func() error { return c.a.Reboot(ctx) },
-		func() error { return c.a.prepare(ctx) },
+		func() error { return c.a.powerCycle(ctx) },
 		func() error { return expect(!waiter.locked(), "the lock went before its holder said a word") },
 		func() error { return c.a.RunAll(ctx, []string{"sm-notify"}) }, // as every boot does
 		func() error { return waiter.acquires(ctx) },

@@ -34,7 +34,7 @@ func (r *reaching) mountCommand(source, dir string, options ...string) string {
 
 // firstMount returns the command for a directory that is not mounted yet.
 func (r *reaching) firstMount() string {
-	if r.MountPort != r.registered.mount || r.registered.locks == 0 {
+	if r.MountPort != r.registered.mount || r.registered.locks == 0 || r.found(noLockManager) {
 		return r.mountCommand(r.source(r.Path), "/mnt", "nolock")
 	}
 	return r.mountCommand(r.source(r.Path), "/mnt")

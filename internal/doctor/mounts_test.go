@@ -71,6 +71,7 @@ func TestNoRemountUnlessItCanWork(t *testing.T) {
 
 func TestLockdClashTakesNoOptionAway(t *testing.T) {
 	s := newSite(t)
+	s.becomeUser()
 	s.portmapper(registrations{locks: 5})
 	s.listen(5, "", "")
 	s.add("proc/self/mounts", "nas:/a /home nfs ro,nosuid,vers=3,proto=tcp,sec=krb5p 0 0")

@@ -38,10 +38,29 @@ func answering(answer func(args []byte) []byte) oncrpc.Procedure {
 	})}
 }
 
+// statdPort is where every port mapper of these tests lists the status monitor.
+const statdPort = 6
+
 func startPortmapper(t *testing.T, reg registrations) uint16 {
-	ports := map[oncrpc.ProgramNumber]uint16{nfsproto.Program: reg.nfs, nfsproto.MountProgram: reg.mount, nlm.ProgramNumber: reg.locks, nsm.ProgramNumber: reg.monitor}
+	ports := map[oncrpc.ProgramNumber]uint16{nfsproto.Program: reg.nfs, nfsproto.MountProgram: reg.mount, nlm.ProgramNumber: reg.locks, nsm.ProgramNumber: statdPort}
 	return serveTCP(t, oncrpc.Program{Name: "portmap", Number: 100000, Version: 2, Procedures: []oncrpc.Procedure{3: answering(func(args []byte) []byte {
 		return binary.BigEndian.AppendUint32(nil, uint32(ports[oncrpc.ProgramNumber(binary.BigEndian.Uint32(args))]))
+	})}})
+}
+
+// Answers of a lock manager (RFC 1813, section 6.1.4).
+type lockStatus uint32
+
+const (
+	lockGranted lockStatus = 0
+	lockNoLocks lockStatus = 2
+	lockStale   lockStatus = 7
+)
+
+// startLockManager answers every TEST with one status.
+func startLockManager(t *testing.T, status lockStatus) uint16 {
+	return serveTCP(t, oncrpc.Program{Name: "nlm", Number: nlm.ProgramNumber, Version: nlm.Version, Procedures: []oncrpc.Procedure{1: answering(func([]byte) []byte {
+		return binary.BigEndian.AppendUint32(make([]byte, 4), uint32(status)) // after an empty cookie
 	})}})
 }
 

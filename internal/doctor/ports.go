@@ -15,7 +15,6 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
 	"github.com/nfsrdma/nfsrdma/internal/nlm"
-	"github.com/nfsrdma/nfsrdma/internal/nsm"
 	"github.com/nfsrdma/nfsrdma/internal/portmap"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
@@ -122,7 +121,7 @@ func (r *serving) deviceHolds(port uint16) bool {
 }
 
 // registrations are the TCP ports that a port mapper gives, or zero.
-type registrations struct{ nfs, mount, locks, monitor uint16 }
+type registrations struct{ nfs, mount, locks uint16 }
 
 func askPortmapper(ctx context.Context, at netip.AddrPort, timeout time.Duration) (reg registrations, err error) {
 	ask := func(program oncrpc.ProgramNumber, version oncrpc.Version) (port uint16) {
@@ -135,17 +134,14 @@ func askPortmapper(ctx context.Context, at netip.AddrPort, timeout time.Duration
 		}
 		return port
 	}
-	reg = registrations{
-		ask(nfsproto.Program, nfsproto.Version), ask(nfsproto.MountProgram, nfsproto.MountVersion),
-		ask(nlm.ProgramNumber, nlm.Version), ask(nsm.ProgramNumber, nsm.Version),
-	}
+	reg = registrations{ask(nfsproto.Program, nfsproto.Version), ask(nfsproto.MountProgram, nfsproto.MountVersion), ask(nlm.ProgramNumber, nlm.Version)}
 	return reg, err
 }
 
 func (r *serving) checkRegistrations(ctx context.Context) {
 	var reg registrations
 	ours := r.checkIf(r.PortmapPort != 0, "--portmap is off", "port mapper", func(s *step) { reg = r.checkPortmapper(ctx, s) })
-	r.checkIf(ours && !r.found(portmapAbsent), "need the port mapper", "file locks", func(s *step) { r.checkLocks(s, reg) })
+	r.checkIf(ours && !r.found(portmapAbsent), "need the port mapper", "file locks", func(s *step) { r.checkLocks(ctx, s, reg) })
 }
 
 // rival returns who listens on a registered port, unless that is our server, or
@@ -208,27 +204,5 @@ func (r *serving) explainRival(s *step, port uint16, owner process) {
 	default:
 		s.find(Problem, portmapClash, cause, r.describe(owner), port).
 			fix("See which it is, and stop it", fmt.Sprintf("ss -ltnp 'sport = %d'", port))
-	}
-}
-
-func (r *serving) checkLocks(s *step, reg registrations) {
-	s.say("no other lock manager or status monitor is in the way")
-	if _, found := r.rival(reg.locks); found {
-		s.say("the kernel's lockd has the entry")
-		f := s.find(Problem, lockdClash, "The port mapper lists one lock manager, and that is this host's own lockd, so clients cannot take file locks. The kernel runs it while it has an NFSv3 mount with locks.")
-		for _, m := range r.mounts() {
-			if m.kind == "nfs" && !slices.Contains(m.options, "nolock") {
-				f.fix("Unmount "+m.dir+". It needs no lockd if it is mounted by NFSv4, or with nolock, which hides its locks from other hosts", "umount "+quote(m.dir))
-			}
-		}
-		f.fix("To keep such mounts, give the server a network namespace of its own", "ip netns exec NAMESPACE nfsrdmad serve "+r.served())
-	} else if r.running != "" && reg.locks == 0 {
-		s.say("the port mapper lists no lock manager")
-		s.find(Warning, noLockManager, "The port mapper lists no lock manager, so a client's first file lock hangs. The server registers again soon after the kernel's lockd has left.").
-			fix("If this lasts, read why", "journalctl -u nfsrdmad -g 'not registered'")
-	} else if _, found := r.rival(reg.monitor); found {
-		s.say("rpc.statd has the status monitor's entry")
-		s.find(Warning, statdClash, "This host's rpc.statd gets the clients' restart notices, so a client that crashes keeps its locks until it locks again.").
-			fix("If this host mounts no NFSv3, stop it", "systemctl mask --now rpc-statd")
 	}
 }

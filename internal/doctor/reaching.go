@@ -67,6 +67,7 @@ func (h *Machine) CheckReaching(ctx context.Context, target Target) *Report {
 	r.checkIf(reached, unreached, "port mapper", with(r.checkPortmapper))
 	mounting := r.checkIf(reached, unreached, "MOUNT", with(r.checkMountService))
 	r.checkIf(mounting, "needs MOUNT", "exports", with(r.checkExports))
+	r.checkIf(r.registered.locks != 0 && r.root != nil, "need a lock manager and an export", "file locks", with(r.checkLockManager))
 
 	if kernel {
 		r.checkIf(r.local.IsValid(), "needs a route", "RDMA device", with(r.checkDevice))

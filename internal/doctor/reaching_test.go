@@ -30,7 +30,7 @@ func newWay(t *testing.T) *way {
 	servertest.Must(t, os.WriteFile(s.Path("runs/large"), slices.Repeat([]byte("data"), 1<<19), 0o644))
 	u := s.URL("")
 	w := &way{newFake(t), Target{Host: u.Host, RDMAPort: u.Port, TCPPort: u.MountPort, Timeout: patience}, s}
-	w.PortmapPort, w.rocePort = startPortmapper(t, registrations{u.MountPort, u.MountPort, u.MountPort, u.MountPort}), closedPort(t)
+	w.PortmapPort, w.rocePort = startPortmapper(t, registrations{u.MountPort, u.MountPort, startLockManager(t, lockGranted)}), closedPort(t)
 	return w
 }
 
@@ -39,6 +39,10 @@ func (w *way) check() *Report { return w.CheckReaching(w.t.Context(), w.Target) 
 func (w *way) emptyDir() string {
 	servertest.Must(w.t, os.Mkdir(w.server.Path("empty"), 0o755))
 	return w.server.Path("empty")
+}
+
+func (w *way) listsLockManager(port uint16) {
+	w.PortmapPort = startPortmapper(w.t, registrations{w.TCPPort, w.TCPPort, port})
 }
 
 // dialFails leaves the device no connection, and the server no iWARP.
@@ -81,6 +85,9 @@ func TestReaching(t *testing.T) {
 		{"bad name", func(w *way) { w.Host = "no..name" }, "host-unknown", "getent hosts no..name"}, // no name server is asked for that
 		{"no port mapper", func(w *way) { w.PortmapPort = closedPort(w.t) }, "no-portmapper?", ",nolock 127.0.0.1:/"},
 		{"no lock manager", func(w *way) { w.PortmapPort = startPortmapper(w.t, registrations{mount: w.TCPPort}) }, "no-lock-manager?", ",nolock"},
+		{"lock manager gone", func(w *way) { w.listsLockManager(closedPort(w.t)) }, "no-lock-manager?", "connection refused"},
+		{"lock manager of no server", func(w *way) { w.listsLockManager(startLockManager(w.t, lockNoLocks)) }, "no-lock-manager?", "grants no locks"},
+		{"lock manager of another server", func(w *way) { w.listsLockManager(startLockManager(w.t, lockStale)) }, "no-lock-manager?", ",nolock"},
 		{"no MOUNT", func(w *way) { w.MountPort = closedPort(w.t) }, "no-mount-service", "connection refused"},
 		{"no exports", func(w *way) { w.MountPort = startMount(w.t, nfsproto.ErrAccess) }, "no-exports", "exports nothing"},
 		{"wrong path", func(w *way) { w.Path = "/elsewhere" }, "not-exported", "It exports /"},

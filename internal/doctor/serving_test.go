@@ -86,7 +86,7 @@ func (s *site) start(backend string, problems ...string) {
 	s.t.Cleanup(func() { control.Close() })
 	s.Dir = ""
 	s.listen(3049, "7", "nfsrdmad")
-	s.portmapper(registrations{3049, 3049, 3049, 3049})
+	s.portmapper(registrations{3049, 3049, 3049})
 }
 
 func (s *site) kernelServer() {
@@ -151,15 +151,23 @@ func TestServing(t *testing.T) {
 		{"kernel's server stopped", func(s *site) { s.write("proc/net/rpc/nfsd", "th 0 0") }, "", "free: TCP 2049 and RDMA 20049"},
 		{"another server", func(s *site) { s.listen(2049, "9", "ganesha\x1b[2J") }, "port-in-use", `ganesha\x1b[2J (pid 9)`},
 		{"RDMA port taken", func(s *site) { s.provider = devicePorts{busy: true} }, "port-in-use", "rdma resource show cm_id"},
-		{"entries of a dead server", func(s *site) { s.portmapper(registrations{5, 5, 5, 5}) }, "", "will register"},
+		{"entries of a dead server", func(s *site) { s.portmapper(registrations{5, 5, 5}) }, "", "will register"},
 		{"mountd left over", func(s *site) { s.portmapper(registrations{mount: 5}); s.listen(5, "9", "rpc.mountd") }, "portmap-clash", "rpc.mountd (pid 9)"},
 		{"no port mapper on its port", func(s *site) { s.PortmapPort = closedPort(s.t); s.listen(s.PortmapPort, "9", "web") }, "portmap-clash", "web (pid 9)"},
-		{"lockd", func(s *site) {
+		{"lockd", func(s *site) { s.portmapper(registrations{locks: 5}); s.listen(5, "", "") }, "", "will take its entry"},
+		{"lockd and no root", func(s *site) {
+			s.becomeUser()
 			s.portmapper(registrations{locks: 5})
 			s.listen(5, "", "")
 			s.add("proc/self/mounts", `nas:/a /my\040home nfs rw,vers=3,proto=tcp 0 0`)
-		}, "lockd-clash", "umount '/my home'"},
-		{"statd", func(s *site) { s.portmapper(registrations{monitor: 5}); s.listen(5, "9", "rpc.statd") }, "statd-clash?", "rpc-statd"},
+		}, "memlock-low? lockd-clash", "umount '/my home'"},
+		{"lockd beside a running server", func(s *site) {
+			s.start("verbs")
+			s.portmapper(registrations{3049, 3049, 5})
+			s.listen(5, "", "")
+		}, "lockd-clash", "as root"},
+		{"statd", func(s *site) { s.portmapper(registrations{}); s.listen(statdPort, "9", "rpc.statd") }, "", "is in the way"},
+		{"statd beside a running server", func(s *site) { s.start("verbs"); s.listen(statdPort, "9", "rpc.statd") }, "statd-clash?", "rpc-statd"},
 
 		{"running", func(s *site) { s.start("verbs"); s.provider = devicePorts{busy: true} }, "", "the server has TCP 3049"},
 		{"running with other state", func(s *site) { s.listen(2049, "7", "nfsrdmad"); s.PortmapPort = 0 }, "", "nfsrdmad (pid 7) runs"},

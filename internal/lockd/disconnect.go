@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 	"syscall"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -20,7 +21,8 @@ type Stray struct {
 	Err error
 }
 
-// Disconnect resets lockd's connections from the addresses that isClient accepts.
+// Disconnect resets the connections on which lockd has never answered, from the
+// addresses that isClient accepts. It does answer the callbacks of other servers.
 //
 // A client that asks the port mapper while lockd has the entry takes its calls there.
 // lockd never answers them, and Linux waits on that connection for as long as it is
@@ -42,7 +44,7 @@ func (l Lockd) Disconnect(ctx context.Context, isClient func(netip.Addr) bool) (
 			continue
 		}
 		for _, s := range sockets {
-			if s.State == stateEstablished && isClient(s.peer()) {
+			if s.State == stateEstablished && !s.hasSent && isClient(s.peer()) {
 				strays = append(strays, Stray{s.peer(), s.reset()})
 			}
 		}
@@ -60,11 +62,11 @@ type (
 	}
 	request struct {
 		Family, Protocol uint8
-		_                [2]byte
+		Extensions, _    uint8
 		States           uint32
 		ID               socketID
 	}
-	socket struct {
+	description struct {
 		Family, State uint8
 		_             [2]byte
 		ID            socketID
@@ -76,7 +78,30 @@ type (
 const (
 	stateEstablished = 1
 	stateListen      = 10
+
+	attributeTCPInfo = 2 // INET_DIAG_INFO
 )
+
+type socket struct {
+	description
+	hasSent bool
+}
+
+func decodeSocket(data []byte) (s socket, err error) {
+	n, err := binary.Decode(data, binary.NativeEndian, &s.description)
+	for rest := data[n:]; err == nil && len(rest) >= unix.SizeofNlAttr; {
+		size, kind := int(binary.NativeEndian.Uint16(rest)), binary.NativeEndian.Uint16(rest[2:])
+		if size < unix.SizeofNlAttr || size > len(rest) {
+			return s, unix.EPROTO
+		}
+		const at = unix.SizeofNlAttr + int(unsafe.Offsetof(unix.TCPInfo{}.Bytes_acked))
+		if kind == attributeTCPInfo && size >= at+8 {
+			s.hasSent = binary.NativeEndian.Uint64(rest[at:]) > 0
+		}
+		rest = rest[min(len(rest), (size+unix.NLA_ALIGNTO-1)&^(unix.NLA_ALIGNTO-1)):]
+	}
+	return s, err
+}
 
 func (s socket) peer() netip.Addr {
 	if s.Family == unix.AF_INET {
@@ -87,7 +112,7 @@ func (s socket) peer() netip.Addr {
 
 // socketsOn lists the listener and the connections of a local TCP port.
 func socketsOn(family uint8, port uint16) ([]socket, error) {
-	req := request{Family: family, Protocol: unix.IPPROTO_TCP, States: 1<<stateEstablished | 1<<stateListen}
+	req := request{Family: family, Protocol: unix.IPPROTO_TCP, Extensions: 1 << (attributeTCPInfo - 1), States: 1<<stateEstablished | 1<<stateListen}
 	binary.BigEndian.PutUint16(req.ID.Port[:], port)
 	sockets, err := ask(unix.SOCK_DIAG_BY_FAMILY, unix.NLM_F_DUMP, req)
 	return slices.DeleteFunc(sockets, func(s socket) bool { return s.ID.Port != req.ID.Port }), err
@@ -133,8 +158,8 @@ func ask(kind, flags uint16, req request) (sockets []socket, err error) {
 				}
 				return nil, unix.Errno(-status)
 			}
-			var s socket
-			if _, err := binary.Decode(part.Data, binary.NativeEndian, &s); err != nil {
+			s, err := decodeSocket(part.Data)
+			if err != nil {
 				return nil, err
 			}
 			sockets = append(sockets, s)

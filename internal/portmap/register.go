@@ -39,7 +39,7 @@ func (h host) dial(ctx context.Context) (client, error) {
 	}
 	better, err := new(net.Dialer).DialContext(ctx, "unix", h.socket)
 	if err != nil {
-		better, err = dialReserved(ctx, conn.RemoteAddr().String())
+		better, err = DialReserved(ctx, conn.RemoteAddr().String())
 	}
 	if err == nil {
 		conn.Close()
@@ -59,12 +59,12 @@ func (h host) dialPort(ctx context.Context) (net.Conn, error) {
 // lowestReservedPort keeps clear of well-known services, as the kernel does.
 const lowestReservedPort = 665
 
-// dialReserved connects from a port that only root can bind.
-func dialReserved(ctx context.Context, address string) (conn net.Conn, err error) {
+// DialReserved connects by TCP from a port that only root can bind.
+func DialReserved(ctx context.Context, address string) (conn net.Conn, err error) {
 	const ports = reservedPorts - lowestReservedPort
 	for i, start := 0, rand.N(ports); i < ports; i++ {
 		d := net.Dialer{LocalAddr: &net.TCPAddr{Port: lowestReservedPort + (start+i)%ports}, Control: sharePort}
-		conn, err = d.DialContext(ctx, "tcp4", address)
+		conn, err = d.DialContext(ctx, "tcp", address)
 		if !errors.Is(err, unix.EADDRINUSE) && !errors.Is(err, unix.EADDRNOTAVAIL) {
 			break
 		}
