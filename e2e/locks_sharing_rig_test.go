@@ -106,7 +106,7 @@ func (c *sharingRig) startNAS(ctx context.Context) error {
 }
 
 func (c *sharingRig) endGraceOfNAS(ctx context.Context) error {
-	return c.nas.WriteFile(ctx, "/proc/fs/lockd/nlm_end_grace", "Y\n")
+	return errors.Join(c.nas.WriteFile(ctx, "/proc/fs/nfsd/v4_end_grace", "Y\n"), c.nas.WriteFile(ctx, "/proc/fs/lockd/nlm_end_grace", "Y\n"))
 }
 
 // awaitShell is a step that waits until a script succeeds.

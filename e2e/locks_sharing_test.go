@@ -271,7 +271,7 @@ func (c *sharingRig) withoutCapability(ctx context.Context) error {
 	}
 	d := c.newDaemon()
 	d.Program = "/tmp/confined"
-	wrapper := fmt.Sprintf("#!/bin/sh\nexec setpriv --bounding-set -net_admin,-net_raw %s \"$@\"\n", binary)
+	wrapper := fmt.Sprintf("#!/bin/sh\nexec setpriv --bounding-set -net_admin %s \"$@\"\n", binary)
 	if err := errors.Join(c.server.WriteFile(ctx, d.Program, wrapper), shellStep(ctx, c.server.Node, "chmod +x "+d.Program)()); err != nil {
 		return err
 	}

@@ -102,6 +102,10 @@ func TestHealth(t *testing.T) {
 	if status, body := get("/healthz"); status != http.StatusOK || body != "ok\n" {
 		t.Errorf("got %d %q", status, body)
 	}
+	noted := serve(t, metrics.Config{Problems: func() []string { return nil }, Notes: func() []string { return []string{"no locks"} }})
+	if status, body := noted("/healthz"); status != http.StatusOK || body != "ok\nnote: no locks\n" {
+		t.Errorf("got %d %q", status, body)
+	}
 	problems.Store(&[]string{"no device"})
 	if status, body := get("/healthz"); status != http.StatusServiceUnavailable || body != "no device\n" {
 		t.Errorf("got %d %q", status, body)

@@ -49,6 +49,7 @@ type world struct {
 	grace  time.Duration
 	timing timing
 	logger *slog.Logger
+	lockd  Lockd
 
 	table    *locks.Table
 	monitor  *nsm.Monitor
@@ -102,7 +103,7 @@ func (w *world) start() {
 	w.table = locks.New(locks.Config{Limit: w.limit})
 	w.monitor, err = nsm.Open(nsm.Config{Store: w.store, Table: w.table, Dialer: w.dialer, Grace: w.grace})
 	must(w.tb, err)
-	w.manager = New(Config{Gate: w.Gate, Table: w.table, Monitor: w.monitor, Dialer: w.dialer, Logger: w.logger})
+	w.manager = New(Config{Gate: w.Gate, Table: w.table, Monitor: w.monitor, Dialer: w.dialer, Lockd: w.lockd, Logger: w.logger})
 	w.manager.timing = w.timing
 	server := oncrpc.NewServer(oncrpc.MuxConfig{CacheEntries: 1}.NewMux(w.manager.Program()), oncrpc.ServerConfig{})
 	l, err := net.ListenTCP("tcp", &net.TCPAddr{IP: listen.AsSlice()})
