@@ -54,9 +54,14 @@ func (c *sharingRig) bothLock(ctx context.Context) error {
 	)
 }
 
+// doctorSays asks from the client, about the server.
 func (c *sharingRig) doctorSays(ctx context.Context, want string) error {
+	return c.a.doctorSays(ctx, want, c.server.Addr.String())
+}
+
+func (m *party) doctorSays(ctx context.Context, want string, args ...string) error {
 	// It also fails for the lack of RDMA.
-	out, _ := c.a.Nfsrdmad(ctx, "doctor", "--module-dir", guestModules, briefWait, c.server.Addr.String())
+	out, _ := m.Nfsrdmad(ctx, append([]string{"doctor", "--module-dir", guestModules, briefWait}, args...)...)
 	return expect(strings.Contains(strings.Join(strings.Fields(out), " "), want), "doctor does not say %q:\n%s", want, out)
 }
 
@@ -255,9 +260,11 @@ func (c *sharingRig) withoutRoot(ctx context.Context) error {
 			return errors.Join(err, expect(strings.Contains(out, "problem: "+cannot), "status says:\n%s", out))
 		},
 		func() error { return c.doctorSays(ctx, "warn no-lock-manager") },
+		func() error { return c.server.doctorSays(ctx, "FAIL lockd-clash", "--state-dir", d.StateDir) },
 		func() error { return c.userWaits(ctx) },
 		func() error { return c.expireHomes(ctx) },
 		func() error { return c.health(ctx, http.StatusOK, "ok\nnote: this host's rpc.statd") },
+		func() error { return c.server.doctorSays(ctx, "warn statd-clash", "--state-dir", d.StateDir) },
 		func() error { return c.doctorSays(ctx, "ok file locks") },
 		func() error { return c.mountHomes(ctx) },
 	)
