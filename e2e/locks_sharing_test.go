@@ -40,9 +40,7 @@ func TestLocksBesideLockd(t *testing.T) {
 	run(mountFirst, "mount-of-nfsrdmad", (*sharingRig).mountOfNfsrdmad)
 	run(mountFirst, "listening-elsewhere", (*sharingRig).listeningElsewhere)
 	run(mountFirst, "without-root", (*sharingRig).withoutRoot)
-	if long() {
-		run(mountFirst, "without-capability", (*sharingRig).withoutCapability)
-	}
+	run(mountFirst, "without-capability", (*sharingRig).withoutCapability)
 }
 
 func (c *sharingRig) bothLock(ctx context.Context) error {
