@@ -193,7 +193,11 @@ func (c *sharingRig) clientFindsLockd(ctx context.Context) error {
 	}
 	return inTurn(
 		func() error { return p.Until(ctx, func() bool { return p.Stdout() != "" }) },
-		func() error { return errors.Join(c.Daemon.Kill(ctx), c.Daemon.Start(ctx), c.Daemon.Stop(ctx)) },
+		// The first stop takes the client off the record, so that nobody is awaited after the kill.
+		func() error { return errors.Join(c.Daemon.Stop(ctx), c.Daemon.Start(ctx), c.Daemon.Kill(ctx)) },
+		shellStep(ctx, c.server.Node, "rpcinfo -d 100021 4"), // the manual's remedy for a server that stays down
+		func() error { return c.userWaits(ctx) },
+		func() error { return errors.Join(c.Daemon.Start(ctx), c.Daemon.Stop(ctx)) },
 		shellStep(ctx, c.server.Node, `
 			rpcinfo -u 127.0.0.1 status; rpcinfo -t 127.0.0.1 nlockmgr 4
 			[ -z "$(rpcinfo -p | grep -vE '^ *(program|100000|100021|100024) ')" ]`),
