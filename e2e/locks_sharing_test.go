@@ -263,7 +263,6 @@ func (c *sharingRig) withoutRoot(ctx context.Context) error {
 		},
 		func() error { return c.doctorSays(ctx, "warn no-lock-manager") },
 		func() error { return c.server.doctorSays(ctx, "FAIL lockd-clash", "--state-dir", d.StateDir) },
-		func() error { return c.userWaits(ctx) },
 		func() error { return c.expireHomes(ctx) },
 		func() error { return c.health(ctx, http.StatusOK, "ok\nnote: this host's rpc.statd") },
 		func() error { return c.server.doctorSays(ctx, "warn statd-clash", "--state-dir", d.StateDir) },
