@@ -63,7 +63,7 @@ func TestServeDropsCapabilitiesOnEveryThread(t *testing.T) {
 	if os.Geteuid() != 0 || sets("/proc/self/status")&(1<<unix.CAP_SETPCAP) == 0 {
 		t.Skip("there are no capabilities to drop")
 	}
-	const needless = 1<<unix.CAP_SYS_ADMIN | 1<<unix.CAP_SYS_PTRACE | 1<<unix.CAP_SYS_MODULE | 1<<unix.CAP_NET_ADMIN |
+	const needless = 1<<unix.CAP_SYS_ADMIN | 1<<unix.CAP_SYS_PTRACE | 1<<unix.CAP_SYS_MODULE | 1<<unix.CAP_NET_RAW |
 		1<<unix.CAP_KILL | 1<<unix.CAP_SETPCAP | 1<<unix.CAP_FSETID | 1<<unix.CAP_SYS_RESOURCE
 	threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/status", startServer(t, openDir(t)).cmd.Process.Pid))
 	var held uint64

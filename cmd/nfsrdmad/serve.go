@@ -268,7 +268,7 @@ func (d *daemon) hints(rdmaBound []netip.AddrPort) mountHints {
 	}
 	local := !o.admitsOtherUsers()
 	h.host = hintHost(hostAddresses(), d.sockets.bound, o.directory.Allow, local, h.rdmaPort != 0)
-	// A mount with locks on this very host would displace the lock manager.
+	// A mount with locks on this very host needs rpcbind and rpc.statd, which it may lack.
 	h.locks = d.locks.available() && !local
 	h.onlyLocal = o.exportsFile == "" && len(o.directory.Allow) == 0
 	h.lookers = o.whoMayLook()
