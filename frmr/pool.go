@@ -21,8 +21,8 @@ import (
 	"sync/atomic"
 
 	"github.com/nfsrdma/nfsrdma/backend"
-	"github.com/nfsrdma/nfsrdma/internal/lend"
 	"github.com/nfsrdma/nfsrdma/internal/lograte"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/bufpool"
 )
 
 // DefaultLimit is the default of [Config.Limit].
@@ -54,14 +54,14 @@ type Stats struct {
 
 // A Pool is a bounded set of regions. It is safe for concurrent use.
 type Pool struct {
-	loans            *lend.Pool[*Region]
+	loans            *bufpool.Pool[*Region]
 	bundles, retired atomic.Uint64
 }
 
 // NewPool returns a pool that registers memory as it is needed.
 func NewPool(cfg Config) *Pool {
 	limit := cmp.Or(max(cfg.Limit, 0), DefaultLimit)
-	p, log := &Pool{loans: lend.NewPool[*Region](limit, cmp.Or(max(cfg.Share, 0), limit/4))}, lograte.New(cfg.Logger)
+	p, log := &Pool{loans: bufpool.NewPool[*Region](limit, cmp.Or(max(cfg.Share, 0), limit/4))}, lograte.New(cfg.Logger)
 	p.loans.Waiting = func(peer netip.Addr) {
 		log.Log(slog.LevelInfo, peer, "RDMA calls wait: the limit of bulk memory, or the address's share of it, is reached")
 	}
@@ -76,7 +76,7 @@ func (p *Pool) Stats() Stats {
 
 // An Account borrows regions for one connection. It is safe for concurrent use.
 type Account struct {
-	loans *lend.Account[*Region]
+	loans *bufpool.Account[*Region]
 }
 
 // Open starts an account for a connection from peer. Connections with the same
@@ -94,14 +94,21 @@ func (a *Account) Close() { a.loans.Close() }
 // Get waits for other regions, and fails only if none is on loan. No region is
 // larger than 1 GiB.
 func (a *Account) Get(ctx context.Context, size int) (*Region, error) {
-	loan, err := a.loans.Borrow(ctx, size)
+	return a.GetAs(ctx, size, bufpool.Ordinary)
+}
+
+// GetAs is Get for package svcrdma, whose calls may have been given a share already.
+func (a *Account) GetAs(ctx context.Context, size int, priority bufpool.Priority) (*Region, error) {
+	loan, err := a.loans.Borrow(ctx, size, priority)
 	return regionOf(loan), err
 }
 
-// TryGet is like Get, but returns nil where Get would wait or register memory.
-func (a *Account) TryGet(size int) *Region { return regionOf(a.loans.TryBorrow(size)) }
+// TryGetAs is like GetAs, but returns nil where that would wait or register memory.
+func (a *Account) TryGetAs(size int, priority bufpool.Priority) *Region {
+	return regionOf(a.loans.TryBorrow(size, priority))
+}
 
-func regionOf(loan *lend.Loan[*Region]) *Region {
+func regionOf(loan *bufpool.Loan[*Region]) *Region {
 	if loan == nil {
 		return nil
 	}

@@ -3,14 +3,14 @@ package frmr
 import (
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/chunk"
-	"github.com/nfsrdma/nfsrdma/internal/lend"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/bufpool"
 )
 
 // A Region is registered memory, with a fast-registration key that maps a part
 // of it for the length of one bundle. It is not safe for concurrent use.
 type Region struct {
 	pool *Pool
-	loan *lend.Loan[*Region]
+	loan *bufpool.Loan[*Region]
 	mem  backend.Memory
 
 	// key is what the provider is known to hold. It advances only on proof
@@ -25,14 +25,6 @@ func (r *Region) Bytes() []byte { return r.mem.Bytes }
 
 // Span returns a part of the memory, as the source of a Write or Send.
 func (r *Region) Span(offset, length int) backend.Span { return r.mem.Span(offset, length) }
-
-// Size returns what the region counts for in its pool, and the pool's limit.
-func (r *Region) Size() (size, limit int) { return r.loan.Size() }
-
-// SetBlocked brackets work that may hang, and must be undone before Release. A
-// region that stays blocked stops counting against its address's share, and one
-// more can always be lent beside such regions. So the owner has to bound them.
-func (r *Region) SetBlocked(is bool) { r.loan.SetBlocked(is) }
 
 // Prepare appends the bundle that pulls c into Bytes()[offset:]: one REG_MR, a
 // Read for each segment that is not empty, and a fenced LOCAL_INV. Only the

@@ -9,7 +9,7 @@ import (
 // A Flavor is a kind of authentication.
 type Flavor uint32
 
-// The flavors that this package knows. A call with any other is denied.
+// The flavors that this package knows. Any other needs an [Authenticator].
 const (
 	AuthNone Flavor = 0
 	AuthSys  Flavor = 1
@@ -62,12 +62,48 @@ func (c *Credential) append(dst []byte) []byte {
 	return dst
 }
 
-// parse reuses c.Groups. Machine aliases body.
-func (c *Credential) parse(flavor Flavor, body []byte) (ok bool) {
-	*c = Credential{Flavor: flavor, Groups: c.Groups[:0]}
-	if flavor != AuthSys {
-		return flavor == AuthNone
+// An OpaqueAuth is a credential or a verifier as it is on the wire.
+type OpaqueAuth struct {
+	Flavor Flavor
+	Body   []byte
+}
+
+func parseAuth(d *xdr.Decoder) OpaqueAuth {
+	return OpaqueAuth{Flavor(d.Uint32()), d.Opaque(maxAuthBody)}
+}
+
+func (a OpaqueAuth) append(dst []byte) []byte {
+	return xdr.AppendOpaque(xdr.AppendUint32(dst, a.Flavor), a.Body)
+}
+
+// A Proof is what a call offers to show who makes it.
+type Proof struct {
+	Credential, Verifier OpaqueAuth
+	// Header is the message up to the verifier, which that may sign.
+	Header []byte
+}
+
+// An Authenticator checks the calls of one flavor, before they are planned.
+type Authenticator interface {
+	// Authenticate fills in call.Cred, replaces call.Args if they are sealed, and returns
+	// the verifier of the reply. It may block. Its error is the answer, as a handler's is.
+	Authenticate(*Call, Proof) (verifier OpaqueAuth, err error)
+}
+
+// accept is the authentication of AUTH_NONE and AUTH_SYS, which takes the caller's
+// word. It reuses c.Groups. Machine aliases the message.
+func (c *Credential) accept(p *Proof) error {
+	*c = Credential{Flavor: p.Credential.Flavor, Groups: c.Groups[:0]}
+	switch {
+	case c.Flavor != AuthNone && (c.Flavor != AuthSys || !c.parse(p.Credential.Body)):
+		return AuthBadCred
+	case p.Verifier.Flavor != AuthNone:
+		return AuthBadVerf
 	}
+	return nil
+}
+
+func (c *Credential) parse(body []byte) (ok bool) {
 	d := xdr.NewDecoder(body)
 	c.Stamp = d.Uint32()
 	c.Machine = d.Opaque(maxMachineName)

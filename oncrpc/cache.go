@@ -4,12 +4,15 @@ import (
 	"context"
 	"hash/maphash"
 	"net/netip"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/nfsrdma/nfsrdma/internal/rpc/bulkhead"
 )
 
-// The duplicate request cache.
+// The reply cache, which is also called the duplicate request cache.
 //
 // A client retransmits the calls whose replies it is missing, and those are the
 // last ones of a broken connection. So each connection keeps its own latest
@@ -17,15 +20,15 @@ import (
 // when it ends. They are found by address alone, as RDMA clients reconnect from
 // a new port.
 //
-// Lock order: cache.mu, then peerCache.mu.
+// Lock order: replyCache.mu, then peerCache.mu.
 
 const (
-	// orphanLife covers the first two retransmissions of a Linux client, which
+	// closedLife covers the first two retransmissions of a Linux client, which
 	// come after 60 and 180 seconds.
-	orphanLife = 5 * time.Minute
+	closedLife = 5 * time.Minute
 	sweepEvery = 30 * time.Second
-	// maxOrphans is what one address keeps from the connections that have ended.
-	maxOrphans = 16384
+	// maxClosed is what one address keeps from the connections that have ended.
+	maxClosed = 16384
 	// scarceWindow is what a connection keeps once the cache is full.
 	scarceWindow = 128
 	// bulkChecked is how much of a bulk argument tells two calls apart.
@@ -34,12 +37,12 @@ const (
 	firstUnprivileged = 1024
 )
 
-type cache struct {
-	limit    int64 // for live, and again for orphaned
-	seed     maphash.Seed
-	live     atomic.Int64 // replies of open connections
-	orphaned atomic.Int64 // replies of the others; changes only under mu
-	hits     atomic.Uint64
+type replyCache struct {
+	limit  int64 // for live, and again for closed
+	seed   maphash.Seed
+	live   atomic.Int64 // replies of open connections
+	closed atomic.Int64 // replies of the others; changes only under mu
+	hits   atomic.Uint64
 
 	mu    sync.Mutex
 	peers map[netip.Addr]*peerCache
@@ -50,21 +53,23 @@ type peerCache struct {
 	mu       sync.Mutex
 	sessions int
 	index    map[callKey]*entry
-	orphans  queue
+	closed   queue // replies of its connections that have ended
 }
 
 // A callKey is the same for a call and its retransmission, whichever parts of
 // them travelled in chunks.
 type callKey struct {
-	args, bulk uint64 // hashes
-	xid        XID
-	program    ProgramNumber
-	version    Version
-	procedure  ProcedureNumber
-	flavor     Flavor
-	uid        UID
-	gid        GID
-	transport  Transport
+	args uint64 // a hash
+	// bulk is zero, unless an earlier call had the same key but other data.
+	bulk      uint64
+	xid       XID
+	program   ProgramNumber
+	version   Version
+	procedure ProcedureNumber
+	flavor    Flavor
+	uid       UID
+	gid       GID
+	transport Transport
 	// privileged keeps a reply to root on the peer from any of its users.
 	privileged bool
 }
@@ -73,11 +78,12 @@ type callKey struct {
 type entry struct {
 	key     callKey
 	running bool
-	answers *history      // the latest connection that is to get the reply; nil unless the call may be blocked
-	tenure  *tenure       // of the original, while answers is set
-	done    chan struct{} // made by the first duplicate that waits
+	bulk    uint64           // a hash of the start of the bulk argument
+	answers *connReplies     // while it runs: the latest connection that is to get the reply
+	ticket  *bulkhead.Ticket // while it runs, if its client has not been seen elsewhere
+	done    chan struct{}    // made by the first duplicate that waits
 	reply   []byte
-	expires time.Time // set for orphans
+	expires time.Time // set once its connection has ended
 	next    *entry
 }
 
@@ -102,9 +108,9 @@ func (q *queue) pop() *entry {
 	return e
 }
 
-// A history is one connection's part of the cache. peer.mu guards it.
-type history struct {
-	cache   *cache
+// A connReplies is one connection's part of the cache. peer.mu guards it.
+type connReplies struct {
+	cache   *replyCache
 	addr    netip.Addr
 	peer    *peerCache
 	window  int
@@ -112,11 +118,11 @@ type history struct {
 	spare   queue // entries out of the index, for reuse
 }
 
-func (c *cache) init(limit int) {
+func (c *replyCache) init(limit int) {
 	c.limit, c.seed, c.peers = int64(limit), maphash.MakeSeed(), make(map[netip.Addr]*peerCache)
 }
 
-func (c *cache) open(h *history, addr netip.Addr, window int) {
+func (c *replyCache) open(r *connReplies, addr netip.Addr, window int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if now := time.Now(); now.Sub(c.swept) >= sweepEvery {
@@ -131,13 +137,13 @@ func (c *cache) open(h *history, addr netip.Addr, window int) {
 	p.mu.Lock()
 	p.sessions++
 	p.mu.Unlock()
-	*h = history{cache: c, addr: addr, peer: p, window: window}
+	*r = connReplies{cache: c, addr: addr, peer: p, window: window}
 }
 
-func (c *cache) sweep(now time.Time) {
+func (c *replyCache) sweep(now time.Time) {
 	for addr, p := range c.peers {
 		p.mu.Lock()
-		for p.orphans.len > 0 && now.After(p.orphans.first.expires) {
+		for p.closed.len > 0 && now.After(p.closed.first.expires) {
 			c.forgetOldest(p)
 		}
 		c.dropIfUnused(addr, p)
@@ -145,55 +151,55 @@ func (c *cache) sweep(now time.Time) {
 	}
 }
 
-func (c *cache) forgetOldest(p *peerCache) {
-	delete(p.index, p.orphans.pop().key)
-	c.orphaned.Add(-1)
+func (c *replyCache) forgetOldest(p *peerCache) {
+	delete(p.index, p.closed.pop().key)
+	c.closed.Add(-1)
 }
 
-func (c *cache) dropIfUnused(addr netip.Addr, p *peerCache) {
-	if p.sessions == 0 && p.orphans.len == 0 {
+func (c *replyCache) dropIfUnused(addr netip.Addr, p *peerCache) {
+	if p.sessions == 0 && p.closed.len == 0 {
 		delete(c.peers, addr)
 	}
 }
 
-func (h *history) close() {
-	c := h.cache
+func (r *connReplies) close() {
+	c := r.cache
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	h.orphan()
-	if c.orphaned.Load() > c.limit {
+	r.leaveToAddress()
+	if c.closed.Load() > c.limit {
 		c.shed()
 	}
 }
 
-// orphan leaves the connection's replies to its address.
-func (h *history) orphan() {
-	c, p := h.cache, h.peer
+// leaveToAddress leaves the connection's replies to its address.
+func (r *connReplies) leaveToAddress() {
+	c, p := r.cache, r.peer
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	c.live.Add(-int64(h.replies.len))
-	c.orphaned.Add(int64(h.replies.len))
-	expires := time.Now().Add(orphanLife)
-	for h.replies.len > 0 {
-		e := h.replies.pop()
+	c.live.Add(-int64(r.replies.len))
+	c.closed.Add(int64(r.replies.len))
+	expires := time.Now().Add(closedLife)
+	for r.replies.len > 0 {
+		e := r.replies.pop()
 		e.expires = expires
-		p.orphans.push(e)
+		p.closed.push(e)
 	}
-	for p.orphans.len > maxOrphans {
+	for p.closed.len > maxClosed {
 		c.forgetOldest(p)
 	}
 	p.sessions--
-	c.dropIfUnused(h.addr, p)
+	c.dropIfUnused(r.addr, p)
 }
 
-// shed takes orphans from the addresses that have the most. It frees an eighth
+// shed takes the replies of ended connections from the addresses that have the most. It frees an eighth
 // of the limit, so that it runs seldom.
-func (c *cache) shed() {
-	over := func() bool { return c.orphaned.Load() > c.limit-c.limit/8 }
-	for share := maxOrphans / 2; over(); share /= 2 {
+func (c *replyCache) shed() {
+	over := func() bool { return c.closed.Load() > c.limit-c.limit/8 }
+	for share := maxClosed / 2; over(); share /= 2 {
 		for addr, p := range c.peers {
 			p.mu.Lock()
-			for p.orphans.len > share && over() {
+			for p.closed.len > share && over() {
 				c.forgetOldest(p)
 			}
 			c.dropIfUnused(addr, p)
@@ -202,10 +208,9 @@ func (c *cache) shed() {
 	}
 }
 
-func (c *cache) keyOf(call *Call) callKey {
+func (c *replyCache) keyOf(call *Call) callKey {
 	return callKey{
 		args: maphash.Bytes(c.seed, call.Args),
-		bulk: maphash.Bytes(c.seed, call.Bulk[:min(len(call.Bulk), bulkChecked)]),
 		xid:  call.XID, program: call.Program, version: call.Version, procedure: call.Procedure,
 		flavor: call.Cred.Flavor, uid: call.Cred.UID, gid: call.Cred.GID,
 		transport:  call.Transport,
@@ -213,64 +218,91 @@ func (c *cache) keyOf(call *Call) callKey {
 	}
 }
 
-// begin returns an entry if the call is new: the caller runs it, then calls
-// finish. For a duplicate it appends the original's reply to dst, after waiting
-// for it if need be. A duplicate that would keep a loan for long gets ErrDuplicate.
-func (h *history) begin(call *Call, key *callKey, dst []byte) (running *entry, reply []byte, err error) {
-	p := h.peer
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	for e := p.index[*key]; e != nil; e = p.index[*key] {
-		if t := e.tenure; t != nil && &t.session.history != h {
-			t.supersede()
-		}
-		switch {
-		case !e.running:
-			h.cache.hits.Add(1)
-			return nil, append(dst, e.reply...), nil
-		case call.NoWait:
-			return nil, nil, ErrWouldBlock
-		case e.answers == h && call.Transport == TCP:
-			// Linux repeats a hung call every minute or so, and the copies would
-			// soon be all the calls that the connection may have.
-			return nil, nil, ErrNoReply
-		case e.answers != nil:
-			if e.answers = h; call.Stake.Loan != nil {
-				return nil, nil, ErrDuplicate
-			}
-		}
-		if !p.wait(call.Context(), e) {
-			return nil, nil, ErrNoReply
-		}
+// An original is the state of an earlier call with the same key.
+type original uint8
+
+const (
+	noOriginal    original = iota
+	answered               // the duplicate gets the reply, or none if that is nil
+	runsElsewhere          // the duplicate has to await it
+)
+
+// find looks for the original of a call that has just arrived, whose bulk argument is
+// not there yet. While the original runs that makes no difference: were the data another,
+// the two calls would race to store theirs in one place, and either might lose.
+func (r *connReplies) find(key *callKey, hasBulk bool) (_ original, reply []byte) {
+	r.peer.mu.Lock()
+	defer r.peer.mu.Unlock()
+	switch e := r.peer.index[*key]; {
+	case e == nil, !e.running && hasBulk:
+		return noOriginal, nil
+	case !e.running:
+		return answered, r.replay(e)
+	case r.join(e):
+		return runsElsewhere, nil
 	}
-	if h.spare.len > 0 {
-		running = h.spare.pop()
-	} else {
-		running = new(entry)
-	}
-	running.key, running.running = *key, true
-	if !call.NoWait {
-		running.answers, running.tenure = h, call.tenure
-	}
-	p.index[*key] = running
-	return running, nil, nil
+	return answered, nil
 }
 
-// await appends the reply of a call that was running to dst.
-func (h *history) await(ctx context.Context, key *callKey, dst []byte) ([]byte, error) {
-	p := h.peer
+// join reports whether a duplicate of the running call e needs a reply of its own.
+func (r *connReplies) join(e *entry) bool {
+	if e.answers == r {
+		// Linux repeats a hung call on TCP every minute or so, and the copies would
+		// soon be all the calls that the connection may have.
+		return e.key.transport != TCP
+	}
+	if e.answers = r; e.ticket != nil {
+		e.ticket.Abandon()
+		e.ticket = nil
+	}
+	return true
+}
+
+func (r *connReplies) replay(e *entry) []byte {
+	r.cache.hits.Add(1)
+	return slices.Clone(e.reply)
+}
+
+// await returns the reply of a call that was running, or nil if it leaves none or ctx ends.
+func (r *connReplies) await(ctx context.Context, key *callKey) []byte {
+	p := r.peer
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for e := p.index[*key]; e != nil; e = p.index[*key] {
 		if !e.running {
-			h.cache.hits.Add(1)
-			return append(dst, e.reply...), nil
+			return r.replay(e)
 		}
 		if !p.wait(ctx, e) {
 			break
 		}
 	}
-	return nil, ErrNoReply
+	return nil
+}
+
+// begin returns an entry if the call is new: the caller runs it, then calls finish.
+// For a duplicate it returns the original's reply or nil, after waiting if need be.
+func (r *connReplies) begin(call *Call, key *callKey, ticket *bulkhead.Ticket) (running *entry, reply []byte) {
+	p, bulk := r.peer, maphash.Bytes(r.cache.seed, call.Bulk[:min(len(call.Bulk), bulkChecked)])
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for e := p.index[*key]; e != nil; e = p.index[*key] {
+		switch {
+		case e.bulk != bulk:
+			key.bulk = bulk
+		case !e.running:
+			return nil, r.replay(e)
+		case !r.join(e) || !p.wait(call.Context(), e):
+			return nil, nil
+		}
+	}
+	if r.spare.len > 0 {
+		running = r.spare.pop()
+	} else {
+		running = new(entry)
+	}
+	running.key, running.bulk, running.running, running.answers, running.ticket = *key, bulk, true, r, ticket
+	p.index[*key] = running
+	return running, nil
 }
 
 // wait unlocks p.mu until e has run, and returns false if ctx ends first.
@@ -290,23 +322,23 @@ func (p *peerCache) wait(ctx context.Context, e *entry) bool {
 }
 
 // finish ends a running call. Unless its reply is kept, a duplicate runs anew.
-func (h *history) finish(e *entry, reply []byte, keep bool) {
-	c, p := h.cache, h.peer
+func (r *connReplies) finish(e *entry, reply []byte, keep bool) {
+	c, p := r.cache, r.peer
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if e.running, e.answers, e.tenure = false, nil, nil; e.done != nil {
+	if e.running, e.answers, e.ticket = false, nil, nil; e.done != nil {
 		close(e.done)
 		e.done = nil
 	}
 	if keep {
 		e.reply = append(e.reply[:0], reply...)
-		h.replies.push(e)
-		if h.replies.len <= h.window && (h.replies.len <= scarceWindow || c.live.Load() < c.limit) {
+		r.replies.push(e)
+		if r.replies.len <= r.window && (r.replies.len <= scarceWindow || c.live.Load() < c.limit) {
 			c.live.Add(1)
 			return
 		}
-		e = h.replies.pop()
+		e = r.replies.pop()
 	}
 	delete(p.index, e.key)
-	h.spare.push(e)
+	r.spare.push(e)
 }

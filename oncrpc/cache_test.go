@@ -8,20 +8,12 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/nfsrdma/nfsrdma/internal/rpc"
 )
 
 func originOf(transport Transport, host int, port uint16) Origin {
 	return Origin{Transport: transport, Peer: netip.AddrPortFrom(netip.AddrFrom4([4]byte{192, 0, byte(host >> 8), byte(host)}), port)}
-}
-
-// exchange answers msg as a stream transport would.
-func exchange(s *Session, msg []byte, noWait bool) ([]byte, error) {
-	x := s.NewExchange()
-	if err := x.Decode(msg); err != nil {
-		return nil, err
-	}
-	reply, _, err := x.Run(Buffers{Message: bytes.Repeat([]byte{0xdd}, recordSize(x))}, noWait)
-	return reply, err
 }
 
 // A cacheRig tells whether calls run.
@@ -36,20 +28,20 @@ func newCacheRig(t *testing.T, entries int) cacheRig {
 	return cacheRig{s, t, MuxConfig{CacheEntries: entries}.NewMux(s.program())}
 }
 
-func (r cacheRig) open(host, window int) *Session {
-	return r.mux.Open(r.t.Context(), originOf(RDMA, host, 40000), window)
+func (r cacheRig) open(host, window int) *session {
+	return openSession(r.t.Context(), r.mux, originOf(RDMA, host, 40000), window)
 }
 
-func (r cacheRig) ran(s *Session, msg []byte) bool {
+func (r cacheRig) ran(s *session, msg []byte) bool {
 	before := r.runs.Load()
-	if _, err := exchange(s, msg, false); err != nil {
+	if _, err := answer(s, msg); err != nil {
 		r.t.Fatal(err)
 	}
 	return r.runs.Load() > before
 }
 
 // run makes the calls with XIDs from 0 up to n, and returns how many ran.
-func (r cacheRig) run(s *Session, n int) (ran int) {
+func (r cacheRig) run(s *session, n int) (ran int) {
 	for xid := range XID(n) {
 		if r.ran(s, callOf(xid, procCount, nil)) {
 			ran++
@@ -86,8 +78,8 @@ func TestCacheTellsCallsApart(t *testing.T) {
 		{"arguments", root, call(same, "datadata"), true},
 	} {
 		r := newCacheRig(t, 0)
-		r.ran(r.mux.Open(t.Context(), root, 8), original)
-		if runs := r.ran(r.mux.Open(t.Context(), c.origin, 8), c.msg); runs != c.runs {
+		r.ran(openSession(t.Context(), r.mux, root, 8), original)
+		if runs := r.ran(openSession(t.Context(), r.mux, c.origin, 8), c.msg); runs != c.runs {
 			t.Errorf("%s: ran: %v", c.name, runs)
 		}
 	}
@@ -96,14 +88,12 @@ func TestCacheTellsCallsApart(t *testing.T) {
 func TestCacheMatchesWhicheverWayTheDataCame(t *testing.T) {
 	r := newCacheRig(t, 0)
 	first := r.open(1, 8)
-	want, _ := exchange(first, callOf(1, procWrite, filled(5, 'a')), false)
+	want, _ := answer(first, callOf(1, procWrite, filled(5, 'a')))
 	first.Close()
 
-	x := r.mux.Open(t.Context(), originOf(RDMA, 1, 900), 8).NewExchange()
-	if x.Decode(callOf(1, procWrite, words(5))) != nil || !x.Reduce(44, 8) {
-		t.Fatal("the call was not taken")
-	}
-	got, _, err := x.Run(Buffers{Argument: []byte("aaaaa???"), Message: make([]byte, 32)}, true)
+	second := newTransfer(openSession(t.Context(), r.mux, originOf(RDMA, 1, 900), 8)).with(rpc.Buffers{Argument: []byte("aaaaa???"), Message: make([]byte, 32)})
+	reply, err := second.do(rpc.Message{Bytes: callOf(1, procWrite, words(5)), Reduced: true, ChunkSize: 8})
+	got := reply.Message
 	if stats := r.mux.Stats(); err != nil || !bytes.Equal(got, want) || r.runs.Load() != 1 || stats.CacheHits != 1 {
 		t.Errorf("%x, %v; %d runs, %+v", got, err, r.runs.Load(), stats)
 	}
@@ -112,11 +102,10 @@ func TestCacheMatchesWhicheverWayTheDataCame(t *testing.T) {
 func TestCacheKeepsOnlyResults(t *testing.T) {
 	r := newCacheRig(t, 0)
 	s := r.open(1, 8)
-	_, _ = exchange(s, callOf(1, procPanic, nil), false)
-	_, _ = exchange(s, callOf(2, procCount, words(1)), true)
-	_, _ = exchange(s, callOf(3, procEcho, nil), false)
-	if stats := r.mux.Stats(); stats.CacheEntries != 0 || len(s.history.peer.index) != 0 {
-		t.Errorf("%+v, %d in the index", stats, len(s.history.peer.index))
+	_, _ = answer(s, callOf(1, procPanic, nil))
+	_, _ = answer(s, callOf(3, procEcho, nil))
+	if stats := r.mux.Stats(); stats.CacheEntries != 0 || len(s.replies.peer.index) != 0 {
+		t.Errorf("%+v, %d in the index", stats, len(s.replies.peer.index))
 	}
 }
 
@@ -126,17 +115,14 @@ func TestDuplicatesWaitForTheOriginal(t *testing.T) {
 		replies := make(chan []byte, 3)
 		for range cap(replies) {
 			go func() {
-				reply, _ := exchange(r.open(1, 8), msg, false)
+				reply, _ := answer(r.open(1, 8), msg)
 				replies <- reply
 			}()
 			synctest.Wait()
 		}
-		if _, err := exchange(r.open(1, 8), msg, true); !errors.Is(err, ErrWouldBlock) {
-			t.Errorf("a duplicate that may not wait got %v", err)
-		}
 		ctx, cancel := context.WithTimeout(t.Context(), time.Hour)
 		defer cancel()
-		if _, err := exchange(r.mux.Open(ctx, originOf(RDMA, 1, 1), 8), msg, false); !errors.Is(err, ErrNoReply) || len(replies) > 0 {
+		if _, err := answer(openSession(ctx, r.mux, originOf(RDMA, 1, 1), 8), msg); !errors.Is(err, ErrNoReply) || len(replies) > 0 {
 			t.Errorf("a duplicate whose connection ended got %v, and %d others a reply", err, len(replies))
 		}
 		r.release()
@@ -148,44 +134,45 @@ func TestDuplicatesWaitForTheOriginal(t *testing.T) {
 	})
 }
 
-func TestDuplicateOnAnotherConnectionEndsTheTenure(t *testing.T) {
+func TestDuplicateOnAnotherConnectionAbandonsTheOriginal(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		r, msg := newCacheRig(t, 0), callOf(1, procCount, words(1))
-		send := func(s *Session) {
-			go func() { _, _ = exchange(s, msg, false) }()
+		hang := make(chan struct{})
+		mux := NewMux(Program{Number: testProgram, Version: testVersion, Procedures: []Procedure{{Cached: true, NewTask: func() Task { return hungTask(hang) }}}})
+		abandonedAfter := func(s *session) int {
+			go func() { _, _ = answer(s, callOf(1, 0, nil)) }()
 			synctest.Wait()
+			return mux.Stats().Abandoned
 		}
-		old := r.open(1, 8)
-		first := old.tenure.Load().ctx
-		send(old)
-		send(old)
-		if send(r.open(2, 8)); first.Err() != nil {
-			t.Error("a copy on the same connection, or from another address, ended it")
+		open := func(host int) *session { return openSession(t.Context(), mux, originOf(RDMA, host, 40000), 8) }
+		old := open(1)
+		if abandonedAfter(old)+abandonedAfter(old)+abandonedAfter(open(2)) != 0 {
+			t.Error("a copy on the same connection, or from another address, abandoned it")
 		}
-		if send(r.open(1, 8)); first.Err() == nil {
-			t.Error("it goes on")
+		if first, second := abandonedAfter(open(1)), abandonedAfter(open(1)); first != 1 || second != 1 {
+			t.Errorf("%d and then %d calls are abandoned", first, second)
 		}
-		next := old.tenure.Load().ctx
-		if send(r.open(1, 8)); next.Err() != nil {
-			t.Error("a call of the first tenure ended the next")
-		}
-		r.release()
-		synctest.Wait()
-		if old.Close(); next.Err() == nil {
-			t.Error("it outlasts its session")
+		close(hang)
+		if synctest.Wait(); mux.Stats().Abandoned != 0 {
+			t.Error("it counts after its end")
 		}
 	})
 }
+
+type hungTask chan struct{}
+
+func (hungTask) Plan(*Call) (Plan, error)       { return Plan{Volume: 1}, nil }
+func (h hungTask) ServeRPC(*Call, *Reply) error { <-h; return nil }
+func (hungTask) Release()                       {}
 
 func TestCopiesOnOneStreamDoNotPileUp(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r, msg := newCacheRig(t, 0), callOf(1, procCount, words(1))
 		outcomes := make(chan error, 6)
 		for port := range uint16(2) {
-			s := r.mux.Open(t.Context(), originOf(TCP, 1, 40000+port), 8)
+			s := openSession(t.Context(), r.mux, originOf(TCP, 1, 40000+port), 8)
 			for range 3 {
 				go func() {
-					_, err := exchange(s, msg, false)
+					_, err := answer(s, msg)
 					outcomes <- err
 				}()
 				synctest.Wait()
@@ -225,7 +212,7 @@ func TestCacheExpires(t *testing.T) {
 		s := r.open(1, 8)
 		r.run(s, 8)
 		s.Close()
-		time.Sleep(orphanLife - time.Second)
+		time.Sleep(closedLife - time.Second)
 		s = r.open(1, 8)
 		if ran := r.run(s, 8); ran != 0 {
 			t.Errorf("%d calls ran again", ran)

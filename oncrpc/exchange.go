@@ -3,323 +3,337 @@ package oncrpc
 import (
 	"encoding/binary"
 	"errors"
-	"log/slog"
-	"runtime"
 	"slices"
 
+	"github.com/nfsrdma/nfsrdma/internal/rpc"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/bufpool"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/bulkhead"
 	"github.com/nfsrdma/nfsrdma/internal/xdr"
 )
 
-// maxRoom bounds what a procedure can declare.
-const maxRoom = 256 << 20
+const (
+	// maxRoom bounds what a procedure can declare.
+	maxRoom = 256 << 20
+	// briefReply is the size of reply that any transport can send without borrowing.
+	briefReply = 512
+)
 
-// ErrDuplicate is how [Exchange.Run] says that the call repeats one that is still
-// running, and may hang. The transport gives the call's memory back if it can, and
-// calls [Exchange.Await].
-var ErrDuplicate = errors.New("oncrpc: the call is running already")
+// An exchange takes one call at a time from its message to its reply, whichever
+// the transport. This file has the steps in their order.
+type exchange struct {
+	session  *session
+	transfer rpc.Transfer
+	ticket   *bulkhead.Ticket
+	// Method values, made once since each would allocate.
+	onOwn, onWorker func()
+	groups          [MaxGroups]GID
 
-var errBadReply = errors.New("the results are not XDR, or do not end with the length of the bulk result")
-
-// An Exchange takes one call at a time from its message to its reply: Decode,
-// perhaps Reduce, then Run. Only transports need it. It is made once and
-// reused, so that a call allocates nothing. It is not safe for concurrent use.
-type Exchange struct {
-	session *Session
-	call    Call
-	reply   Reply
-	groups  [MaxGroups]GID
-
-	proc    *Procedure
-	room    Room
-	serial  SerialKey
-	refusal error  // if set, the answer; the call does not run
-	args    []byte // as received
-	argsAt  int    // where args starts in the message
-	reduced bool
-	key     callKey // of a cached call
-	pipe    *pipe   // if set, a bulk result may be left in it and not in the reply
+	exchangeState
 }
 
-// NewExchange returns an exchange for calls of the session.
-func (s *Session) NewExchange() *Exchange {
-	x := &Exchange{session: s, call: Call{Origin: s.origin, ctx: s.ctx}}
-	x.call.Cred.Groups = x.groups[:0]
-	return x
+// exchangeState is what an exchange forgets between calls.
+type exchangeState struct {
+	message    rpc.Message
+	call       Call
+	verifier   OpaqueAuth // of the reply
+	refusal    error      // if set, the answer; the handler does not run
+	proc       *procedure
+	task       Task
+	plan       Plan
+	argsAt     int
+	key        callKey // of a cached call
+	entered    bool    // the ticket must leave
+	buffers    rpc.Buffers
+	reply      Reply
+	resultsEnd int   // where in buffers.Message the room for the results ends
+	pipe       *pipe // if set, a bulk result may be left in it and not in the reply
 }
 
-// Decode starts on the call in msg, which must stay untouched until Run has
-// returned. It fails only with ErrMalformed, when no reply is possible.
-func (x *Exchange) Decode(msg []byte) error {
-	x.proc, x.room, x.serial, x.reduced, x.call.Args, x.call.Bulk = nil, Room{}, 0, false, nil, nil
-	x.args, x.refusal = x.call.Parse(msg)
-	if x.refusal == ErrMalformed { //nolint:errorlint // Parse does not wrap
-		return ErrMalformed
+// Start decodes the RPC header, and authenticates the caller.
+func (x *exchange) Start(m rpc.Message) error {
+	s := x.session
+	x.exchangeState = exchangeState{message: m, reply: Reply{Tail: x.reply.Tail[:0]}}
+	x.call.Origin, x.call.Cred.Groups, x.call.session = s.origin, x.groups[:0], s
+	proof, args, err := x.call.parse(m.Bytes)
+	if errors.Is(err, ErrMalformed) {
+		return rpc.ErrNotCall
 	}
-	if x.refusal == nil {
-		x.proc, x.refusal = x.session.mux.find(&x.call.CallHeader)
+	x.call.Args, x.argsAt = slices.Clip(args), len(m.Bytes)-len(args)
+	if authenticator := s.mux.authenticators[proof.Credential.Flavor]; authenticator != nil && err == nil {
+		if m.Unread > 0 {
+			return rpc.ErrIncomplete
+		}
+		go x.authenticate(authenticator, proof)
+		return nil
 	}
-	if x.refusal == nil {
-		x.argsAt = len(msg) - len(x.args)
-		x.refusal = x.measure()
+	if err == nil {
+		err = x.call.Cred.accept(&proof)
 	}
+	x.makePlan(err)
+	if m.Unread > 0 && x.proc != nil && (x.refusal != nil || x.plan.BulkAt == 0) {
+		x.releaseTask()
+		return rpc.ErrIncomplete
+	}
+	x.dispatch(rpc.Receiver)
 	return nil
 }
 
-func (x *Exchange) measure() (err error) {
-	defer x.recoverPanic(&err)
-	room := Room{Results: x.proc.MaxResults}
-	if x.proc.Room != nil {
-		room = x.proc.Room(x.args)
+func (x *exchange) authenticate(a Authenticator, proof Proof) {
+	x.call.Cred.Flavor = proof.Credential.Flavor
+	err := x.guard(func() (err error) {
+		x.verifier, err = a.Authenticate(&x.call, proof)
+		return err
+	})
+	x.makePlan(err)
+	x.dispatch(rpc.Own)
+}
+
+// makePlan finds the procedure and has it parse the arguments, unless err refuses the call.
+func (x *exchange) makePlan(err error) {
+	if err == nil {
+		x.proc, err = x.session.mux.find(&x.call.CallHeader)
 	}
-	if min(room.Results, room.Bulk) < 0 || max(room.Results, room.Bulk) > maxRoom {
+	if err == nil {
+		x.task = x.proc.tasks.Get().(Task)
+		err = x.guard(func() (err error) {
+			x.plan, err = x.task.Plan(&x.call)
+			return err
+		})
+	}
+	if r := x.plan.Room; err == nil && (min(r.Results, r.Bulk, r.Tail) < 0 || max(r.Results, r.Bulk, r.Tail) > maxRoom) {
+		err = GarbageArgs
+	}
+	if err == nil && x.plan.BulkAt != 0 {
+		err = x.splitArgs()
+	}
+	if err != nil {
+		x.refuse(err)
+	}
+}
+
+// splitArgs cuts the arguments at the bulk item, whose bytes may be yet to come.
+func (x *exchange) splitArgs() error {
+	args, at := x.call.Args, x.plan.BulkAt
+	if at < xdr.Unit || at > len(args) {
 		return GarbageArgs
 	}
-	if x.proc.Serial != nil {
-		x.serial = x.proc.Serial(x.args)
+	x.call.Args, x.call.Tail = args[:at:at], args[at:]
+	// A chunk may include the padding (RFC 8166, 3.4.5.2).
+	m, size := &x.message, x.bulkSize()
+	if m.Reduced && m.ChunkSize != size && m.ChunkSize != xdr.Roundup(size) || !m.Reduced && size > len(args)-at+m.Unread {
+		return GarbageArgs
 	}
-	x.room = room
 	return nil
 }
 
-// XID returns the call's transaction identifier.
-func (x *Exchange) XID() XID { return x.call.XID }
+func (x *exchange) bulkSize() int {
+	return int(binary.BigEndian.Uint32(x.call.Args[len(x.call.Args)-xdr.Unit:]))
+}
 
-// Refuse makes err the answer, unless the call has earned a refusal already.
-func (x *Exchange) Refuse(err error) {
-	if x.refusal == nil {
-		x.refusal, x.room, x.serial = err, Room{}, 0
+func (x *exchange) refuse(err error) { x.refusal, x.plan = err, Plan{} }
+
+// dispatch answers a call that needs no worker, and admits any other to its volume.
+func (x *exchange) dispatch(on rpc.Goroutine) {
+	needs := rpc.Needs{
+		Refused: x.refusal != nil || x.plan.TurnAway != nil, Result: x.plan.Room.Bulk,
+		Message: x.headerSize() + max(x.plan.Room.Results+x.plan.Room.Tail, refusalSize),
+	}
+	if x.plan.BulkAt != 0 {
+		needs.ArgumentAt = x.argsAt + x.plan.BulkAt
+	}
+	claim, ok := x.transfer.Layout(needs, on)
+	switch {
+	case !ok:
+	case x.refusal != nil:
+		x.turnAway(nil, on)
+	case x.proc.Cached && x.answerDuplicate(needs, on):
+	case x.plan.TurnAway != nil:
+		x.turnAway(x.plan.TurnAway, on)
+	case on == rpc.Receiver && x.answerInline():
+	case x.plan.Volume == 0:
+		x.transfer.Fetch(bufpool.Ordinary, on)
+	default:
+		x.entered = true
+		if waits, err := x.ticket.Enter(bulkhead.Volume(x.plan.Volume), claim); !waits {
+			x.admitted(err, on)
+		}
 	}
 }
 
-// Refused reports whether Run will answer without running the call.
-func (x *Exchange) Refused() bool { return x.refusal != nil }
-
-// Inline reports whether Run is worth trying with noWait.
-func (x *Exchange) Inline() bool { return x.refusal != nil || x.proc.Inline || x.proc.Ordered }
-
-// ordered reports whether Run must be tried with noWait before the next call is read.
-func (x *Exchange) ordered() bool { return x.refusal == nil && x.proc.Ordered }
-
-// Serial returns what [Procedure.Serial] says of the call.
-func (x *Exchange) Serial() SerialKey { return x.serial }
-
-// Size returns the largest reply message, and the largest bulk result apart.
-func (x *Exchange) Size() (message, bulk int) {
-	return max(ReplyHeaderSize+x.room.Results, maxRefusalSize), x.room.Bulk
-}
-
-// Reduce says that size bytes were left out of the message at position, and will
-// be handed to Run. It returns false if that is not where the procedure's bulk
-// argument starts. A size that contradicts the argument refuses the call.
-func (x *Exchange) Reduce(position, size int) bool {
-	if x.refusal != nil {
-		return true
-	}
-	end, length, err := x.locateBulk()
-	if err != nil || position != x.argsAt+end {
+// answerDuplicate reports whether the call repeats one whose reply it will get. Such a
+// call takes neither memory nor a turn, as its original may hang.
+func (x *exchange) answerDuplicate(needs rpc.Needs, on rpc.Goroutine) bool {
+	replies := &x.session.replies
+	x.key = replies.cache.keyOf(&x.call)
+	if needs.Message > briefReply {
 		return false
 	}
-	// The chunk may include the padding (RFC 8166, 3.4.5.2).
-	if size != length && size != xdr.Roundup(length) {
-		x.Refuse(GarbageArgs)
+	switch original, reply := replies.find(&x.key, x.plan.BulkAt != 0); {
+	case original == noOriginal:
+		return false
+	case original == runsElsewhere:
+		x.transfer.Skip()
+		go func() { x.send(rpc.Reply{Message: replies.await(x.call.Context(), &x.key)}, rpc.Own) }()
+	default:
+		x.transfer.Skip()
+		x.send(rpc.Reply{Message: reply}, on)
 	}
-	x.reduced = true
 	return true
 }
 
-// locateBulk returns where the bulk argument's length word ends, and its value.
-func (x *Exchange) locateBulk() (end, length int, err error) {
-	defer x.recoverPanic(&err)
-	if x.proc.BulkArg == nil {
-		return 0, 0, GarbageArgs
+// answerInline reports whether the goroutine that receives has answered the call.
+func (x *exchange) answerInline() (answered bool) {
+	if !x.plan.Inline && x.plan.Cache == nil {
+		return false
 	}
-	offset, ok := x.proc.BulkArg(x.args)
-	if !ok || offset < 0 || offset > len(x.args)-xdr.Unit {
-		return 0, 0, GarbageArgs
+	if x.buffers, answered = x.transfer.Inline(); !answered {
+		return false
 	}
-	return offset + xdr.Unit, int(binary.BigEndian.Uint32(x.args[offset:])), nil
+	if x.plan.Inline {
+		x.Run(x.buffers, rpc.Receiver)
+		return true
+	}
+	x.startReply()
+	err := x.guard(func() error {
+		answered = x.plan.Cache.Answer(&x.call, &x.reply)
+		return nil
+	})
+	if answered {
+		reply, _ := x.buildReply(err)
+		x.send(reply, rpc.Receiver)
+	}
+	return answered
 }
 
-// Buffers is the memory that [Exchange.Run] works in.
-type Buffers struct {
-	// Argument holds the bytes announced to [Exchange.Reduce].
-	Argument []byte
-	// Message is where the reply is built, and takes at least 32 bytes. If it is
-	// shorter than [Exchange.Size] says, the reply may move to the heap.
-	Message []byte
-	// Result takes the bulk result, and must be as long as [Exchange.Size] says.
-	// If it is nil, the bulk result stays in the reply, so Message needs that
-	// much more, and 3 bytes for padding.
-	Result []byte
-	// Stake is passed on to the handler.
-	Stake Stake
+// admitted goes on with a call whose volume has admitted it, or has turned it away with err.
+func (x *exchange) admitted(err error, on rpc.Goroutine) {
+	x.call.Waited = x.ticket.Waited()
+	switch {
+	case err != nil:
+		x.session.mux.turnedAway.Add(1)
+		x.turnAway(err, on)
+	case x.ticket.Alone():
+		x.transfer.Fetch(bufpool.Essential, on)
+	default:
+		x.transfer.Fetch(bufpool.Admitted, on)
+	}
 }
 
-// Run answers the call. reply is the RPC message, and result the part of b.Result
-// that holds the bulk result. The error is ErrNoReply if there is nothing to send.
-// With noWait it can be ErrWouldBlock, after which Run can be called again.
-// If b.Stake has a loan it can be ErrDuplicate.
-func (x *Exchange) Run(b Buffers, noWait bool) (reply, result []byte, err error) {
-	b.Message = slices.Clip(b.Message)
-	outcome := x.refusal
-	if outcome == nil {
-		outcome = x.splitArgs(b.Argument)
+// turnAway sends a refusal, or what the handler says to a call that cannot run for the
+// given reason. Neither is worth keeping for a retransmission.
+func (x *exchange) turnAway(reason error, on rpc.Goroutine) {
+	x.call.TurnedAway, x.call.Tail, x.plan.Room.Bulk, x.buffers = reason, nil, 0, x.transfer.Skip()
+	reply, _ := x.invoke()
+	x.send(reply, on)
+}
+
+// Deny implements [rpc.Exchange].
+func (x *exchange) Deny() {
+	if x.plan.Room.Bulk > 0 || x.message.ChunkSize > 0 || x.message.Unread > 0 {
+		x.refuse(AuthTooWeak)
 	}
-	if outcome != nil {
-		return appendReplyHeader(b.Message[:0], x.call.XID, outcome), nil, nil
+}
+
+// Run is the one hand-off: it takes a call whose memory is there to where its handler runs.
+func (x *exchange) Run(b rpc.Buffers, on rpc.Goroutine) {
+	if x.buffers = b; x.plan.BulkAt != 0 {
+		x.joinBulk()
 	}
-	x.call.NoWait, x.call.Stake, x.call.tenure = noWait, b.Stake, x.session.tenure.Load()
-	if !noWait {
+	if x.entered {
+		x.ticket.SetRunning(true)
+	}
+	switch {
+	case x.refusal != nil, x.plan.Inline && on == rpc.Receiver:
+		x.work(on)
+	case x.plan.Worker != nil && x.plan.Worker.Go(x.onWorker):
+	case on == rpc.Own:
+		x.work(on)
+	default:
+		go x.onOwn()
+	}
+}
+
+func (x *exchange) joinBulk() {
+	data, size := x.buffers.Argument, x.bulkSize()
+	if !x.message.Reduced {
+		if x.message.Unread == 0 {
+			data = x.call.Tail
+		}
+		x.call.Tail = slices.Clip(data[min(xdr.Roundup(size), len(data)):])
+	}
+	x.call.Bulk = data[:size:size]
+}
+
+func (x *exchange) work(on rpc.Goroutine) {
+	if on == rpc.Own {
 		growStack(false)
 	}
-	if !x.proc.Cached {
-		reply, result, outcome = x.serve(b)
-		return reply, result, silence(outcome)
+	reply := x.serve()
+	if x.entered {
+		x.ticket.SetRunning(false)
 	}
+	x.send(reply, on)
+}
 
-	history := &x.session.history
-	x.key = history.cache.keyOf(&x.call)
-	running, reply, err := history.begin(&x.call, &x.key, b.Message[:0])
+// serve runs the handler, unless a copy of the call has run since it arrived.
+func (x *exchange) serve() rpc.Reply {
+	if x.refusal != nil || !x.proc.Cached {
+		reply, _ := x.invoke()
+		return reply
+	}
+	running, kept := x.session.replies.begin(&x.call, &x.key, x.ticket)
 	if running == nil {
-		return reply, nil, err
+		return rpc.Reply{Message: kept}
 	}
-	reply, result, outcome = x.serve(b)
-	history.finish(running, reply, outcome == nil && len(result) == 0)
-	return reply, result, silence(outcome)
+	reply, err := x.invoke()
+	x.session.replies.finish(running, reply.Message, err == nil && len(reply.Result) == 0)
+	return reply
 }
 
-// Await follows ErrDuplicate, and needs none of the call's memory. It builds the
-// original's reply in message, or on the heap if that is too short. The error is
-// ErrNoReply if the original left none, or the connection has ended.
-func (x *Exchange) Await(message []byte) (reply []byte, err error) {
-	return x.session.history.await(x.call.Context(), &x.key, slices.Clip(message)[:0])
+func (x *exchange) invoke() (rpc.Reply, error) {
+	x.startReply()
+	if x.refusal != nil {
+		return x.buildReply(x.refusal)
+	}
+	return x.buildReply(x.guard(func() error { return x.task.ServeRPC(&x.call, &x.reply) }))
 }
 
-// growStack makes a new goroutine's stack grow in one step, while there is
-// little on it to move. Growing deep inside the handler took a tenth of the CPU
-// time of a 4 KiB WRITE. The frame is there even if it is not touched.
-//
-//go:noinline
-func growStack(touch bool) {
-	if touch {
-		var frame [10 << 10]byte
-		runtime.KeepAlive(&frame)
+func (x *exchange) send(reply rpc.Reply, on rpc.Goroutine) {
+	x.releaseTask()
+	x.transfer.Send(reply, on)
+}
+
+// Finish implements [rpc.Exchange].
+func (x *exchange) Finish() {
+	if x.releaseTask(); x.entered {
+		x.entered = false
+		x.ticket.Leave()
 	}
 }
 
-// silence returns outcome if it is one that sends no reply.
-func silence(outcome error) error {
-	if outcome == ErrWouldBlock || outcome == ErrNoReply { //nolint:errorlint // serve unwraps these two
-		return outcome
+func (x *exchange) releaseTask() {
+	if x.task != nil {
+		x.task.Release()
+		x.proc.tasks.Put(x.task)
+		x.task = nil
 	}
-	return nil
 }
 
-func (x *Exchange) splitArgs(pulled []byte) error {
-	if x.proc.BulkArg == nil {
-		x.call.Args = slices.Clip(x.args)
-		return nil
-	}
-	end, length, err := x.locateBulk()
-	if err != nil {
-		return err
-	}
-	if !x.reduced {
-		pulled = x.args[end:]
-	}
-	if length > len(pulled) {
-		return GarbageArgs
-	}
-	x.call.Args, x.call.Bulk = x.args[:end:end], pulled[:length:length]
-	return nil
-}
-
-// serve runs the handler, and builds the reply around its results.
-func (x *Exchange) serve(b Buffers) (reply, result []byte, outcome error) {
-	// A bulk result that stays in the message is placed right behind the
-	// largest results, where it most likely belongs.
-	resultsEnd, bulk := min(ReplyHeaderSize+x.room.Results, len(b.Message)), b.Result
-	if bulk == nil {
-		resultsEnd = min(resultsEnd, len(b.Message)-x.room.Bulk)
-		bulk = b.Message[resultsEnd:]
-	}
-	x.reply = Reply{Results: b.Message[ReplyHeaderSize:ReplyHeaderSize:resultsEnd], Bulk: bulk[:0:x.room.Bulk], pipe: x.pipe}
-	if outcome = x.invoke(); outcome != nil && x.pipe != nil {
-		x.pipe.drop()
-	}
-	reply = b.Message[:0]
-	switch {
-	case outcome == nil:
-	case x.call.NoWait && errors.Is(outcome, ErrWouldBlock):
-		return nil, nil, ErrWouldBlock
-	case errors.Is(outcome, ErrNoReply):
-		return nil, nil, ErrNoReply
-	default:
-		outcome = x.answerFor(outcome)
-		return appendReplyHeader(reply, x.call.XID, outcome), nil, outcome
-	}
-
-	results, data := x.reply.Results, x.reply.Bulk
-	if b.Result == nil && len(data) > 0 && ReplyHeaderSize+len(results) > resultsEnd {
-		reply = nil // the results outgrew their room, and would overwrite data
-	}
-	reply = extend(appendReplyHeader(reply, x.call.XID, nil), results)
-	if b.Result != nil {
-		return reply, extend(b.Result[:0], data), nil
-	}
-	return xdr.AppendPad(extend(reply, data), len(data)), nil, nil
-}
-
-// extend is append, without the copy if src already lies right behind dst.
-func extend(dst, src []byte) []byte {
-	if len(src) > 0 && len(dst)+len(src) <= cap(dst) {
-		if whole := dst[:len(dst)+len(src)]; &whole[len(dst)] == &src[0] {
-			return whole
+// guard confines a panic in a program's code to its call.
+func (x *exchange) guard(f func() error) (err error) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			err = SystemErr
+			x.session.mux.panics.Add(1)
+			rpc.LogPanic(x.session.mux.log, x.call.Peer.Addr(), x.name(), cause)
 		}
-	}
-	return append(dst, src...)
+	}()
+	return f()
 }
 
-func (x *Exchange) invoke() (err error) {
-	defer x.recoverPanic(&err)
-	if err := x.proc.Handler.ServeRPC(&x.call, &x.reply); err != nil {
-		return err
+func (x *exchange) name() string {
+	if x.proc == nil {
+		return "Authenticate"
 	}
-	results, n := x.reply.Results, len(x.reply.Bulk)
-	if x.pipe != nil && x.pipe.held > 0 {
-		if n > 0 {
-			return errBadReply
-		}
-		n = x.pipe.held
-	}
-	if xdr.Pad(len(results)) != 0 || n > x.room.Bulk {
-		return errBadReply
-	}
-	if n > 0 && (len(results) == 0 || binary.BigEndian.Uint32(results[len(results)-xdr.Unit:]) != uint32(n)) {
-		return errBadReply
-	}
-	return nil
-}
-
-// answerFor logs a handler's error, unless it is an answer of RPC's own.
-func (x *Exchange) answerFor(err error) error {
-	_, accepted := errors.AsType[AcceptStat](err)
-	_, denied := errors.AsType[AuthStat](err)
-	_, mismatch := errors.AsType[MismatchError](err)
-	if accepted || denied || mismatch {
-		return err
-	}
-	x.session.mux.log.Log(slog.LevelError, x.call.Peer.Addr(), "call failed",
-		slog.String("procedure", x.proc.Name), slog.String("error", err.Error()))
-	return SystemErr
-}
-
-// recoverPanic confines a panic in a procedure's code to its call.
-func (x *Exchange) recoverPanic(err *error) {
-	cause := recover()
-	if cause == nil {
-		return
-	}
-	*err = SystemErr
-	x.session.mux.panicked(x.call.Peer.Addr(), x.proc.Name, cause)
+	return x.proc.Name
 }

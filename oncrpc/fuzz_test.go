@@ -9,6 +9,8 @@ import (
 	"slices"
 	"testing"
 	"time"
+
+	"github.com/nfsrdma/nfsrdma/internal/rpc"
 )
 
 // splitRecords is the model of record marking. It stops at the first record that
@@ -71,7 +73,7 @@ func (p *playback) Write(data []byte) (int, error) { return p.written.Write(data
 func (*playback) Close() error                     { return nil }
 func (*playback) SetDeadline(time.Time) error      { return nil }
 
-// FuzzConnection checks a whole connection against an Exchange that is given
+// FuzzConnection checks a whole connection against an exchange that is given
 // each record by itself.
 func FuzzConnection(f *testing.F) {
 	f.Add(slices.Concat(
@@ -91,12 +93,12 @@ func FuzzConnection(f *testing.F) {
 
 	f.Fuzz(func(t *testing.T, script []byte, piece uint16) {
 		const limit = 100_000
-		model := mux.Open(t.Context(), Origin{}, 1)
+		model := openSession(t.Context(), mux, Origin{}, 1)
 		defer model.Close()
 		var want [][]byte
 		for _, msg := range splitRecords(script, limit) {
-			reply, err := exchange(model, msg, false)
-			if errors.Is(err, ErrMalformed) {
+			reply, err := answer(model, msg)
+			if errors.Is(err, rpc.ErrNotCall) {
 				break
 			}
 			if err == nil {
@@ -105,7 +107,11 @@ func FuzzConnection(f *testing.F) {
 		}
 
 		server, conn := NewServer(mux, ServerConfig{MaxCalls: 3, MaxRecord: limit}), &playback{script: script, piece: int(piece) + 1}
-		newTCPConn(server, conn, Origin{}).serve()
+		c := &tcpConn{server: server, socket: conn}
+		if err := c.Open(); err != nil {
+			t.Fatal(err)
+		}
+		_ = c.Serve() // a bad record ends it with an error
 		got := splitRecords(conn.written.Bytes(), 2*maxTestBulk)
 		slices.SortFunc(got, bytes.Compare)
 		slices.SortFunc(want, bytes.Compare)

@@ -38,15 +38,15 @@ const (
 const (
 	procNull   ProcedureNumber = iota
 	procEcho                   // returns its arguments
-	procWhere                  // returns NoWait; an argument of 1 makes it block first
+	procWhere                  // returns whether its cache answered, which an argument of 1 prevents
 	procRead                   // (n, fill byte) returns n such bytes in bulk
 	procWrite                  // returns the bulk argument's checksum
 	procHold                   // waits for release, or for its context
 	procCount                  // cached: returns the number of runs, after a hold if the argument is 1
 	procOneWay                 // counts as a run, and has no reply
-	procPanic                  // panics inline, or deferred if the argument is 1
+	procPanic                  // panics
 	procFile                   // (n, offset, mishap) returns that range of the service's file in bulk
-	procSerial                 // returns its arguments, after a hold if the first is 1; all have one key
+	procWorker                 // procRead, on a worker
 	procMissing
 )
 
@@ -101,21 +101,14 @@ func serveRead(call *Call, reply *Reply) error {
 
 func (s *service) program() Program {
 	type handler = HandlerFunc
-	blocks := func(call *Call) bool { return call.NoWait && firstWord(call.Args) == 1 }
 	return Program{Name: "test", Number: testProgram, Version: testVersion, Procedures: []Procedure{
 		procNull: Null(),
 		procEcho: {Name: "ECHO", Inline: true, MaxResults: 64, Handler: handler(func(call *Call, reply *Reply) error {
 			reply.Results = xdr.AppendFixed(reply.Results, call.Args)
 			return nil
 		})},
-		procWhere: {Name: "WHERE", Inline: true, MaxResults: 4, Handler: handler(func(call *Call, reply *Reply) error {
-			if blocks(call) {
-				return ErrWouldBlock
-			}
-			reply.Results = xdr.AppendBool(reply.Results, call.NoWait)
-			return nil
-		})},
-		procRead: {Name: "READ", Inline: true, Room: readRoom, Handler: handler(serveRead)},
+		procWhere: {Name: "WHERE", NewTask: func() Task { return where{} }},
+		procRead:  {Name: "READ", Inline: true, Room: readRoom, Handler: handler(serveRead)},
 		procWrite: {
 			Name: "WRITE", Inline: true, Cached: true, MaxResults: 4,
 			BulkArg: func([]byte) (int, bool) { return 0, true },
@@ -129,10 +122,7 @@ func (s *service) program() Program {
 			s.hold(call)
 			return nil
 		})},
-		procCount: {Name: "COUNT", Inline: true, Cached: true, MaxResults: 4, Handler: handler(func(call *Call, reply *Reply) error {
-			if blocks(call) {
-				return ErrWouldBlock
-			}
+		procCount: {Name: "COUNT", Cached: true, MaxResults: 4, Handler: handler(func(call *Call, reply *Reply) error {
 			reply.Results = xdr.AppendUint32(reply.Results, uint32(s.runs.Add(1)))
 			if firstWord(call.Args) == 1 {
 				s.held.Add(1)
@@ -140,30 +130,42 @@ func (s *service) program() Program {
 			}
 			return nil
 		})},
-		procOneWay: {Name: "ONEWAY", Inline: true, Handler: handler(func(call *Call, _ *Reply) error {
-			if blocks(call) {
-				return ErrWouldBlock
-			}
+		procOneWay: {Name: "ONEWAY", Inline: true, Handler: handler(func(*Call, *Reply) error {
 			s.runs.Add(1)
 			return ErrNoReply
 		})},
-		procPanic: {Name: "PANIC", Inline: true, Cached: true, Handler: handler(func(call *Call, _ *Reply) error {
-			if blocks(call) {
-				return ErrWouldBlock
-			}
+		procPanic: {Name: "PANIC", Inline: true, Cached: true, Handler: handler(func(*Call, *Reply) error {
 			panic("on purpose")
 		})},
-		procFile: {Name: "FILE", Room: readRoom, Handler: handler(s.serveFile)},
-		procSerial: {Name: "SERIAL", MaxResults: 64, Serial: func([]byte) SerialKey { return 1 }, Handler: handler(func(call *Call, reply *Reply) error {
-			if firstWord(call.Args) == 1 {
-				s.hold(call)
-			}
-			reply.Results = xdr.AppendFixed(reply.Results, call.Args)
-			return nil
-		})},
+		procFile:    {Name: "FILE", Room: readRoom, Handler: handler(s.serveFile)},
+		procWorker:  {Name: "WORKER", NewTask: func() Task { return onWorker{} }},
 		procMissing: {},
 	}}
 }
+
+type where struct{}
+
+func (w where) Plan(*Call) (Plan, error) { return Plan{Room: Room{Results: 4}, Cache: w}, nil }
+func (where) Release()                   {}
+
+func (where) Answer(call *Call, reply *Reply) bool {
+	reply.Results = xdr.AppendBool(reply.Results, true)
+	return firstWord(call.Args) != 1
+}
+
+func (where) ServeRPC(_ *Call, reply *Reply) error {
+	reply.Results = xdr.AppendBool(reply.Results, false)
+	return nil
+}
+
+type onWorker struct{}
+
+func (w onWorker) Plan(call *Call) (Plan, error) {
+	return Plan{Room: readRoom(call.Args), Volume: 1, Worker: w}, nil
+}
+func (onWorker) Go(run func()) bool                      { go run(); return true }
+func (onWorker) ServeRPC(call *Call, reply *Reply) error { return serveRead(call, reply) }
+func (onWorker) Release()                                {}
 
 // words encodes XDR words.
 func words(values ...uint32) (msg []byte) {
@@ -233,7 +235,9 @@ type rig struct {
 	mux    *Mux
 	server *Server
 	addr   string
-	log    logBook
+	// accepted has the server's end of the first connection.
+	accepted chan *net.TCPConn
+	log      logBook
 }
 
 func newRig(tb testing.TB, cfg ServerConfig) *rig {
@@ -242,12 +246,12 @@ func newRig(tb testing.TB, cfg ServerConfig) *rig {
 	if err != nil {
 		tb.Fatal(err)
 	}
-	r := &rig{service: newService(), tb: tb, addr: l.Addr().String()}
+	r := &rig{service: newService(), tb: tb, addr: l.Addr().String(), accepted: make(chan *net.TCPConn, 1)}
 	cfg.Logger = r.log.logger()
 	r.mux = MuxConfig{Logger: cfg.Logger}.NewMux(r.program())
 	r.server = NewServer(r.mux, cfg)
 	served := make(chan error, 1)
-	go func() { served <- r.server.Serve(l) }()
+	go func() { served <- r.server.Serve(watchedListener{l, r.accepted}) }()
 	tb.Cleanup(func() {
 		r.shutdown()
 		if err := <-served; !errors.Is(err, ErrServerClosed) {
@@ -258,6 +262,19 @@ func newRig(tb testing.TB, cfg ServerConfig) *rig {
 		}
 	})
 	return r
+}
+
+type watchedListener struct {
+	net.Listener
+	first chan *net.TCPConn
+}
+
+func (l watchedListener) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	if err == nil && len(l.first) == 0 {
+		l.first <- conn.(*net.TCPConn)
+	}
+	return conn, err
 }
 
 func (r *rig) shutdown() {

@@ -92,7 +92,7 @@ func TestAdmissionFollowsChanges(t *testing.T) {
 	}
 }
 
-func TestRestrictedPeersCannotTakeAllSeats(t *testing.T) {
+func TestRestrictedPeersCannotTakeAllConnections(t *testing.T) {
 	r := newRig(t, ServerConfig{MaxConns: 8, Admit: byHost})
 	r.dialFrom(3).ping()
 	r.dialFrom(4).ping()
@@ -105,30 +105,7 @@ func TestRestrictedPeersCannotTakeAllSeats(t *testing.T) {
 	}
 }
 
-// A watchedConn reports when it is closed.
-type watchedConn struct {
-	net.Conn
-	closed func()
-}
-
-func (c watchedConn) Close() error {
-	defer c.closed()
-	return c.Conn.Close()
-}
-
-// A peer may connect again the moment that it is refused.
-func TestSeatIsFreeBeforeTheRefusal(t *testing.T) {
-	r := newRig(t, ServerConfig{MaxConns: 1, Admit: func(Origin) Admission { return Refused }})
-	near, far := net.Pipe()
-	defer far.Close()
-	seat := make(chan error)
-	r.server.accept(watchedConn{near, func() { seat <- r.server.door.Take(netip.Addr{}) }})
-	if err := <-seat; err != nil {
-		t.Error(err)
-	}
-}
-
-func TestStrangersThatConnectInALoopKeepNobodyOut(t *testing.T) {
+func TestRestrictedPeersThatConnectInALoopKeepNobodyOut(t *testing.T) {
 	r := newRig(t, ServerConfig{MaxConns: 64, MaxConnsPerAddress: 32, Admit: byHost})
 	const loops = 1500
 	for i := range loops {
@@ -158,11 +135,11 @@ func TestHangUpShowsBehindUnreadCalls(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer nc.Close()
-	if _, err := client.Write(words(1)); err != nil || hungUp(nc) {
+	if _, err := client.Write(words(1)); err != nil || (&tcpConn{socket: nc}).HungUp() {
 		t.Errorf("an open connection counts as closed: %v", err)
 	}
 	client.Close()
-	eventually(t, "the hang-up shows", func() bool { return hungUp(nc) })
+	eventually(t, "the hang-up shows", func() bool { return (&tcpConn{socket: nc}).HungUp() })
 }
 
 func TestPanicInAdmitRefusesThePeer(t *testing.T) {

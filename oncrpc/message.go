@@ -21,7 +21,7 @@ type (
 )
 
 // ReplyHeaderSize is the size of what precedes the results of a successful
-// reply. It never varies, because the verifier is always empty.
+// reply, if its verifier is empty.
 const ReplyHeaderSize = 24
 
 // Discriminants from RFC 5531, section 9.
@@ -92,49 +92,57 @@ func (h *CallHeader) Append(dst []byte) []byte {
 	dst = xdr.AppendUint32(dst, h.Program)
 	dst = xdr.AppendUint32(dst, h.Version)
 	dst = xdr.AppendUint32(dst, h.Procedure)
-	return appendEmptyVerifier(h.Cred.append(dst))
+	return OpaqueAuth{}.append(h.Cred.append(dst))
 }
 
 // Parse decodes msg into h, reusing h.Cred.Groups. args and h.Cred.Machine alias
 // msg. ErrMalformed means that no reply is possible; any other error is the
 // answer that the call has earned.
 func (h *CallHeader) Parse(msg []byte) (args []byte, err error) {
+	proof, args, err := h.parse(msg)
+	if err == nil {
+		err = h.Cred.accept(&proof)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return args, nil
+}
+
+// parse decodes all of the header but the credential, whose form depends on its flavor.
+func (h *CallHeader) parse(msg []byte) (proof Proof, args []byte, err error) {
 	d := xdr.NewDecoder(msg)
 	h.XID = XID(d.Uint32())
 	kind, version := d.Uint32(), d.Uint32()
 	if d.Err() != nil || kind != typeCall {
-		return nil, ErrMalformed
+		return proof, nil, ErrMalformed
 	}
 	if version != rpcVersion {
-		return nil, ErrRPCVersion
+		return proof, nil, ErrRPCVersion
 	}
 	h.Program, h.Version, h.Procedure = ProgramNumber(d.Uint32()), Version(d.Uint32()), ProcedureNumber(d.Uint32())
 	if d.Err() != nil {
-		return nil, GarbageArgs
+		return proof, nil, GarbageArgs
 	}
-	if ok := h.Cred.parse(Flavor(d.Uint32()), d.Opaque(maxAuthBody)); !ok || d.Err() != nil {
-		return nil, AuthBadCred
+	if proof.Credential = parseAuth(&d); d.Err() != nil {
+		return proof, nil, AuthBadCred
 	}
-	verifier := Flavor(d.Uint32())
-	if d.Opaque(maxAuthBody); verifier != AuthNone || d.Err() != nil {
-		return nil, AuthBadVerf
+	proof.Header = msg[:d.Offset()]
+	if proof.Verifier = parseAuth(&d); d.Err() != nil {
+		return proof, nil, AuthBadVerf
 	}
-	return d.Rest(), nil
+	return proof, d.Rest(), nil
 }
 
-func appendEmptyVerifier(dst []byte) []byte {
-	return xdr.AppendUint32(xdr.AppendUint32(dst, AuthNone), uint32(0))
-}
-
-// maxRefusalSize is the size of the largest reply that has no results.
-const maxRefusalSize = ReplyHeaderSize + 2*xdr.Unit
+// refusalSize is the most that a reply without results adds to its header.
+const refusalSize = 2 * xdr.Unit
 
 // appendReplyHeader appends the header that stands for outcome. After any but
 // nil, the reply is complete.
-func appendReplyHeader(dst []byte, xid XID, outcome error) []byte {
+func appendReplyHeader(dst []byte, xid XID, verifier OpaqueAuth, outcome error) []byte {
 	dst = xdr.AppendUint32(xdr.AppendUint32(dst, xid), typeReply)
 	accepted := func(stat AcceptStat) []byte {
-		return xdr.AppendUint32(appendEmptyVerifier(xdr.AppendUint32(dst, replyAccepted)), stat)
+		return xdr.AppendUint32(verifier.append(xdr.AppendUint32(dst, replyAccepted)), stat)
 	}
 	denied := func(stat uint32) []byte {
 		return xdr.AppendUint32(xdr.AppendUint32(dst, replyDenied), stat)
@@ -183,8 +191,7 @@ func ParseReply(msg []byte) (xid XID, results []byte, err error) {
 }
 
 func parseAccepted(d *xdr.Decoder) error {
-	d.Uint32() // the verifier proves nothing under AUTH_NONE and AUTH_SYS
-	d.Opaque(maxAuthBody)
+	parseAuth(d) // the verifier proves nothing under AUTH_NONE and AUTH_SYS
 	switch stat := AcceptStat(d.Uint32()); stat {
 	case success:
 		return nil

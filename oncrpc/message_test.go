@@ -150,12 +150,12 @@ func FuzzAuthSys(f *testing.F) {
 	f.Add(words(0, 0, 0, 0, 0xffffffff))
 	f.Fuzz(func(t *testing.T, body []byte) {
 		var h, again CallHeader
-		if !h.Cred.parse(AuthSys, body) {
+		if h.Cred.accept(&Proof{Credential: OpaqueAuth{AuthSys, body}}) != nil {
 			return
 		}
 		encoded := h.Cred.append(nil)[8:]
 		if len(h.Cred.Groups) > MaxGroups || len(h.Cred.Machine) > maxMachineName || len(encoded) > len(body) ||
-			!again.Cred.parse(AuthSys, encoded) || !sameHeader(&h, &again) {
+			again.Cred.accept(&Proof{Credential: OpaqueAuth{AuthSys, encoded}}) != nil || !sameHeader(&h, &again) {
 			t.Fatalf("%+v became %+v", h.Cred, again.Cred)
 		}
 	})
@@ -174,7 +174,7 @@ func FuzzReply(f *testing.F) {
 		if errors.Is(outcome, ErrMalformed) {
 			return
 		}
-		gotXID, got, err := ParseReply(append(appendReplyHeader(nil, xid, outcome), results...))
+		gotXID, got, err := ParseReply(append(appendReplyHeader(nil, xid, OpaqueAuth{}, outcome), results...))
 		if gotXID != xid || !bytes.Equal(got, results) || !errors.Is(err, outcome) {
 			t.Fatalf("%d, %x, %v became %d, %x, %v", xid, results, outcome, gotXID, got, err)
 		}

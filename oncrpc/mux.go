@@ -1,29 +1,44 @@
 package oncrpc
 
 import (
-	"context"
 	"fmt"
 	"log/slog"
-	"net/netip"
-	"runtime/debug"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/nfsrdma/nfsrdma/internal/lograte"
+	"github.com/nfsrdma/nfsrdma/internal/rpc"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/bulkhead"
 )
 
-// DefaultCacheEntries is the default of [MuxConfig.CacheEntries].
-const DefaultCacheEntries = 1 << 17
+// The defaults of [MuxConfig].
+const (
+	DefaultCacheEntries = 1 << 17
+	DefaultMaxRunning   = 4096
+	DefaultHungAfter    = 5 * time.Second
+)
 
 // MuxConfig configures a [Mux]. Zero selects a default.
 type MuxConfig struct {
 	// Logger receives the failures and panics of handlers.
 	Logger *slog.Logger
-	// CacheEntries is the size of the duplicate request cache, at about 400
-	// bytes an entry. Open connections share that many, except that each may
-	// always keep 128. As many again are kept from connections that have ended.
+	// CacheEntries is the size of the reply cache, at about 400 bytes an entry.
+	// Open connections share that many, except that each may always keep 128.
+	// As many again are kept from connections that have ended.
 	CacheEntries int
+	// MaxRunning is how many calls the system has threads and descriptors for. One
+	// [Plan.Volume] runs half as many.
+	MaxRunning int
+	// MaxAbandoned is how many calls of ended connections a volume may run before each
+	// address that has one among them must wait. The default is an eighth of MaxRunning.
+	MaxAbandoned int
+	// HungAfter is how long none of a volume's running calls may end before those
+	// that wait behind them are [Call.TurnedAway].
+	HungAfter time.Duration
+	// Authenticators adds flavors of authentication.
+	Authenticators map[Flavor]Authenticator
 }
 
 // MuxStats describes a [Mux].
@@ -34,15 +49,34 @@ type MuxStats struct {
 	CacheHits uint64
 	// Panics counts the handlers that panicked. Their callers got SYSTEM_ERR.
 	Panics uint64
+	// TurnedAway counts the calls that were [Call.TurnedAway].
+	TurnedAway uint64
+	// Abandoned is the number of calls to volumes that run on, though their clients
+	// have left their connections.
+	Abandoned int
 }
 
-// A Mux holds programs, and the duplicate request cache that their transports
-// share. It is safe for concurrent use.
+// A Mux holds programs, and what their transports share: the reply cache, and the
+// limits of volumes. It is safe for concurrent use.
 type Mux struct {
-	programs []Program
-	cache    cache
-	log      *lograte.Logger
-	panics   atomic.Uint64
+	programs       []program
+	authenticators map[Flavor]Authenticator
+	cache          replyCache
+	limiter        *bulkhead.Limiter
+	log            *lograte.Logger
+
+	panics, turnedAway atomic.Uint64
+}
+
+type program struct {
+	number     ProgramNumber
+	version    Version
+	procedures []*procedure // nil where there is none
+}
+
+type procedure struct {
+	Procedure
+	tasks sync.Pool
 }
 
 // NewMux serves programs with the default configuration.
@@ -50,50 +84,48 @@ func NewMux(programs ...Program) *Mux { return MuxConfig{}.NewMux(programs...) }
 
 // NewMux serves programs. It panics if their declarations contradict each other.
 func (cfg MuxConfig) NewMux(programs ...Program) *Mux {
-	for i, p := range programs {
-		if slices.ContainsFunc(programs[:i], func(q Program) bool { return q.Number == p.Number && q.Version == p.Version }) {
+	running := rpc.PositiveOr(cfg.MaxRunning, DefaultMaxRunning)
+	m := &Mux{authenticators: cfg.Authenticators, log: lograte.New(cfg.Logger), limiter: bulkhead.New(bulkhead.Config{
+		MaxCalls: running, MaxAbandoned: rpc.PositiveOr(cfg.MaxAbandoned, running/8), Stall: rpc.PositiveOr(cfg.HungAfter, DefaultHungAfter),
+	})}
+	m.cache.init(rpc.PositiveOr(cfg.CacheEntries, DefaultCacheEntries))
+	for _, p := range programs {
+		if slices.ContainsFunc(m.programs, func(q program) bool { return q.number == p.Number && q.version == p.Version }) {
 			panic(fmt.Sprintf("oncrpc: program %d version %d is given twice", p.Number, p.Version))
 		}
+		procedures := make([]*procedure, len(p.Procedures))
+		for i, declared := range p.Procedures {
+			if newTask := declared.Tasks(); newTask != nil {
+				procedures[i] = &procedure{declared, sync.Pool{New: func() any { return newTask() }}}
+			}
+		}
+		m.programs = append(m.programs, program{p.Number, p.Version, procedures})
 	}
-	m := &Mux{programs: slices.Clone(programs), log: lograte.New(cfg.Logger)}
-	m.cache.init(positiveOr(cfg.CacheEntries, DefaultCacheEntries))
 	return m
 }
 
 // Stats returns the current figures.
 func (m *Mux) Stats() MuxStats {
-	return MuxStats{CacheEntries: int(m.cache.live.Load() + m.cache.orphaned.Load()), CacheHits: m.cache.hits.Load(), Panics: m.panics.Load()}
-}
-
-// panicked records a panic that is being recovered from.
-func (m *Mux) panicked(peer netip.Addr, where string, cause any) {
-	m.panics.Add(1)
-	m.log.Log(slog.LevelError, peer, "call panicked", slog.String("in", where),
-		slog.String("panic", fmt.Sprint(cause)), slog.String("stack", string(debug.Stack())))
-}
-
-// positiveOr returns value, or fallback if value is no usable limit.
-func positiveOr[T int | time.Duration](value, fallback T) T {
-	if value <= 0 {
-		return fallback
+	return MuxStats{
+		CacheEntries: int(m.cache.live.Load() + m.cache.closed.Load()), CacheHits: m.cache.hits.Load(),
+		Panics: m.panics.Load(), TurnedAway: m.turnedAway.Load(), Abandoned: m.limiter.Abandoned(),
 	}
-	return value
 }
 
 // find returns the procedure that h calls, or the answer for one that is missing.
-func (m *Mux) find(h *CallHeader) (*Procedure, error) {
+func (m *Mux) find(h *CallHeader) (*procedure, error) {
 	var others MismatchError
 	known := false
 	for i := range m.programs {
 		p := &m.programs[i]
 		switch {
-		case p.Number != h.Program:
-		case p.Version != h.Version && !known:
-			others, known = MismatchError{p.Version, p.Version}, true
-		case p.Version != h.Version:
-			others = MismatchError{min(others.Low, p.Version), max(others.High, p.Version)}
-		case uint64(h.Procedure) < uint64(len(p.Procedures)) && p.Procedures[h.Procedure].Handler != nil:
-			return &p.Procedures[h.Procedure], nil
+		case p.number != h.Program:
+		case p.version != h.Version && !known:
+			others, known = MismatchError{p.version, p.version}, true
+		case p.version != h.Version:
+			others = MismatchError{min(others.Low, p.version), max(others.High, p.version)}
+		case uint64(h.Procedure) < uint64(len(p.procedures)) && p.procedures[h.Procedure] != nil:
+			return p.procedures[h.Procedure], nil
 		default:
 			return nil, ProcUnavail
 		}
@@ -103,47 +135,3 @@ func (m *Mux) find(h *CallHeader) (*Procedure, error) {
 	}
 	return nil, ProgUnavail
 }
-
-// A Session is one connection to a [Mux]. Only transports need it.
-type Session struct {
-	mux     *Mux
-	ctx     context.Context
-	origin  Origin
-	history history
-	tenure  atomic.Pointer[tenure] // nil on UDP, which has no connection to leave
-}
-
-// Open starts a session. ctx becomes the context of its calls. window is how
-// many of the latest replies the peer may still be missing when the connection
-// breaks; that many are kept for its retransmissions.
-func (m *Mux) Open(ctx context.Context, origin Origin, window int) *Session {
-	s := &Session{mux: m, ctx: ctx, origin: origin}
-	m.cache.open(&s.history, origin.Peer.Addr(), window)
-	if origin.Transport != UDP {
-		s.startTenure()
-	}
-	return s
-}
-
-// Close ends a session that has no call running. Its replies stay in the cache
-// for some minutes.
-func (s *Session) Close() {
-	s.history.close()
-	if t := s.tenure.Load(); t != nil {
-		t.cancel()
-	}
-}
-
-// An Admission is what a transport grants to a peer.
-type Admission uint8
-
-const (
-	// Admitted peers are served in full.
-	Admitted Admission = iota
-	// Restricted peers may connect and make small calls, so that a program can
-	// tell them why it refuses. They are lent no bulk memory: a call that needs
-	// some is denied with AUTH_TOOWEAK.
-	Restricted
-	// Refused peers are disconnected at once.
-	Refused
-)

@@ -6,15 +6,13 @@ import (
 	"log/slog"
 	"net"
 	"net/netip"
-	"sync"
 	"sync/atomic"
-	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nfsrdma/nfsrdma/internal/lend"
-	"github.com/nfsrdma/nfsrdma/internal/lograte"
+	"github.com/nfsrdma/nfsrdma/internal/rpc"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/bufpool"
 )
 
 // ErrServerClosed is what the Serve methods return after [Server.Shutdown].
@@ -36,13 +34,26 @@ const (
 // acceptPause follows a failure to accept, such as running out of descriptors.
 const acceptPause = 50 * time.Millisecond
 
+// An Admission is what a transport grants to a peer.
+type Admission uint8
+
+const (
+	// Admitted peers are served in full.
+	Admitted = Admission(rpc.Admitted)
+	// Restricted peers may connect and make small calls, so that a program can
+	// tell them why it refuses. They are lent no bulk memory: a call that needs
+	// some is denied with AUTH_TOOWEAK.
+	Restricted = Admission(rpc.Restricted)
+	// Refused peers are disconnected at once.
+	Refused = Admission(rpc.Refused)
+)
+
 // ServerConfig configures a [Server]. Zero selects a default.
 type ServerConfig struct {
 	// Logger receives refusals and broken connections, at a limited rate.
 	Logger *slog.Logger
 	// Admit is asked for each connection and datagram, and again whenever a call
-	// needs bulk memory. It may block, but on UDP an ordered procedure's call then
-	// holds up the socket. The default admits everyone.
+	// needs bulk memory. It must not block. The default admits everyone.
 	Admit func(Origin) Admission
 	// MaxConns bounds the open connections, and MaxConnsPerAddress those of one
 	// peer. Restricted peers get a quarter of MaxConns, and at most 64 each.
@@ -76,51 +87,41 @@ type ServerStats struct {
 	MemoryWaits uint64
 }
 
+// ConnStats describes an open connection of a [Server].
+type ConnStats struct {
+	Origin Origin
+	// Calls counts the messages received.
+	Calls uint64
+}
+
 // A Server serves a [Mux] on TCP and UDP.
 type Server struct {
 	mux   *Mux
 	cfg   ServerConfig
-	log   *lograte.Logger
-	door  *lend.Door
-	pool  *lend.Pool[[]byte]
+	conns *rpc.Server[*tcpConn]
+	pool  *bufpool.Pool[[]byte]
 	pipes pipePool
 
-	// closing ends when Shutdown starts, and aborting when it gives up waiting.
-	closing, aborting context.Context
-	startClose, abort context.CancelFunc
-	running           sync.WaitGroup // Serve methods and connections
-
-	accepted, refused atomic.Uint64
-	otherCalls        atomic.Uint64 // on UDP, and on connections that have ended
-
-	mu    sync.Mutex
-	conns map[*tcpConn]struct{}
+	otherCalls atomic.Uint64 // on UDP, and on connections that have ended
 }
 
 // NewServer returns a server that does not listen yet.
 func NewServer(mux *Mux, cfg ServerConfig) *Server {
-	cfg.MaxConns = positiveOr(cfg.MaxConns, DefaultMaxConns)
-	cfg.MaxConnsPerAddress = positiveOr(cfg.MaxConnsPerAddress, DefaultMaxConnsPerAddress)
-	cfg.MaxCalls = positiveOr(cfg.MaxCalls, DefaultMaxCalls)
-	cfg.MaxRecord = min(positiveOr(cfg.MaxRecord, DefaultMaxRecord), maxRoom)
-	cfg.BulkMemory = positiveOr(cfg.BulkMemory, DefaultBulkMemory)
-	cfg.StallTimeout = positiveOr(cfg.StallTimeout, DefaultStallTimeout)
-	cfg.IdleTimeout = positiveOr(cfg.IdleTimeout, DefaultIdleTimeout)
+	cfg.MaxCalls = rpc.PositiveOr(cfg.MaxCalls, DefaultMaxCalls)
+	cfg.MaxRecord = min(rpc.PositiveOr(cfg.MaxRecord, DefaultMaxRecord), maxRoom)
+	cfg.BulkMemory = rpc.PositiveOr(cfg.BulkMemory, DefaultBulkMemory)
+	cfg.StallTimeout = rpc.PositiveOr(cfg.StallTimeout, DefaultStallTimeout)
+	cfg.IdleTimeout = rpc.PositiveOr(cfg.IdleTimeout, DefaultIdleTimeout)
 	if cfg.Admit == nil {
 		cfg.Admit = func(Origin) Admission { return Admitted }
 	}
-	s := &Server{
-		mux: mux, cfg: cfg, log: lograte.New(cfg.Logger),
-		pool:  lend.NewPool[[]byte](cfg.BulkMemory, cfg.BulkMemory/4),
-		pipes: pipePool{limit: pipeLimit()},
-		conns: make(map[*tcpConn]struct{}),
-	}
+	s := &Server{mux: mux, cfg: cfg, pool: bufpool.NewPool[[]byte](cfg.BulkMemory, cfg.BulkMemory/4), pipes: pipePool{limit: pipeLimit()}}
+	msgs := rpc.Messages{Refused: "TCP connection refused", Dropped: "TCP connection dropped"}
+	s.conns = rpc.NewServer(msgs, cfg.Logger, rpc.PositiveOr(cfg.MaxConns, DefaultMaxConns), rpc.PositiveOr(cfg.MaxConnsPerAddress, DefaultMaxConnsPerAddress),
+		func(c *tcpConn) { s.otherCalls.Add(c.received.Load()) })
 	s.pool.Waiting = func(peer netip.Addr) {
-		s.log.Log(slog.LevelInfo, peer, "TCP calls wait: the limit of bulk memory, or the address's share of it, is reached")
+		s.conns.Log.Log(slog.LevelInfo, peer, "TCP calls wait: the limit of bulk memory, or the address's share of it, is reached")
 	}
-	s.door = lend.NewDoor(cfg.MaxConns, cfg.MaxConnsPerAddress, s.log)
-	s.aborting, s.abort = context.WithCancel(context.Background())
-	s.closing, s.startClose = context.WithCancel(s.aborting)
 	return s
 }
 
@@ -128,144 +129,57 @@ func NewServer(mux *Mux, cfg ServerConfig) *Server {
 // ErrServerClosed after Shutdown, or else why l failed.
 func (s *Server) Serve(l net.Listener) error {
 	defer l.Close()
-	if !s.enter() {
-		return ErrServerClosed
-	}
-	defer s.running.Done()
-	defer context.AfterFunc(s.closing, func() { l.Close() })()
-	for {
-		nc, err := l.Accept()
-		switch {
-		case err == nil:
-			s.accept(nc)
-		case s.closing.Err() != nil:
-			return ErrServerClosed
-		case errors.Is(err, net.ErrClosed):
-			return err
-		default:
-			s.log.Log(slog.LevelWarn, netip.Addr{}, "cannot accept a TCP connection", slog.String("error", err.Error()))
-			time.Sleep(acceptPause)
+	return s.conns.Listen(ErrServerClosed, func() { l.Close() }, func() error {
+		for {
+			switch socket, err := l.Accept(); {
+			case err == nil:
+				s.accept(socket)
+			case errors.Is(err, net.ErrClosed), s.conns.Closing.Err() != nil:
+				return err
+			default:
+				s.conns.Log.Log(slog.LevelWarn, netip.Addr{}, "cannot accept a TCP connection", slog.String("error", err.Error()))
+				time.Sleep(acceptPause)
+			}
 		}
-	}
-}
-
-// enter registers a Serve method, unless Shutdown has begun.
-func (s *Server) enter() bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.closing.Err() != nil {
-		return false
-	}
-	s.running.Add(1)
-	return true
-}
-
-func (s *Server) accept(nc net.Conn) {
-	origin := Origin{Transport: TCP, Peer: addrPort(nc.RemoteAddr()), Local: addrPort(nc.LocalAddr())}
-	peer := origin.Peer.Addr()
-	refuse := func(err error) {
-		s.refused.Add(1)
-		s.log.Log(slog.LevelWarn, peer, "TCP connection refused", slog.String("reason", err.Error()))
-		nc.Close()
-	}
-	if err := s.door.Take(peer); err != nil {
-		refuse(err)
-		return
-	}
-	s.running.Go(func() {
-		c, err := s.host(nc, origin)
-		// Whoever learns of the refusal, or of the end from Stats, finds the seat free.
-		s.door.Leave(peer)
-		if err != nil {
-			refuse(err)
-			return
-		}
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		delete(s.conns, c)
-		s.otherCalls.Add(c.calls.Load())
 	})
 }
 
-// host serves a seated connection to its end, or says why it is to be refused.
-func (s *Server) host(nc net.Conn, origin Origin) (*tcpConn, error) {
-	admission := s.admit(origin)
-	if admission != Admitted && admission != Restricted {
-		return nil, errors.New("the address is not admitted")
-	}
-	exit, err := s.door.Enter(s.closing, origin.Peer.Addr(), admission == Restricted, func() bool { return hungUp(nc) })
-	if err != nil {
-		return nil, err
-	}
-	defer exit()
-	s.accepted.Add(1)
-	c := newTCPConn(s, nc, origin)
-	s.mu.Lock()
-	s.conns[c] = struct{}{}
-	s.mu.Unlock()
-	c.serve()
-	return c, nil
+func (s *Server) accept(socket net.Conn) {
+	s.conns.Accept(&tcpConn{server: s, socket: socket, origin: Origin{Transport: TCP, Peer: addrPort(socket.RemoteAddr()), Local: addrPort(socket.LocalAddr())}})
 }
 
-// hungUp reports whether the peer is known to have closed nc, or its sending side.
-func hungUp(nc net.Conn) (gone bool) {
-	if socket, ok := nc.(syscall.Conn); ok {
-		if raw, err := socket.SyscallConn(); err == nil {
-			_ = raw.Control(func(fd uintptr) {
-				n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLRDHUP}}, 0)
-				gone = n > 0
-			})
-		}
-	}
-	return gone
-}
-
-// admit asks the configured function, whose panic refuses the peer.
-func (s *Server) admit(origin Origin) (admission Admission) {
-	defer func() {
-		if cause := recover(); cause != nil {
-			s.mux.panicked(origin.Peer.Addr(), "Admit", cause)
-			admission = Refused
-		}
-	}()
-	return s.cfg.Admit(origin)
+func (s *Server) admit(origin Origin) rpc.Admission {
+	return s.conns.Ask(origin.Peer.Addr(), func() rpc.Admission { return rpc.Admission(s.cfg.Admit(origin)) })
 }
 
 // Shutdown stops accepting and reading, lets running calls send their replies,
 // and closes the connections. If ctx ends first, it closes them at once and
 // returns ctx's error, while handlers may still be running.
 func (s *Server) Shutdown(ctx context.Context) error {
-	s.mu.Lock()
-	s.startClose()
-	s.mu.Unlock()
-	defer s.abort()
-	done := make(chan struct{})
-	go func() {
-		s.running.Wait()
-		s.pipes.trim()
-		close(done)
-	}()
-	select {
-	case <-done:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
+	defer s.pipes.trim()
+	return s.conns.Shutdown(ctx)
 }
 
 // Stats returns the current figures.
-func (s *Server) Stats() ServerStats {
+func (s *Server) Stats() (stats ServerStats) {
 	pool := s.pool.Stats()
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	stats := ServerStats{
-		Open: len(s.conns), Accepted: s.accepted.Load(), Refused: s.refused.Load(),
-		Calls: s.otherCalls.Load(), OnLoan: pool.OnLoan, MemoryWaits: pool.Waits,
-	}
-	for c := range s.conns {
-		stats.Calls += c.calls.Load()
-	}
+	s.conns.Inspect(func(open []*tcpConn, n rpc.Counts) {
+		stats = ServerStats{Open: n.Open, Accepted: n.Accepted, Refused: n.Refused, Calls: s.otherCalls.Load(), OnLoan: pool.OnLoan, MemoryWaits: pool.Waits}
+		for _, c := range open {
+			stats.Calls += c.received.Load()
+		}
+	})
 	return stats
+}
+
+// Conns lists the open connections, in no order.
+func (s *Server) Conns() (list []ConnStats) {
+	s.conns.Inspect(func(open []*tcpConn, _ rpc.Counts) {
+		for _, c := range open {
+			list = append(list, ConnStats{Origin: c.origin, Calls: c.received.Load()})
+		}
+	})
+	return list
 }
 
 func addrPort(addr net.Addr) netip.AddrPort {

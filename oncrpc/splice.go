@@ -34,8 +34,7 @@ const (
 	pipeRest = 5 * time.Second
 )
 
-// CanSplice reports whether [Reply.ReadFile] is likely to save a copy. That is
-// never so under [Call.NoWait].
+// CanSplice reports whether [Reply.ReadFile] is likely to save a copy.
 func (r *Reply) CanSplice() bool { return r.pipe != nil }
 
 // ReadFile makes count bytes of the file fd, from offset, the bulk result, and
@@ -198,17 +197,16 @@ func (pp *pipePool) trim() {
 	pp.idle, pp.failed, pp.trimmer = nil, false, nil
 }
 
-// A splicer sends one record at a time: a head, a pipe's contents and their padding.
+// A splicer sends one record at a time: a head, a pipe's contents, and their padding with a tail.
 type splicer struct {
 	socket syscall.RawConn    // nil if the connection cannot splice
 	step   func(uintptr) bool // kept, so that a write allocates nothing
 
-	head, pad []byte
+	head, end []byte
+	endBuffer []byte
 	pipe      *pipe
 	err       error
 }
-
-var zeroPad [xdr.Unit]byte
 
 // init leaves out wrapped connections, whose Write may do more than write.
 func (s *splicer) init(conn net.Conn) {
@@ -219,8 +217,9 @@ func (s *splicer) init(conn net.Conn) {
 	}
 }
 
-func (s *splicer) load(head []byte, p *pipe) {
-	s.head, s.pipe, s.pad, s.err = head, p, zeroPad[:xdr.Pad(p.held)], nil
+func (s *splicer) load(head []byte, p *pipe, tail []byte) {
+	s.endBuffer = append(xdr.AppendPad(s.endBuffer[:0], p.held), tail...)
+	s.head, s.pipe, s.end, s.err = head, p, s.endBuffer, nil
 }
 
 // push sends what is left of the record. After a timeout it can be called again.
@@ -233,7 +232,7 @@ func (s *splicer) push() error {
 
 // advance returns false to wait for room in the socket.
 func (s *splicer) advance(socket uintptr) bool {
-	for len(s.head)+s.pipe.held+len(s.pad) > 0 {
+	for len(s.head)+s.pipe.held+len(s.end) > 0 {
 		switch err := s.move(int(socket)); {
 		case err == nil, errors.Is(err, unix.EINTR):
 		case errors.Is(err, unix.EAGAIN):
@@ -259,7 +258,7 @@ func (s *splicer) move(socket int) error {
 		return nil
 	}
 	if len(s.head) == 0 {
-		part, flags = &s.pad, 0
+		part, flags = &s.end, 0
 	}
 	n, err := unix.SendmsgN(socket, *part, nil, nil, flags|unix.MSG_NOSIGNAL)
 	if err == nil {

@@ -5,14 +5,16 @@ import (
 	"context"
 	"errors"
 	"io"
-	"log/slog"
 	"net"
-	"sync"
+	"net/netip"
 	"sync/atomic"
 	"syscall"
 
-	"github.com/nfsrdma/nfsrdma/internal/convoy"
-	"github.com/nfsrdma/nfsrdma/internal/lend"
+	"golang.org/x/sys/unix"
+
+	"github.com/nfsrdma/nfsrdma/internal/rpc"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/bufpool"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/bulkhead"
 	"github.com/nfsrdma/nfsrdma/internal/xdr"
 )
 
@@ -20,125 +22,132 @@ const (
 	// batchSize is the size of a connection's buffers for reading and for
 	// replies. One system call moves as many small messages as fit.
 	batchSize = 64 << 10
-	// inlineSize bounds a call, and a reply, that the reader may handle itself.
+	// inlineSize bounds the memory of a call that the reader may answer itself.
 	inlineSize = 20 << 10
-	// taskSize is a task's own memory, for a call and its reply together. It takes
-	// a page of data, so that such a call needs nothing that connections share.
-	taskSize = 5 << 10
 	// tcpWindow is the number of replies kept for retransmissions.
 	tcpWindow = 1024
 )
 
-// A tcpConn serves one connection. Its reader answers small calls that cannot
-// block itself, and sends those replies together when it runs out of input.
-// Every other call becomes a task, with memory of its own, and with a goroutine or
-// a place in the convoy.
+// A tcpConn is the [rpc.Conn] of TCP. One goroutine, its reader, starts every call.
+// It sends the replies that it has made itself together, when it runs out of input.
 type tcpConn struct {
 	server   *Server
 	origin   Origin
-	ctx      context.Context
-	cancel   context.CancelFunc
-	session  *Session
-	account  *lend.Account[[]byte]
+	socket   net.Conn
+	session  *session
+	account  *bufpool.Account[[]byte]
 	receiver receiver
 	sender   sender
-	calls    atomic.Uint64
+	calls    callPool
+	received atomic.Uint64
+	// admitted tells the reader which call to read the rest of, or nil to discard that.
+	admitted chan *tcpCall
 
-	idle     chan *task   // tasks that have finished
-	active   atomic.Int32 // tasks that run
-	running  sync.WaitGroup
-	convoy   convoy.Convoy
-	follower follower
+	// open ends when no more replies can be sent, with the cause. The calls' context
+	// ends with it, or sooner if the peer stops sending.
+	open     context.Context
+	close    context.CancelCauseFunc
+	endCalls context.CancelFunc
 
 	// Only the reader uses these.
-	in          *bufio.Reader
-	out         []byte // replies not yet sent
-	exchange    *Exchange
-	tasks       int
-	poller      poller
-	lowWater    lowWater
-	callsAtRead uint64
+	in             *bufio.Reader
+	out            []byte // replies not yet sent
+	poller         poller
+	lowWater       lowWater
+	receivedAtRead uint64
 }
 
-func newTCPConn(s *Server, nc net.Conn, origin Origin) *tcpConn {
-	c := &tcpConn{
-		server: s, origin: origin,
-		account: s.pool.Open(mapper{}, origin.Peer.Addr()),
-		idle:    make(chan *task, s.cfg.MaxCalls),
-		out:     make([]byte, 0, batchSize),
+func (c *tcpConn) Peer() netip.Addr     { return c.origin.Peer.Addr() }
+func (c *tcpConn) Admit() rpc.Admission { return c.server.admit(c.origin) }
+func (c *tcpConn) Reject()              { c.socket.Close() }
+
+func (c *tcpConn) HungUp() (gone bool) {
+	if socket, ok := c.socket.(syscall.Conn); ok {
+		if raw, err := socket.SyscallConn(); err == nil {
+			_ = raw.Control(func(fd uintptr) {
+				n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLRDHUP}}, 0)
+				gone = n > 0
+			})
+		}
 	}
-	c.ctx, c.cancel = context.WithCancel(s.aborting)
-	c.session = s.mux.Open(c.ctx, origin, max(tcpWindow, 4*s.cfg.MaxCalls))
-	c.exchange = c.session.NewExchange()
+	return gone
+}
+
+func (c *tcpConn) Open() error {
+	s := c.server
+	c.open, c.close = context.WithCancelCause(s.conns.Aborting)
+	link := rpc.Link{ID: bulkhead.NewConnID(), Window: max(tcpWindow, 4*s.cfg.MaxCalls), SendCall: c.sendCall}
+	link.Context, c.endCalls = context.WithCancel(c.open)
+	c.session, c.account = s.mux.open(c.origin, link), s.pool.Open(mapper{}, c.Peer())
 	c.receiver = receiver{
-		conn: nc, stall: s.cfg.StallTimeout, idle: s.cfg.IdleTimeout, closing: s.closing,
-		busy: func() bool { return c.active.Load() > 0 },
+		conn: c.socket, stall: s.cfg.StallTimeout, idle: s.cfg.IdleTimeout, closing: s.conns.Closing,
+		busy: func() bool { return c.calls.busy.Load() > 0 },
 	}
-	c.sender = sender{conn: nc, stall: s.cfg.StallTimeout, fail: c.fail, turn: make(chan struct{}, 1)}
-	c.sender.splicer.init(nc)
-	c.convoy.Init(&c.running, c.sender.flush)
-	c.follower.init()
+	c.sender.init(c.socket, s.cfg.StallTimeout, c.fail)
 	c.poller.init(c.sender.splicer.socket)
 	c.lowWater.init(c.sender.splicer.socket)
-	c.in = bufio.NewReaderSize(c, batchSize)
-	return c
+	c.in, c.out, c.admitted = bufio.NewReaderSize(c, batchSize), make([]byte, 0, batchSize), make(chan *tcpCall, 1)
+	return nil
 }
 
-func (c *tcpConn) serve() {
-	nc := c.receiver.conn
+func (c *tcpConn) Serve() error {
 	err := c.receiver.start()
-	defer context.AfterFunc(c.server.closing, c.receiver.interrupt)()
-	defer context.AfterFunc(c.server.aborting, func() { nc.Close() })()
+	defer context.AfterFunc(c.server.conns.Closing, c.receiver.interrupt)()
+	defer context.AfterFunc(c.server.conns.Aborting, c.Reject)()
 	for err == nil {
 		err = c.next()
 	}
-	c.report(err)
 	c.flush()
-	if !errors.Is(err, errClosing) {
-		c.cancel()
+	switch {
+	case errors.Is(err, errClosing):
+	case errors.Is(err, io.EOF): // a peer that only closed its sending side still gets its replies
+		c.endCalls()
+	default:
+		c.fail(err)
 	}
-	// A peer that only closed its sending side still gets its replies.
-	if !errors.Is(err, errClosing) && !errors.Is(err, io.EOF) {
-		nc.Close()
-	}
-	c.running.Wait()
-	if errors.Is(err, errClosing) {
+	c.calls.await(0)
+	if c.sender.wait(); errors.Is(err, errClosing) {
 		c.linger()
 	}
-	nc.Close()
-	c.cancel()
+	c.fail(err)
 	c.session.Close()
 	c.account.Close()
-}
-
-// fail ends a connection whose replies cannot be sent.
-func (c *tcpConn) fail(err error) {
-	c.report(err)
-	c.cancel()
-	c.sender.conn.Close()
-}
-
-// report logs why the connection ends, unless that is ordinary.
-func (c *tcpConn) report(err error) {
+	err = context.Cause(c.open)
 	for _, ordinary := range []error{io.EOF, net.ErrClosed, syscall.ECONNRESET, syscall.EPIPE, context.Canceled, errIdle, errClosing} {
 		if errors.Is(err, ordinary) {
-			return
+			return nil
 		}
 	}
-	c.server.log.Log(slog.LevelWarn, c.origin.Peer.Addr(), "TCP connection dropped", slog.String("reason", err.Error()))
+	return err
+}
+
+// fail ends the connection. The first cause counts.
+func (c *tcpConn) fail(cause error) {
+	c.close(cause)
+	c.socket.Close()
 }
 
 // Read feeds c.in. The replies so far go out before it waits for more calls.
 func (c *tcpConn) Read(p []byte) (int, error) {
-	calls := c.calls.Load()
-	lone := calls == c.callsAtRead+1 && len(c.out) > 0 && c.active.Load() == 0
-	c.callsAtRead = calls
+	received := c.received.Load()
+	lone := received == c.receivedAtRead+1 && len(c.out) > 0 && c.calls.busy.Load() == 0
+	c.receivedAtRead = received
 	c.flush()
 	c.lowWater.prepare(len(p))
 	if n, err := c.poller.read(p, lone); n > 0 || err != nil {
 		return n, err
 	}
 	return c.receiver.Read(p)
+}
+
+// queue adds a record to the reader's replies. It may lie in its place already.
+func (c *tcpConn) queue(record []byte) {
+	if len(record) > cap(c.out)-len(c.out) {
+		c.flush()
+		c.sender.send(record, false)
+		return
+	}
+	c.out = extend(c.out, record)
 }
 
 func (c *tcpConn) flush() {
@@ -148,9 +157,9 @@ func (c *tcpConn) flush() {
 	}
 }
 
-// next reads one call, and answers it or starts its task.
+// next reads one message: a call, or the reply to a callback.
 func (c *tcpConn) next() error {
-	if err := c.ctx.Err(); err != nil {
+	if err := c.open.Err(); err != nil {
 		return err
 	}
 	c.receiver.mark(false)
@@ -162,57 +171,35 @@ func (c *tcpConn) next() error {
 	if err != nil {
 		return err
 	}
-	limit := c.server.cfg.MaxRecord
-	if f.size > limit {
+	if limit := c.server.cfg.MaxRecord; f.size > limit {
 		return errRecordSize(limit)
 	}
-	c.calls.Add(1)
-	if !f.last {
-		return c.start(f, limit, limit) // nothing tells the sizes in advance
-	}
-
-	// The start of a large call is enough to learn the size of its reply.
-	whole := f.size <= inlineSize
-	head := taskSize
-	if whole {
-		head = f.size
-	}
-	msg, err := c.in.Peek(head)
-	if err != nil {
+	c.received.Add(1)
+	if head, err := c.in.Peek(min(f.size, 2*xdr.Unit)); err != nil {
 		return err
-	}
-	if err := c.exchange.Decode(msg); err != nil {
-		return err
-	}
-	replySize := recordSize(c.exchange)
-	// An ordered call has its try in start, which takes a record of any size.
-	if whole && replySize <= inlineSize && c.exchange.Inline() && !c.exchange.ordered() && !c.convoy.Runs(convoy.Key(c.exchange.Serial())) {
-		if err := c.answer(f, replySize); !errors.Is(err, ErrWouldBlock) {
-			return err
+	} else if c.session.Awaits(head) {
+		reply, err := readRecord(c.in, f, make([]byte, inlineSize))
+		if err == nil {
+			c.session.Deliver(reply, rpc.MaxCallbacks)
 		}
-	}
-	return c.start(f, f.size, replySize)
-}
-
-// recordSize returns the memory that the reply to x's call can take.
-func recordSize(x *Exchange) int {
-	message, bulk := x.Size()
-	return markSize + message + xdr.Roundup(bulk)
-}
-
-// answer tries the decoded call on the reader's goroutine, and consumes it.
-func (c *tcpConn) answer(f fragment, replySize int) error {
-	if replySize > cap(c.out)-len(c.out) {
-		c.flush()
-	}
-	buf := c.out[len(c.out) : len(c.out)+replySize]
-	reply, _, err := c.exchange.Run(Buffers{Message: buf[markSize:]}, true)
-	switch {
-	case err == nil:
-		c.out = extend(c.out, markRecord(buf, reply, 0))
-	case !errors.Is(err, ErrNoReply):
 		return err
 	}
-	_, err = c.in.Discard(f.size)
+	t := c.idleCall()
+	started, err := t.receive(f)
+	if !started {
+		t.finish()
+	}
 	return err
+}
+
+// deny answers a long call of a peer that is lent no memory, and discards the rest of it.
+func (c *tcpConn) deny(xid XID, unread int) error {
+	c.queue(markRecord(nil, appendReplyHeader(nil, xid, OpaqueAuth{}, AuthTooWeak), 0))
+	_, err := c.in.Discard(unread)
+	return err
+}
+
+func (c *tcpConn) sendCall(_ context.Context, msg []byte) error {
+	go c.sender.send(markRecord(nil, msg, 0), false) // a failure ends the connection
+	return nil
 }

@@ -12,7 +12,7 @@ import (
 
 // edgeSizes lie around each size at which a call changes its way through the server.
 func edgeSizes() (sizes []int) {
-	for _, edge := range []int{0, taskSize / 2, taskSize, inlineSize, batchSize, 2 * batchSize, maxTestBulk} {
+	for _, edge := range []int{0, headSize, maxSmallCall, ownSize, inlineSize, batchSize, 2 * batchSize, maxTestBulk} {
 		for _, delta := range []int{-49, -48, -44, -37, -36, -32, -3, -1, 0, 1, 2} {
 			if n := edge + delta; n >= 0 && n <= maxTestBulk {
 				sizes = append(sizes, n)
@@ -82,13 +82,15 @@ func TestTCPKeepsPipelinedCallsApart(t *testing.T) {
 		for i := range 400 {
 			xid, n, fill := XID(seed<<16)+XID(i), random.IntN(1<<random.IntN(19)), byte(1+random.IntN(255))
 			var msg []byte
-			switch random.IntN(4) {
+			switch random.IntN(5) {
 			case 0:
 				msg, want[xid] = callOf(xid, procRead, words(uint32(n), uint32(fill))), filled(n, fill)
 			case 1:
 				msg, want[xid] = callOf(xid, procWrite, filled(n, fill)), words(checksum(bytes.Repeat([]byte{fill}, n)))
 			case 2:
 				msg, want[xid] = callOf(xid, procFile, words(uint32(n), uint32(i))), xdr.AppendOpaque(nil, file[i:i+n])
+			case 3:
+				msg, want[xid] = callOf(xid, procWorker, words(uint32(n), uint32(fill))), filled(n, fill)
 			default:
 				msg, want[xid] = callOf(xid, procWhere, words(1)), words(0)
 			}
@@ -124,7 +126,7 @@ func TestTCPKeepsPipelinedCallsApart(t *testing.T) {
 	}
 }
 
-func TestTCPRunsInlineUnlessTheCallWouldBlock(t *testing.T) {
+func TestTCPAnswersFromTheCacheIfItCan(t *testing.T) {
 	p := newRig(t, ServerConfig{}).dial()
 	p.send(1, procWhere, words(0))
 	p.expect(replyOf(1, words(1)))

@@ -21,6 +21,7 @@ type sender struct {
 	conn  net.Conn
 	stall time.Duration
 	fail  func(error) // must close conn, as nothing may follow a partial record
+	drain func()      // endTurn, kept so that starting it allocates nothing
 
 	mu      sync.Mutex
 	busy    bool          // somebody has the turn; it is not given up with records queued
@@ -32,6 +33,11 @@ type sender struct {
 	spare   []byte
 	expired bool // the deadline has passed once during this write
 	splicer splicer
+}
+
+func (s *sender) init(conn net.Conn, stall time.Duration, fail func(error)) {
+	s.conn, s.stall, s.fail, s.drain, s.turn = conn, stall, fail, s.endTurn, make(chan struct{}, 1)
+	s.splicer.init(conn)
 }
 
 // send writes whole records, or queues a copy. If company is set, other replies
@@ -54,36 +60,33 @@ func (s *sender) send(records []byte, company bool) {
 	s.endTurn()
 }
 
-// hold queues a copy of records for the next flush, if there is room.
-func (s *sender) hold(records []byte) {
+// post is send for a goroutine that must not block. It reports false if there is no room.
+func (s *sender) post(records []byte) bool {
 	s.mu.Lock()
-	room := len(s.queued)+len(records) <= maxQueued
-	if room {
-		s.queued = append(s.queued, records...)
+	defer s.mu.Unlock()
+	if len(s.queued)+len(records) > maxQueued {
+		return false
 	}
-	s.mu.Unlock()
-	if !room {
-		s.send(records, false)
+	if s.queued = append(s.queued, records...); !s.busy {
+		s.busy = true
+		go s.drain()
 	}
+	return true
 }
 
-// flush sees to it that what is queued gets written.
-func (s *sender) flush() {
+// wait returns once all that is queued has been written.
+func (s *sender) wait() {
 	s.mu.Lock()
-	if s.busy || len(s.queued) == 0 {
-		s.mu.Unlock()
-		return
-	}
 	s.takeTurn()
 	s.endTurn()
 }
 
-// sendSpliced writes a record that starts with head, and ends with p's contents.
-func (s *sender) sendSpliced(head []byte, p *pipe) {
+// sendSpliced writes a record that starts with head, and ends with p's contents and tail.
+func (s *sender) sendSpliced(head []byte, p *pipe, tail []byte) {
 	s.mu.Lock()
 	s.takeTurn()
 	defer s.endTurn()
-	s.splicer.load(head, p)
+	s.splicer.load(head, p, tail)
 	for s.expired = false; ; {
 		if !s.mustRetry(s.splicer.push()) {
 			return

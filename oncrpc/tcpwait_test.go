@@ -45,22 +45,18 @@ func TestShutdownDeliversRepliesToASlowPeer(t *testing.T) {
 	r := newRig(t, sleepless)
 	p := r.dial()
 	p.ping()
-	r.server.mu.Lock()
-	for c := range r.server.conns {
-		if err := errors.Join(c.sender.conn.(*net.TCPConn).SetWriteBuffer(size), p.Conn.(*net.TCPConn).SetReadBuffer(size/8)); err != nil {
-			t.Error(err)
-		}
+	if err := errors.Join((<-r.accepted).SetWriteBuffer(size), p.Conn.(*net.TCPConn).SetReadBuffer(size/8)); err != nil {
+		t.Error(err)
 	}
-	r.server.mu.Unlock()
 	p.send(1, procRead, words(size, 'x'))
 	next := recordOf(callOf(2, procWrite, filled(maxTestBulk, 0)))
-	p.write(next[:2*taskSize])
+	p.write(next[:2*ownSize])
 	eventually(t, "both calls have begun", func() bool { return r.server.Stats().Calls == 3 })
 
 	done := make(chan error, 1)
 	go func() { done <- r.server.Shutdown(t.Context()) }()
 	time.Sleep(lingerTime + lingerTime/2)
-	p.write(next[2*taskSize : 3*taskSize])
+	p.write(next[2*ownSize : 3*ownSize])
 	if got := p.receive(); len(got) < size {
 		t.Errorf("the reply has %d bytes", len(got))
 	}

@@ -1,16 +1,17 @@
 package oncrpc
 
 import (
-	"context"
 	"errors"
 	"net"
 	"net/netip"
 	"slices"
-	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nfsrdma/nfsrdma/internal/rpc"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/bufpool"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/bulkhead"
 	"github.com/nfsrdma/nfsrdma/internal/xdr"
 )
 
@@ -23,26 +24,26 @@ const maxDatagram = 8800
 // why conn failed.
 func (s *Server) ServeUDP(conn *net.UDPConn) error {
 	defer conn.Close()
-	if !s.enter() {
-		return ErrServerClosed
-	}
-	defer s.running.Done()
-	bound := addrPort(conn.LocalAddr())
+	return s.conns.Listen(ErrServerClosed, func() { _ = conn.SetReadDeadline(time.Unix(1, 0)) }, func() error { return s.receiveDatagrams(conn) })
+}
+
+func (s *Server) receiveDatagrams(conn *net.UDPConn) error {
 	if err := reportDestinations(conn); err != nil {
 		return err
 	}
-	var calls sync.WaitGroup
-	defer calls.Wait()
-	defer context.AfterFunc(s.closing, func() { _ = conn.SetReadDeadline(time.Unix(1, 0)) })()
-
 	slots := make(chan struct{}, s.cfg.MaxCalls)
+	defer func() {
+		for range cap(slots) {
+			slots <- struct{}{}
+		}
+	}()
+	// A socket's datagrams share its credits, and each is a connection otherwise.
+	link, bound := rpc.Link{Context: s.conns.Aborting, ID: bulkhead.NewConnID(), Window: 1}, addrPort(conn.LocalAddr())
 	buf, control := make([]byte, maxDatagram), make([]byte, 128)
 	for {
 		n, controlLen, flags, peer, err := conn.ReadMsgUDPAddrPort(buf, control)
 		switch {
-		case s.closing.Err() != nil:
-			return ErrServerClosed
-		case errors.Is(err, net.ErrClosed):
+		case s.conns.Closing.Err() != nil, errors.Is(err, net.ErrClosed):
 			return err
 		case err != nil:
 			time.Sleep(acceptPause)
@@ -51,55 +52,57 @@ func (s *Server) ServeUDP(conn *net.UDPConn) error {
 			continue
 		}
 		s.otherCalls.Add(1)
-		msg := slices.Clone(buf[:n])
 		local, source := destinationOf(control[:controlLen], bound.Addr())
 		origin := Origin{Transport: UDP, Peer: unmap(peer), Local: netip.AddrPortFrom(local, bound.Port())}
-		slots <- struct{}{}
-		d := &datagram{server: s, exchange: s.mux.Open(s.aborting, origin, 1).NewExchange()}
-		finish := func() {
-			d.exchange.session.Close()
-			if d.reply != nil {
-				_, _, _ = conn.WriteMsgUDPAddrPort(d.reply, source, peer) // if it is lost, the caller repeats
-			}
-			<-slots
-		}
-		if d.exchange.Decode(msg) != nil || d.exchange.ordered() && d.run(true) {
-			finish()
+		if s.admit(origin) == rpc.Refused {
 			continue
 		}
-		calls.Go(func() {
-			defer finish()
-			d.run(false)
-		})
+		slots <- struct{}{}
+		d := &datagram{socket: conn, peer: peer, source: source, slots: slots}
+		d.exchange = s.mux.open(origin, link).newExchange(d)
+		if d.exchange.Start(rpc.Message{Bytes: slices.Clone(buf[:n])}) != nil {
+			d.Send(rpc.Reply{}, rpc.Receiver)
+		}
 	}
 }
 
-// A datagram is a call on UDP, which has a session of its own.
+// A datagram is the [rpc.Transfer] of UDP. It carries one call, in memory of the heap.
 type datagram struct {
-	server   *Server
-	exchange *Exchange
-	admitted bool   // so that a call which has been tried is not refused afterwards
-	reply    []byte // nil if there is none to send
+	socket   *net.UDPConn
+	peer     netip.AddrPort
+	source   []byte // the control message that chooses the reply's address
+	slots    chan struct{}
+	exchange *exchange
+	buffers  rpc.Buffers
 }
 
-// run runs the decoded call. It returns false if that would block.
-func (d *datagram) run(noWait bool) (finished bool) {
-	s, x := d.server, d.exchange
-	if d.admitted = d.admitted || s.admit(x.call.Origin) != Refused; !d.admitted {
-		return true
+func (d *datagram) Layout(n rpc.Needs, _ rpc.Goroutine) (bulkhead.Claim, bool) {
+	if ReplyHeaderSize+refusalSize+xdr.Roundup(n.Result) > maxDatagram {
+		d.exchange.refuse(SystemErr)
 	}
-	if _, bulk := x.Size(); maxRefusalSize+xdr.Roundup(bulk) > maxDatagram {
-		x.Refuse(SystemErr)
+	d.buffers.Message = make([]byte, min(n.Message+xdr.Roundup(n.Result), maxDatagram))
+	return bulkhead.Claim{Credits: cap(d.slots)}, true
+}
+
+func (d *datagram) Inline() (rpc.Buffers, bool)                { return d.buffers, true }
+func (d *datagram) Skip() rpc.Buffers                          { return d.buffers }
+func (d *datagram) Fetch(_ bufpool.Priority, on rpc.Goroutine) { d.exchange.Run(d.buffers, on) }
+
+func (d *datagram) Send(reply rpc.Reply, on rpc.Goroutine) {
+	x := d.exchange
+	if on == rpc.Foreign {
+		go d.Send(reply, rpc.Own)
+		return
 	}
-	reply, _, err := x.Run(Buffers{Message: make([]byte, min(recordSize(x), maxDatagram)), Stake: Stake{Credits: s.cfg.MaxCalls}}, noWait)
-	switch {
-	case err != nil:
-	case len(reply) > maxDatagram:
-		d.reply = appendReplyHeader(nil, x.XID(), SystemErr)
-	default:
-		d.reply = reply
+	if len(reply.Message) > maxDatagram {
+		reply.Message = appendReplyHeader(nil, x.call.XID, x.verifier, SystemErr)
 	}
-	return !errors.Is(err, ErrWouldBlock)
+	x.Finish()
+	x.session.Close()
+	if reply.Message != nil {
+		_, _, _ = d.socket.WriteMsgUDPAddrPort(reply.Message, d.source, d.peer) // if it is lost, the caller repeats
+	}
+	<-d.slots
 }
 
 // reportDestinations makes each datagram tell which of the host's addresses it

@@ -126,7 +126,7 @@ func TestUDPShutdownLetsCallsFinish(t *testing.T) {
 	p.call(callOf(2, procNull, nil), replyOf(2, nil))
 	done := make(chan error, 1)
 	go func() { done <- r.server.Shutdown(t.Context()) }()
-	<-r.server.closing.Done()
+	<-r.server.conns.Closing.Done()
 	r.release()
 	p.expect(replyOf(1, nil))
 	if err := <-done; err != nil {

@@ -9,7 +9,8 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/chunk"
-	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/internal/rpc"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/bulkhead"
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
 )
 
@@ -25,111 +26,48 @@ const (
 	restrictedCredits = 2
 )
 
-// accept takes over ep.
-func (s *Server) accept(ep backend.Endpoint) {
-	info := ep.Info()
-	peer := info.Peer.Addr()
-	refused := func(err error) {
-		s.mu.Lock()
-		s.past.Refused++
-		s.mu.Unlock()
-		s.log.Log(slog.LevelWarn, peer, "RDMA connection refused", slog.String("reason", err.Error()))
-	}
-	if err := s.door.Take(peer); err != nil {
-		refused(err)
-		ep.Reject()
-		return
-	}
-	s.running.Go(func() {
-		c := &conn{server: s, origin: oncrpc.Origin{Transport: oncrpc.RDMA, Peer: info.Peer, Local: info.Local, Device: info.Device}}
-		got, err := s.host(c, ep, info)
-		// Whoever learns of the refusal, or of the end from Stats, finds the seat free.
-		s.door.Leave(peer)
-		switch got {
-		case seated:
-			refused(err)
-			ep.Reject()
-		case opened:
-			refused(err)
-		case served:
-			s.retire(c, err)
-		}
-	})
+// The methods in this file make a conn an [rpc.Conn].
+
+func (c *conn) Peer() netip.Addr { return c.origin.Peer.Addr() }
+func (c *conn) HungUp() bool     { return false }
+
+func (c *conn) Admit() rpc.Admission {
+	c.readmits = c.server.readmits.Load()
+	c.admission = c.server.admit(c.origin)
+	return c.admission
 }
 
-// A milestone is how far a connection has got.
-type milestone uint8
-
-const (
-	seated milestone = iota // the endpoint is still to be answered
-	opened                  // the endpoint is used up
-	served                  // the connection is among Server.conns
-)
-
-// host takes a seated connection as far as it goes, and gives back its memory.
-func (s *Server) host(c *conn, ep backend.Endpoint, info backend.Info) (milestone, error) {
-	peer, readmits := info.Peer.Addr(), s.readmits.Load()
-	c.admission = s.admit(c.origin)
-	exit, err := s.door.Enter(s.closing, peer, c.admission != oncrpc.Admitted, nil)
-	if err != nil {
-		return seated, err
+func (c *conn) Reject() {
+	if c.endpoint != nil {
+		c.endpoint.Reject()
 	}
-	defer exit()
+}
+
+func (c *conn) Open() error {
+	info := c.endpoint.Info()
 	if err := c.negotiate(info); err != nil {
-		return seated, err
+		return err
 	}
-	defer s.unreserve(peer, c.credits)
-	if err := c.open(ep, info); err != nil {
-		return opened, err
+	err := c.establish(info)
+	if err != nil {
+		c.server.budget.release(c.Peer(), c.reserved)
 	}
-	return served, s.serve(c, readmits)
+	return err
 }
 
-// admit asks the configured function, whose panic refuses the peer.
-func (s *Server) admit(origin oncrpc.Origin) (admission oncrpc.Admission) {
-	defer func() {
-		if cause := recover(); cause != nil {
-			s.panicked(origin.Peer.Addr(), cause)
-			admission = oncrpc.Refused
-		}
-	}()
-	return s.cfg.Admit(origin)
-}
-
-// serve runs c, which was admitted after that many calls to Readmit.
-func (s *Server) serve(c *conn, readmits uint64) error {
-	s.mu.Lock()
-	s.conns[c] = struct{}{}
-	s.past.Accepted++
-	s.mu.Unlock()
-	s.log.Log(slog.LevelDebug, c.origin.Peer.Addr(), "RDMA connection accepted",
-		slog.Int("credits", c.credits), slog.Int("inline", c.replyThreshold), slog.Bool("invalidate", c.invalidate))
-	if s.readmits.Load() != readmits {
+func (c *conn) Serve() error {
+	defer c.server.budget.release(c.Peer(), c.reserved)
+	c.log(slog.LevelDebug, "RDMA connection accepted", slog.Int("credits", c.credits), slog.Int("inline", c.replyThreshold), slog.Bool("invalidate", c.invalidate))
+	if c.server.readmits.Load() != c.readmits {
 		c.readmit()
 	}
 	return c.run()
-}
-
-// retire accounts for a connection that has ended, because of err if that is set.
-func (s *Server) retire(c *conn, err error) {
-	s.mu.Lock()
-	delete(s.conns, c)
-	s.past.add(&c.count)
-	if err != nil {
-		s.past.Failed++
-	}
-	s.mu.Unlock()
-	if err != nil {
-		s.log.Log(slog.LevelWarn, c.origin.Peer.Addr(), "RDMA connection dropped", slog.String("reason", err.Error()))
-	}
 }
 
 // negotiate decides what the peer gets, and reserves its receive memory.
 func (c *conn) negotiate(info backend.Info) (err error) {
 	s := c.server
 	switch {
-	case c.admission == oncrpc.Refused:
-		return errors.New("the address is not admitted")
 	case info.PeerIRD == 0:
 		return errors.New("the peer serves no RDMA Reads (its IRD is 0)")
 	case info.MaxQueues.Send < longestChain:
@@ -140,27 +78,17 @@ func (c *conn) negotiate(info backend.Info) (err error) {
 	c.invalidate = peer.RemoteInvalidate && s.privateData(info).RemoteInvalidate
 
 	c.credits = s.cfg.Credits
-	if c.admission == oncrpc.Restricted {
+	if c.admission == rpc.Restricted {
 		c.credits = min(c.credits, restrictedCredits)
 	}
 	for c.credits > 1 && receivesFor(c.credits) > info.MaxQueues.Recv {
 		c.credits /= 2
 	}
-	wanted := c.credits
-	s.mu.Lock()
-	c.credits, err = s.budget.reserve(c.origin.Peer.Addr(), wanted)
-	s.mu.Unlock()
-	if err == nil && c.credits < wanted {
-		s.log.Log(slog.LevelInfo, c.origin.Peer.Addr(), "RDMA connection gets fewer credits: the limit of receive memory, or the address's share of it, is near",
-			slog.Int("credits", c.credits))
+	if c.reserved, err = s.budget.reserve(c.Peer(), c.credits); err == nil && c.reserved < c.credits {
+		c.credits = c.reserved
+		c.log(slog.LevelInfo, "RDMA connection gets fewer credits: the limit of receive memory, or the address's share of it, is near", slog.Int("credits", c.credits))
 	}
 	return err
-}
-
-func (s *Server) unreserve(peer netip.Addr, credits int) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.budget.release(peer, credits)
 }
 
 func (s *Server) privateData(info backend.Info) rpcrdma.PrivateData {
@@ -170,19 +98,23 @@ func (s *Server) privateData(info backend.Info) rpcrdma.PrivateData {
 	}
 }
 
-// open builds the connection and accepts it. If it fails, nothing is left.
-func (c *conn) open(ep backend.Endpoint, info backend.Info) (err error) {
-	s := c.server
+// establish builds the connection and accepts it. If it fails, nothing is left.
+func (c *conn) establish(info backend.Info) (err error) {
+	s, ep := c.server, c.endpoint
+	c.endpoint = nil // Open uses it up
 	c.queue.slots = min(sendDepth, info.MaxQueues.Send)
 	if c.qp, err = ep.Open(backend.Queues{Send: c.queue.slots, Recv: receivesFor(c.credits), AnyRecv: true}); err != nil {
 		return err
 	}
-	c.ctx, c.cancel = context.WithCancel(s.aborting)
-	c.session = s.mux.Open(c.ctx, c.origin, 4*receivesFor(c.credits))
-	c.convoy.Init(&c.workers, c.advance)
-	c.account = s.pool.Open(c.qp.Domain(), c.origin.Peer.Addr())
+	c.ctx, c.cancel = context.WithCancel(s.conns.Aborting)
+	c.session = s.mux.Open(c.origin, rpc.Link{Context: c.ctx, ID: bulkhead.NewConnID(), Window: 8 * c.credits, SendCall: c.sendCall})
+	c.advanceAndLeave = func() {
+		defer c.users.Done()
+		c.advance()
+	}
+	c.account = s.pool.Open(c.qp.Domain(), c.Peer())
 	if err = c.postReceives(); err == nil {
-		ctx, cancel := context.WithTimeout(s.closing, s.cfg.StallTimeout)
+		ctx, cancel := context.WithTimeout(s.conns.Closing, s.cfg.StallTimeout)
 		defer cancel()
 		_, err = c.qp.Establish(ctx, backend.Params{PrivateData: s.privateData(info).Append(nil), ORD: maxReads})
 	}

@@ -3,12 +3,15 @@ package svcrdma
 import (
 	"fmt"
 	"net/netip"
+	"sync"
 )
 
 // A budget shares out [Config.ReceiveMemory]. A connection keeps its part until
-// it ends, so grants shrink well before the memory is gone. Server.mu guards it.
+// it ends, so grants shrink well before the memory is gone.
 type budget struct {
-	cfg      *Config
+	cfg *Config
+
+	mu       sync.Mutex
 	reserved int
 	by       map[netip.Addr]int
 }
@@ -20,6 +23,8 @@ func (b *budget) footprint(credits int) int {
 
 // reserve grants peer at most the given credits, to be handed to release later.
 func (b *budget) reserve(peer netip.Addr, credits int) (int, error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
 	limit, held := b.cfg.ReceiveMemory, b.by[peer]
 	left := limit - b.reserved
 	// No grant takes more than a quarter of what is left. In the last quarter of
@@ -47,9 +52,17 @@ func (b *budget) reserve(peer netip.Addr, credits int) (int, error) {
 }
 
 func (b *budget) release(peer netip.Addr, credits int) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
 	size := b.footprint(credits)
 	b.reserved -= size
 	if b.by[peer] -= size; b.by[peer] == 0 {
 		delete(b.by, peer)
 	}
+}
+
+func (b *budget) used() int {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.reserved
 }

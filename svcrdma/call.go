@@ -6,48 +6,42 @@ import (
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/chunk"
 	"github.com/nfsrdma/nfsrdma/frmr"
-	"github.com/nfsrdma/nfsrdma/internal/convoy"
-	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/internal/rpc"
+	"github.com/nfsrdma/nfsrdma/internal/xdr"
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
 )
 
-// A call carries one message at a time from its receive to its reply. At any
-// moment it is free, parked, or in the hands of one goroutine.
+// A call is the [rpc.Transfer] of RDMA. It carries one message at a time from its
+// receive to its reply. At any moment it is free, parked, or in the hands of one goroutine.
 type call struct {
-	conn *conn
-	id   backend.RequestID // its index in conn.calls, and the ID of its chains
-	send area
-	// These are k.resume and k.resumeInConvoy, kept so that a hand-off allocates nothing.
-	work, convoyWork func()
+	conn     *conn
+	id       backend.RequestID // its index in conn.calls, and the ID of its chains
+	send     area
+	exchange rpc.Exchange // nil if it only sends callbacks
 
-	*draft // nil once the reply is queued
-	region *frmr.Region
-	chain  []backend.WorkRequest
+	message received
+	header  rpcrdma.Header // of the call, then turned into that of the reply
+	plan    chunk.Plan
+	layout  layout
+	started bool // the RPC message is there, and the exchange has it
+	region  *frmr.Region
+	chain   []backend.WorkRequest
 
-	parked parking // guarded by conn.mu
+	parked chainKind // guarded by conn.mu
 }
 
-// A draft is what a call needs only until its reply is queued. Calls that run one
-// after the other share one, which so stays in the CPU's cache.
-type draft struct {
-	exchange *oncrpc.Exchange
-	message  received
-	header   rpcrdma.Header // of the call, then turned into that of the reply
-	plan     chunk.Plan
-	layout   layout
-	stage    stage
-	mayBlock bool // the call is not on the goroutine that polls
+// A layout says how many bytes of a call's region each part takes. They lie in
+// this order, which keeps the first bulk item page-aligned.
+type layout struct {
+	argument, result, message int
+	// reply is zero if the reply is built in the send buffer.
+	reply int
 }
 
-// A stage is what a call does next.
-type stage uint8
-
-const (
-	borrowing stage = iota
-	pullingMessage
-	pullingArgument
-	executing
-)
+func (l layout) resultAt() int  { return xdr.Roundup(l.argument) }
+func (l layout) messageAt() int { return l.resultAt() + xdr.Roundup(l.result) }
+func (l layout) replyAt() int   { return l.messageAt() + xdr.Roundup(l.message) }
+func (l layout) size() int      { return l.replyAt() + l.reply }
 
 // An area is registered memory.
 type area struct {
@@ -62,46 +56,40 @@ func (a area) slice(offset, length int) area {
 	}
 }
 
-// handOff moves the call to a goroutine that may block.
-func (k *call) handOff(next stage) {
-	c := k.conn
-	k.stage = next
-	if next != executing || !c.convoy.Add(convoy.Key(k.exchange.Serial()), k.convoyWork) {
-		c.workers.Add(1)
-		go k.work()
+// part returns a part of the call's region.
+func (k *call) part(offset, length int) area {
+	if length == 0 {
+		return area{}
 	}
+	return area{k.region.Bytes(), k.region.Span(0, 0)}.slice(offset, length)
 }
 
-func (k *call) resumeInConvoy() {
-	c, large := k.conn, k.layout.size() > inlineLimit
-	if k.proceed(); large {
-		c.advance() // the next call takes too long for the reply to wait
+// inlineRoom is what the send buffer has left behind the reply's header.
+func (k *call) inlineRoom() int { return len(k.send.bytes) - k.header.Size() }
+
+// replyAreas returns where the reply and its bulk result are built.
+func (k *call) replyAreas() (message, result area) {
+	l := k.layout
+	if message = k.part(l.replyAt(), l.reply); l.reply == 0 {
+		message = k.send.slice(k.header.Size(), k.inlineRoom())
 	}
+	return message, k.part(l.resultAt(), l.result)
 }
 
-func (k *call) resume() {
-	c := k.conn
-	defer c.workers.Done()
-	defer c.advance()
-	k.proceed()
+func (k *call) buffers() rpc.Buffers {
+	message, result := k.replyAreas()
+	return rpc.Buffers{Argument: k.part(0, k.layout.argument).bytes, Message: message.bytes, Result: result.bytes}
 }
 
-// proceed runs the call's next stage, and leaves it to the caller to post.
-func (k *call) proceed() {
-	defer k.contain()
-	k.mayBlock = true
-	if k.stage == borrowing {
-		k.borrow()
-	} else {
-		k.execute()
-	}
-}
-
-// contain keeps a panic in one call from costing more than its connection.
-func (k *call) contain() {
-	if cause := recover(); cause != nil {
-		c := k.conn
-		c.server.panicked(c.origin.Peer.Addr(), cause)
-		c.fail(fmt.Errorf("panic: %v", cause))
-	}
+// contain runs a step that works on what the peer has sent. A panic in it costs
+// the connection, and the caller still has the call to end.
+func (k *call) contain(step func() error) (err error) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			err = fmt.Errorf("panic: %v", cause)
+			k.conn.fail(err)
+			rpc.LogPanic(k.conn.server.conns.Log, k.conn.Peer(), "svcrdma", cause)
+		}
+	}()
+	return step()
 }

@@ -4,7 +4,6 @@ import (
 	"log/slog"
 
 	"github.com/nfsrdma/nfsrdma/backend"
-	"github.com/nfsrdma/nfsrdma/internal/prefetch"
 )
 
 // A received is a message that no call has taken up yet.
@@ -30,56 +29,34 @@ func (b *backlog) pop() received {
 	return r
 }
 
-// nextCall pairs the oldest message with a free call. Calls and their send
-// buffers are added only as the client's depth demands, so that a quiet
-// connection pins little.
-func (c *conn) nextCall() *call {
+// nextCall pairs the oldest message with a free call. starter says that the caller got
+// the last one. Calls and their send buffers are added only as the client's depth
+// demands, so that a quiet connection pins little.
+func (c *conn) nextCall(starter bool) *call {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if c.starting && !starter {
+		return nil
+	}
+	c.starting = false
 	if c.backlog.len == 0 || c.draining || c.broken {
 		return nil
 	}
 	last := len(c.free) - 1
 	if last < 0 {
-		if have := len(c.calls); !c.growing && have < c.maxCalls {
+		if !c.growing && c.busy < c.maxCalls {
 			c.growing = true
-			more := min(3*have, c.maxCalls-have)
-			c.workers.Go(func() { c.grow(more) })
+			more := min(3*c.busy, c.maxCalls-c.busy)
+			c.users.Go(func() { c.grow(more) })
 		}
 		return nil
 	}
 	k := c.free[last]
-	c.free = c.free[:last]
-	k.draft = c.takeDraft()
+	c.free, c.starting = c.free[:last], true
+	c.busy++
+	c.users.Add(1)
 	k.message = c.backlog.pop()
 	return k
-}
-
-// warm prefetches what the next few calls of the backlog will use.
-func (c *conn) warm() {
-	const most = 8
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	next := c.free[len(c.free)-min(c.backlog.len, len(c.free), most):]
-	for _, k := range next {
-		prefetch.Value(k)
-	}
-	prefetch.Room(c.queue.receives, len(next))
-	for _, k := range next {
-		prefetch.Head(k.send.bytes)
-		prefetch.Room(k.chain, 1)
-	}
-}
-
-// takeDraft needs c.mu.
-func (c *conn) takeDraft() *draft {
-	last := len(c.drafts) - 1
-	if last < 0 {
-		return &draft{exchange: c.session.NewExchange()}
-	}
-	d := c.drafts[last]
-	c.drafts = c.drafts[:last]
-	return d
 }
 
 // grow runs on its own goroutine, as registering memory can block.
@@ -88,12 +65,11 @@ func (c *conn) grow(n int) {
 	c.mu.Lock()
 	c.growing = false
 	if err != nil {
-		c.maxCalls = len(c.calls)
+		c.maxCalls = c.busy + len(c.free)
 	}
 	c.mu.Unlock()
 	if err != nil && c.ctx.Err() == nil {
-		c.server.log.Log(slog.LevelWarn, c.origin.Peer.Addr(), "a connection runs fewer calls at once for lack of memory",
-			slog.String("reason", err.Error()))
+		c.log(slog.LevelWarn, "a connection runs fewer calls at once for lack of memory", slog.String("reason", err.Error()))
 	}
 	c.advance()
 }
@@ -108,23 +84,34 @@ func (c *conn) addCalls(n int) error {
 	defer c.mu.Unlock()
 	c.memory = append(c.memory, mem)
 	for offset := 0; offset < n*size; offset += size {
-		k := &call{
-			conn: c, id: backend.RequestID(len(c.calls)),
-			send: area{mem.Bytes[offset : offset+size : offset+size], mem.Span(offset, size)},
-		}
-		k.work, k.convoyWork = k.resume, k.resumeInConvoy
-		c.calls, c.free = append(c.calls, k), append(c.free, k)
+		k := c.newCall(mem, offset)
+		k.exchange = c.session.NewExchange(k)
+		c.free = append(c.free, k)
 	}
 	return nil
 }
 
-// finish frees a call whose reply has been sent, or that has none.
+// newCall makes a call whose send buffer starts at offset in mem. c.mu is held.
+func (c *conn) newCall(mem backend.Memory, offset int) *call {
+	k := &call{conn: c, id: backend.RequestID(len(c.calls)), send: area{mem.Bytes, mem.Span(0, 0)}.slice(offset, c.server.cfg.InlineSize)}
+	c.calls = append(c.calls, k)
+	return k
+}
+
+// finish frees a call whose last Send has ended, or that has none.
 func (k *call) finish() {
 	c := k.conn
+	defer c.users.Done()
+	if k.exchange == nil {
+		c.callbacks.free <- k
+		return
+	}
 	k.releaseRegion()
+	k.exchange.Finish()
 	c.mu.Lock()
 	c.free = append(c.free, k)
-	drained := c.draining && len(c.free) == len(c.calls)
+	c.busy--
+	drained := c.draining && c.busy == 0
 	c.mu.Unlock()
 	if drained {
 		c.fail(nil)

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/nfsrdma/nfsrdma/frmr"
+	"github.com/nfsrdma/nfsrdma/internal/rpc"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
 )
@@ -63,25 +64,19 @@ type Config struct {
 
 // withDefaults also brings each setting into its range.
 func (cfg Config) withDefaults() Config {
-	cfg.Credits = min(positiveOr(cfg.Credits, DefaultCredits), MaxCredits)
-	inline := min(max(positiveOr(cfg.InlineSize, DefaultInlineSize), rpcrdma.MinInline), rpcrdma.MaxInline)
+	cfg.Credits = min(rpc.PositiveOr(cfg.Credits, DefaultCredits), MaxCredits)
+	inline := min(max(rpc.PositiveOr(cfg.InlineSize, DefaultInlineSize), rpcrdma.MinInline), rpcrdma.MaxInline)
 	cfg.InlineSize = inline - inline%rpcrdma.MinInline
-	cfg.MaxMessage = positiveOr(cfg.MaxMessage, DefaultMaxMessage)
-	cfg.MaxConns = positiveOr(cfg.MaxConns, oncrpc.DefaultMaxConns)
-	cfg.MaxConnsPerAddress = positiveOr(cfg.MaxConnsPerAddress, oncrpc.DefaultMaxConnsPerAddress)
-	cfg.ReceiveMemory = positiveOr(cfg.ReceiveMemory, DefaultReceiveMemory)
-	cfg.StallTimeout = positiveOr(cfg.StallTimeout, DefaultStallTimeout)
-	cfg.IdleTimeout = positiveOr(cfg.IdleTimeout, oncrpc.DefaultIdleTimeout)
+	cfg.MaxMessage = rpc.PositiveOr(cfg.MaxMessage, DefaultMaxMessage)
+	cfg.MaxConns = rpc.PositiveOr(cfg.MaxConns, oncrpc.DefaultMaxConns)
+	cfg.MaxConnsPerAddress = rpc.PositiveOr(cfg.MaxConnsPerAddress, oncrpc.DefaultMaxConnsPerAddress)
+	cfg.ReceiveMemory = rpc.PositiveOr(cfg.ReceiveMemory, DefaultReceiveMemory)
+	cfg.StallTimeout = rpc.PositiveOr(cfg.StallTimeout, DefaultStallTimeout)
+	cfg.IdleTimeout = rpc.PositiveOr(cfg.IdleTimeout, oncrpc.DefaultIdleTimeout)
+	cfg.Bulk.Limit = rpc.PositiveOr(cfg.Bulk.Limit, frmr.DefaultLimit)
 	cfg.Bulk.Logger = cmp.Or(cfg.Bulk.Logger, cfg.Logger)
 	if cfg.Admit == nil {
 		cfg.Admit = func(oncrpc.Origin) oncrpc.Admission { return oncrpc.Admitted }
 	}
 	return cfg
-}
-
-func positiveOr[T int | time.Duration](value, fallback T) T {
-	if value <= 0 {
-		return fallback
-	}
-	return value
 }

@@ -4,11 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"sync"
 
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/frmr"
-	"github.com/nfsrdma/nfsrdma/internal/convoy"
+	"github.com/nfsrdma/nfsrdma/internal/rpc"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
@@ -20,31 +21,38 @@ type conn struct {
 	// These are fixed once the connection is established.
 	server         *Server
 	origin         oncrpc.Origin
-	admission      oncrpc.Admission
-	credits        int // the limit of grant
+	endpoint       backend.Endpoint // until it is opened
+	admission      rpc.Admission
+	readmits       uint64 // Server.readmits when it was admitted
+	credits        int    // the limit of grant
+	reserved       int    // credits, in the budget
 	callThreshold  int
 	replyThreshold int
 	invalidate     bool
 	qp             backend.QueuePair
 	receives       backend.Memory
-	session        *oncrpc.Session
+	session        rpc.Session
 	account        *frmr.Account
 	ctx            context.Context
 	cancel         context.CancelFunc
 
-	count   counters
-	grant   grant
-	workers sync.WaitGroup
-	convoy  convoy.Convoy
+	advanceAndLeave func() // kept, so that starting it allocates nothing
+
+	count     counters
+	callbacks callbacks
+	grant     grant
+	// users counts the calls in progress, and the other goroutines that use the queue pair.
+	users sync.WaitGroup
 
 	// mu is never held across a call to the provider, the pool or a handler.
 	mu       sync.Mutex
 	memory   []backend.Memory // all that the connection has registered
 	calls    []*call          // by index; see call.id
 	free     []*call
-	drafts   []*draft // that no call has
+	busy     int // calls in progress
 	maxCalls int
 	growing  bool
+	starting bool // a goroutine is starting calls
 	backlog  backlog
 	queue    sendQueue
 	watch    watchdog
@@ -56,8 +64,8 @@ type conn struct {
 
 // run serves the connection until it ends, frees it, and returns why it failed.
 func (c *conn) run() error {
-	stopDrain := context.AfterFunc(c.server.closing, c.drain)
-	stopAbort := context.AfterFunc(c.server.aborting, func() { c.fail(nil) })
+	stopDrain := context.AfterFunc(c.server.conns.Closing, c.drain)
+	stopAbort := context.AfterFunc(c.server.conns.Aborting, func() { c.fail(nil) })
 	c.startWatchdog()
 
 	err := c.poll()
@@ -83,9 +91,6 @@ func (c *conn) poll() error {
 		for i := range batch[:n] {
 			c.complete(&batch[i])
 		}
-		if n > 1 && batch[n-1].Op == backend.OpRecv {
-			c.warm()
-		}
 		c.advance()
 	}
 }
@@ -98,10 +103,7 @@ func (c *conn) complete(wc *backend.Completion) {
 		c.count.completionErrors.Add(1)
 		c.fail(fmt.Errorf("%v failed: %v", wc.Op, wc.Status))
 	case wc.Op == backend.OpRecv:
-		c.count.calls.Add(1)
-		c.mu.Lock()
-		c.backlog.push(received{buffer: int(wc.ID), length: int(wc.Length)})
-		c.mu.Unlock()
+		c.receive(received{buffer: int(wc.ID), length: int(wc.Length)})
 	case wc.Op == backend.OpLocalInv:
 		c.unpark(wc.ID).pulled()
 	default:
@@ -109,20 +111,38 @@ func (c *conn) complete(wc *backend.Completion) {
 	}
 }
 
-// advance starts the calls that have arrived, and posts all that is queued.
-// Whoever frees a call or queues a chain calls it afterwards.
+// advance starts the calls that have arrived, and posts all that is queued. Whoever
+// frees a call or queues a chain calls it afterwards. One goroutine at a time starts
+// calls, so they start in order: that one is the [rpc.Receiver].
 func (c *conn) advance() {
-	for k := c.nextCall(); k != nil; k = c.nextCall() {
+	for k := c.nextCall(false); k != nil; k = c.nextCall(true) {
 		k.begin()
 	}
 	c.flush()
+}
+
+// advanceFrom sees to it that what a call has queued is posted. The caller has
+// counted itself among c.users.
+func (c *conn) advanceFrom(on rpc.Goroutine) {
+	switch on {
+	case rpc.Receiver:
+		c.users.Done() // it advances anyway, once for all the calls that it has taken
+	case rpc.Own:
+		c.advanceAndLeave()
+	case rpc.Foreign:
+		go c.advanceAndLeave()
+	}
+}
+
+func (c *conn) log(level slog.Level, msg string, attrs ...slog.Attr) {
+	c.server.conns.Log.Log(level, c.Peer(), msg, attrs...)
 }
 
 // drain ends the connection once the running calls have been answered.
 func (c *conn) drain() {
 	c.mu.Lock()
 	c.draining = true
-	idle := len(c.free) == len(c.calls)
+	idle := c.busy == 0
 	c.mu.Unlock()
 	if idle {
 		c.fail(nil)
@@ -161,19 +181,15 @@ func (c *conn) teardown() {
 	c.watch.timer.Stop()
 	var parked []*call
 	for _, k := range c.calls {
-		if k.parked != notParked {
+		if k.parked != noChain {
 			parked = append(parked, k)
 		}
 	}
 	c.mu.Unlock()
-	// These go back first, so that a handler on a hung disk keeps only its own.
 	for _, k := range parked {
-		k.releaseRegion()
+		k.finish()
 	}
-	c.workers.Wait()
-	for _, k := range c.calls {
-		k.releaseRegion() // of a call that panicked
-	}
+	c.users.Wait()
 	c.session.Close()
 	c.account.Close()
 	// An error here means that the device is gone, and its resources with it.

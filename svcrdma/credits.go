@@ -1,11 +1,14 @@
 package svcrdma
 
-import "sync/atomic"
+import (
+	"sync/atomic"
+)
 
 // receivesFor adds a spare receive for each credit. When a signal makes a Linux
 // client abandon a call, it reuses the credit although the call is still running
 // here, and one killed process can have had the whole window. A message in a spare
 // receive waits in the backlog, so it needs no send buffer of its own.
+// The replies to callbacks use spare receives too (RFC 8167, 4.3).
 func receivesFor(credits int) int { return 2 * credits }
 
 // A grant is the credits that a connection's replies have given so far. It starts

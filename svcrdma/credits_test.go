@@ -3,10 +3,8 @@ package svcrdma_test
 import (
 	"fmt"
 	"slices"
-	"sync/atomic"
 	"testing"
 
-	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
 	"github.com/nfsrdma/nfsrdma/svcrdma"
 )
@@ -95,30 +93,5 @@ func TestClientMayAbandonAWholeWindow(t *testing.T) {
 				}
 			}
 		})
-	}
-}
-
-// A program that lets hung calls hold only a part of the credits must know how many
-// the client really has. Else they take all, and no reply ever raises the grant.
-func TestHandlersAreToldTheGrantSoFar(t *testing.T) {
-	var told atomic.Int64
-	r := newRig(t)
-	program := r.program()
-	program.Procedures[procNull].Handler = oncrpc.HandlerFunc(func(call *oncrpc.Call, _ *oncrpc.Reply) error {
-		told.Store(int64(call.Stake.Credits))
-		return nil
-	})
-	r.serve(program, svcrdma.Config{})
-	p := r.dial(linux)
-	grant := p.do(call{}).Credits
-	if got := told.Load(); got < 1 || got > int64(grant) {
-		t.Errorf("the first call was told of %d credits, and its reply grants %d", got, grant)
-	}
-	for range 2 * svcrdma.DefaultCredits {
-		next := p.do(call{}).Credits
-		if got := told.Load(); got != int64(grant) {
-			t.Fatalf("a call was told of %d credits while the client had %d", got, grant)
-		}
-		grant = next
 	}
 }

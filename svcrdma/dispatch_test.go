@@ -35,21 +35,6 @@ func TestInvariant5BlockedCallHoldsUpNoOther(t *testing.T) {
 	p.drain(1)
 }
 
-func TestCallsAroundAHungOneInAConvoyAreAnswered(t *testing.T) {
-	const around = 10
-	p := start(t, svcrdma.Config{}).dial(linux)
-	for i := range 2*around + 1 {
-		if i == around {
-			p.start(call{proc: procWait})
-		} else {
-			p.start(call{proc: procMiss})
-		}
-	}
-	p.drain(2 * around)
-	p.release()
-	p.drain(1)
-}
-
 // Both outcomes must occur: a choice that always defers is safe, and slow.
 func TestInvariant5InlineOrDeferred(t *testing.T) {
 	shapes := map[string]struct {
@@ -76,7 +61,9 @@ func TestInvariant5InlineOrDeferred(t *testing.T) {
 			shape.call.proc = proc
 			p.do(shape.call) // registering its memory may block
 			p.eventually("its memory is back", idle)
-			if got, want := p.do(shape.call).inline, shape.small && proc == procWork; got != want {
+			before := p.server.Stats().InlineCalls
+			p.do(shape.call)
+			if got, want := p.server.Stats().InlineCalls > before, shape.small && proc == procWork; got != want {
 				t.Errorf("%s, procedure %d: ran inline: %v, want %v", name, proc, got, want)
 			}
 		}

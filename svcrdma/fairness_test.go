@@ -104,7 +104,7 @@ func TestOneAddressCannotTakeAllReceiveMemory(t *testing.T) {
 	})
 }
 
-func TestDefaultReceiveMemorySeatsTheDefaultConnections(t *testing.T) {
+func TestDefaultReceiveMemoryHoldsTheDefaultConnections(t *testing.T) {
 	withLobby(t, svcrdma.Config{}, func(t *testing.T, visit func(int) int) {
 		for i := range oncrpc.DefaultMaxConns {
 			if receives := visit(i / 16); receives == 0 || i < 1024 && receives < 2*svcrdma.DefaultCredits {

@@ -102,7 +102,7 @@ func TestBadChunks(t *testing.T) {
 		},
 		"an unknown procedure":      {call: call{proc: 99, argument: 5000, read: []int{}, write: []int{9}}, want: oncrpc.ProcUnavail},
 		"a small Write chunk":       {call{proc: procWork, result: 5000, write: []int{4000, 999}}, rpcrdma.ErrChunk, true},
-		"a small Reply chunk":       {call{proc: procWork, small: 5000, result: 8, write: []int{8}, reply: []int{5040}}, rpcrdma.ErrChunk, true},
+		"a small Reply chunk":       {call{proc: procWork, small: 5000, result: 8, write: []int{8}, reply: []int{5036}}, rpcrdma.ErrChunk, true},
 		"a long reply and no chunk": {call{proc: procWork, result: 5000}, rpcrdma.ErrChunk, true},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -81,7 +81,7 @@ func (w *stuckWriter) Write(p []byte) (int, error) {
 }
 
 // The log holds the server at the first moment when Stats tells of the end.
-func TestSeatIsFreeOnceTheEndIsKnown(t *testing.T) {
+func TestConnectionIsFreeOnceTheEndIsKnown(t *testing.T) {
 	for name, end := range map[string]func(*rig){
 		"refused": func(r *rig) {
 			refused := make(chan struct{})

@@ -223,7 +223,6 @@ func (p *peer) start(c call) { p.send(p.encode(&c)) }
 type answer struct {
 	*message
 	results []byte
-	inline  bool // the handler ran with NoWait
 }
 
 // next waits for a reply. Its error is the connection's, the transport's or RPC's.
@@ -261,8 +260,7 @@ func (p *peer) next() (answer, error) {
 		p.Fatalf("the RPC reply has XID %d, and its header %d", xid, m.XID)
 	}
 	if a.results = results; err == nil && c.proc >= procWork && c.proc <= procWait {
-		a.inline = results[3] == 1
-		p.must(c.check(results[xdr.Unit:], bulk))
+		p.must(c.check(results, bulk))
 	}
 	return a, err
 }

@@ -2,66 +2,105 @@ package svcrdma
 
 import (
 	"errors"
+	"fmt"
 
 	"github.com/nfsrdma/nfsrdma/backend"
-	"github.com/nfsrdma/nfsrdma/chunk"
-	"github.com/nfsrdma/nfsrdma/internal/xdr"
+	"github.com/nfsrdma/nfsrdma/internal/rpc"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/bufpool"
 )
 
-var errNoRoom = errors.New("the chunks of a long call are too small for its largest result")
+// inlineLimit is the most memory that a call may work on while it holds up the
+// connection's other calls. Copying that much takes about as long as a hand-off.
+const inlineLimit = 32 << 10
 
-// pull parks the call until c lies at offset in its region.
-func (k *call) pull(s stage, offset int, c chunk.Chunk) {
-	k.stage = s
-	k.chain = k.region.Prepare(k.chain[:0], k.id, offset, c)
-	k.conn.park(k, parkedPulling)
+var errRestricted = errors.New("the address is lent no memory for a long call")
+
+// Inline implements [rpc.Transfer].
+func (k *call) Inline() (rpc.Buffers, bool) {
+	if k.layout.argument > 0 || k.layout.size() > inlineLimit || !k.tryBorrow(bufpool.Ordinary) {
+		return rpc.Buffers{}, false
+	}
+	return k.buffers(), true
 }
 
-// pullArgument runs after the message has been checked, so that nothing is
-// pulled for a call that will be refused.
-func (k *call) pullArgument() {
-	if k.layout.argument == 0 || k.exchange.Refused() {
-		k.execute()
+// Skip implements [rpc.Transfer]. A long call keeps its region, where its message is.
+func (k *call) Skip() rpc.Buffers {
+	if k.plan.Message == nil {
+		k.releaseRegion()
+		k.layout = layout{}
+	}
+	return k.buffers()
+}
+
+// Fetch gets the call's region, and pulls. Overload shows as a wait here, during which
+// the call keeps its credit, so that the client slows down.
+func (k *call) Fetch(priority bufpool.Priority, on rpc.Goroutine) {
+	if k.tryBorrow(priority) {
+		k.pull(on)
+	} else {
+		go k.borrow(priority)
+	}
+}
+
+func (k *call) tryBorrow(priority bufpool.Priority) bool {
+	c, size := k.conn, k.layout.size()
+	if k.region == nil && size > 0 && c.admission == rpc.Admitted {
+		k.region = c.account.TryGetAs(size, priority)
+	}
+	return k.region != nil || size == 0
+}
+
+func (k *call) borrow(priority bufpool.Priority) {
+	c := k.conn
+	var err error
+	switch {
+	case c.admission == rpc.Admitted:
+		if k.region, err = c.account.GetAs(c.ctx, k.layout.size(), priority); err == nil {
+			k.pull(rpc.Own)
+			return
+		}
+		if c.ctx.Err() == nil {
+			c.fail(fmt.Errorf("no memory for a call of %d bytes: %w", k.layout.size(), err))
+		}
+		k.drop(rpc.Own)
+	case c.readmit():
+		k.drop(rpc.Own) // the client sends the call again, on a connection with its new rights
+	case !k.started:
+		k.refuse(errRestricted, rpc.Own)
+	default:
+		k.exchange.Deny()
+		k.exchange.Run(k.Skip(), rpc.Own)
+	}
+}
+
+// pull parks the call until its next Read chunk lies in its region, if it has one.
+func (k *call) pull(on rpc.Goroutine) {
+	switch {
+	case !k.started:
+		k.chain = k.region.Prepare(k.chain[:0], k.id, k.layout.messageAt(), k.plan.Message)
+	case k.layout.argument > 0:
+		k.chain = k.region.Prepare(k.chain[:0], k.id, 0, k.plan.Argument.Segments)
+	default:
+		k.run(on)
 		return
 	}
-	k.pull(pullingArgument, 0, k.plan.Argument.Segments)
+	k.conn.park(k, pullChain, on)
 }
 
 // pulled continues after a bundle has succeeded. It never blocks.
 func (k *call) pulled() {
-	defer k.contain()
-	k.mayBlock = false
 	k.region.Complete(backend.StatusOK)
 	k.conn.count.readChunks.Add(1)
-	if k.stage == pullingArgument {
-		k.execute()
-		return
+	if k.started {
+		k.run(rpc.Receiver)
+	} else {
+		k.start(k.part(k.layout.messageAt(), k.layout.message).bytes)
 	}
-	err := k.decode(k.part(k.layout.messageAt(), k.layout.message).bytes)
-	if err == nil {
-		err = k.checkRoom()
-	}
-	if err != nil {
-		k.refuse(err)
-		return
-	}
-	k.pullArgument()
 }
 
-// checkRoom compares what was borrowed for a long call with what its procedure
-// turned out to need.
-func (k *call) checkRoom() error {
-	_, bulk := k.exchange.Size()
-	if len(k.plan.Result) > 0 && bulk > k.layout.result || len(k.plan.Result) == 0 && minReply+xdr.Roundup(bulk) > k.layout.reply {
-		return errNoRoom
+func (k *call) run(on rpc.Goroutine) {
+	if on == rpc.Receiver && k.layout.size() > inlineLimit {
+		on = rpc.Foreign
 	}
-	return nil
-}
-
-// part returns a part of the call's region.
-func (k *call) part(offset, length int) area {
-	if length == 0 {
-		return area{}
-	}
-	return area{k.region.Bytes(), k.region.Span(0, 0)}.slice(offset, length)
+	k.exchange.Run(k.buffers(), on)
 }

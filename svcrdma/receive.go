@@ -1,9 +1,12 @@
 package svcrdma
 
 import (
+	"encoding/binary"
 	"errors"
-	"fmt"
 
+	"github.com/nfsrdma/nfsrdma/internal/rpc"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/bufpool"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/bulkhead"
 	"github.com/nfsrdma/nfsrdma/internal/xdr"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
@@ -13,55 +16,55 @@ import (
 const minReply = oncrpc.ReplyHeaderSize + 2*xdr.Unit
 
 var (
-	errNotCall    = errors.New("the message is not an RPC call")
 	errXID        = errors.New("the XIDs of the transport header and the call differ")
 	errIneligible = errors.New("a Read chunk is not at the position of an eligible argument")
 	errLongEcho   = errors.New("the chunk lists do not fit in a reply")
-	errRestricted = errors.New("the address is lent no memory for a long call")
+	errNoRoom     = errors.New("the chunks of a long call are too small for its largest result")
 )
 
-// A layout says how many bytes of a call's region each part takes. They lie in
-// this order, which keeps the first bulk item page-aligned.
-type layout struct {
-	argument, result, message int
-	// reply is zero if the reply is built in the send buffer.
-	reply int
+// receive takes a message that has arrived: a call, or the reply to a callback.
+func (c *conn) receive(r received) {
+	c.count.calls.Add(1)
+	isReply := c.deliver(c.bytesOf(r))
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if isReply {
+		c.repost(r)
+	} else {
+		c.backlog.push(r)
+	}
 }
 
-func (l layout) resultAt() int  { return xdr.Roundup(l.argument) }
-func (l layout) messageAt() int { return l.resultAt() + xdr.Roundup(l.result) }
-func (l layout) replyAt() int   { return l.messageAt() + xdr.Roundup(l.message) }
-func (l layout) size() int      { return l.replyAt() + l.reply }
+func (c *conn) bytesOf(r received) []byte {
+	start := r.buffer * c.server.cfg.InlineSize
+	return c.receives.Bytes[start : start+r.length : start+r.length]
+}
 
-// begin checks a message and sets it on its way. It never blocks.
+// begin checks a message's transport header, and sets it on its way. It never blocks.
 func (k *call) begin() {
-	defer k.contain()
-	c := k.conn
-	k.mayBlock = false
-	start := k.message.buffer * c.server.cfg.InlineSize
-	msg := c.receives.Bytes[start : start+k.message.length : start+k.message.length]
-	body, err := k.header.Parse(msg)
-	if len(msg) < rpcrdma.MinHeaderSize || k.header.Type == rpcrdma.TypeError || err == nil && k.header.Type == rpcrdma.TypeDone {
-		c.count.bad.Add(1) // RFC 8166, 4.2.4, 4.5 and 4.6.2
-		k.abandon()
-		return
-	}
-	if err == nil {
-		err = k.prepare(body)
-	}
-	switch {
+	msg := k.conn.bytesOf(k.message)
+	var body []byte
+	err := k.contain(func() (err error) {
+		if body, err = k.header.Parse(msg); err != nil || k.header.Type == rpcrdma.TypeDone {
+			return err
+		}
+		return k.planChunks()
+	})
+	switch k.started = false; {
+	case len(msg) < rpcrdma.MinHeaderSize, k.header.Type == rpcrdma.TypeError, err == nil && k.header.Type == rpcrdma.TypeDone:
+		k.conn.count.bad.Add(1) // RFC 8166, 4.2.4, 4.5 and 4.6.2
+		k.drop(rpc.Receiver)
 	case err != nil:
-		k.refuse(err)
-	case k.layout.size() == 0:
-		k.execute()
+		k.refuse(err, rpc.Receiver)
+	case k.plan.Message != nil:
+		// In a long call even the RPC header is in a chunk, which is pulled first.
+		k.Fetch(bufpool.Ordinary, rpc.Receiver)
 	default:
-		k.borrow()
+		k.start(body)
 	}
 }
 
-// prepare works out all the memory that the call needs, so that it can be
-// borrowed at once.
-func (k *call) prepare(body []byte) (err error) {
+func (k *call) planChunks() (err error) {
 	limit := k.conn.server.cfg.MaxMessage
 	if k.plan, err = k.header.Chunks.Plan(k.header.Type == rpcrdma.TypeNoMsg, limit); err != nil {
 		return err
@@ -75,92 +78,44 @@ func (k *call) prepare(body []byte) (err error) {
 		// can be larger than the chunks that were offered for it.
 		k.layout.result = int(min(k.plan.Result.Len(), int64(limit)))
 		k.layout.reply = int(min(k.plan.Reply.Len(), int64(limit))) + k.inlineRoom()
-		return nil
-	}
-	if err := k.decode(body); err != nil {
-		return err
-	}
-	if k.exchange.Refused() {
-		k.layout = layout{}
-		return nil
-	}
-	message, bulk := k.exchange.Size()
-	if len(k.plan.Result) > 0 {
-		k.layout.result = bulk
-	} else {
-		message += xdr.Roundup(bulk)
-	}
-	if message > k.inlineRoom() {
-		k.layout.reply = message
 	}
 	return nil
 }
 
-// inlineRoom is what the send buffer has left behind the reply's header.
-func (k *call) inlineRoom() int { return len(k.send.bytes) - k.header.Size() }
-
-// decode checks the RPC message against the transport header.
-func (k *call) decode(msg []byte) error {
-	if k.exchange.Decode(msg) != nil {
-		return errNotCall
+// start gives the RPC message to the exchange, which comes back through Layout.
+func (k *call) start(msg []byte) {
+	err := errXID
+	if k.started = true; len(msg) < xdr.Unit || rpcrdma.XID(binary.BigEndian.Uint32(msg)) == k.header.XID {
+		err = k.exchange.Start(rpc.Message{Bytes: msg, Reduced: k.plan.Argument.Segments != nil, ChunkSize: k.layout.argument})
 	}
-	if rpcrdma.XID(k.exchange.XID()) != k.header.XID {
-		return errXID
+	if err != nil {
+		k.refuse(err, rpc.Receiver)
 	}
-	if arg := k.plan.Argument; arg.Segments != nil && !k.exchange.Reduce(int(arg.Position), k.layout.argument) {
-		return errIneligible
-	}
-	return nil
 }
 
-// borrow gets the call's region. Overload shows as a wait here, during which
-// the call keeps its credit, so that the client slows down.
-func (k *call) borrow() {
-	c := k.conn
-	admitted := c.admission == oncrpc.Admitted
-	if admitted {
-		k.region = c.account.TryGet(k.layout.size())
-	}
-	switch {
-	case k.region != nil:
-	case !k.mayBlock:
-		k.handOff(borrowing)
-		return
-	case !admitted:
-		k.restrict()
-		return
+// Layout checks the chunks against the plan, and works out all the memory that the
+// call needs, so that it can be borrowed at once.
+func (k *call) Layout(n rpc.Needs, on rpc.Goroutine) (claim bulkhead.Claim, ok bool) {
+	l, hasWriteChunk := &k.layout, len(k.plan.Result) > 0
+	switch arg := k.plan.Argument; {
+	case arg.Segments != nil && !n.Refused && int(arg.Position) != n.ArgumentAt:
+		k.refuse(errIneligible, on)
+		return claim, false
+	case k.region != nil: // a long call has its memory
+		if hasWriteChunk && n.Result > l.result || !hasWriteChunk && minReply+xdr.Roundup(n.Result) > l.reply {
+			k.refuse(errNoRoom, on)
+			return claim, false
+		}
 	default:
-		var err error
-		if k.region, err = c.account.Get(c.ctx, k.layout.size()); err != nil {
-			if c.ctx.Err() == nil {
-				c.fail(fmt.Errorf("no memory for a call of %d bytes: %w", k.layout.size(), err))
-			}
-			k.abandon()
-			return
+		if hasWriteChunk {
+			l.result = n.Result
+		} else {
+			n.Message += xdr.Roundup(n.Result)
+		}
+		if n.Message > k.inlineRoom() {
+			l.reply = n.Message
 		}
 	}
-	if k.plan.Message != nil {
-		k.pull(pullingMessage, k.layout.messageAt(), k.plan.Message)
-		return
-	}
-	k.pullArgument()
-}
-
-// restrict answers a call that needs memory which its address may not have.
-func (k *call) restrict() {
 	c := k.conn
-	if c.readmit() {
-		k.abandon() // the client sends the call again, on a connection with its new rights
-		return
-	}
-	if k.plan.Message != nil {
-		k.refuse(errRestricted)
-		return
-	}
-	// Without a bulk item the program can still answer, if it is brief.
-	if _, bulk := k.exchange.Size(); bulk > 0 || k.layout.argument > 0 {
-		k.exchange.Refuse(oncrpc.AuthTooWeak)
-	}
-	k.layout = layout{}
-	k.execute()
+	return bulkhead.Claim{Credits: c.grant.credits(), Memory: bulkhead.RegisteredMemory, Bytes: bufpool.SizeOf(l.size()), Limit: c.server.cfg.Bulk.Limit}, true
 }

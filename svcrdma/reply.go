@@ -5,63 +5,33 @@ import (
 	"log/slog"
 
 	"github.com/nfsrdma/nfsrdma/backend"
-	"github.com/nfsrdma/nfsrdma/internal/convoy"
-	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/internal/rpc"
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
 )
 
-// inlineLimit is the most memory that a call may work on while it holds up the
-// connection's other calls. Copying that much takes about as long as a hand-off.
-const inlineLimit = 32 << 10
-
 var errLongReply = errors.New("the reply exceeds the inline threshold, and no Reply chunk can take it")
 
-func (k *call) worthTryingInline() bool {
-	return k.exchange.Inline() && k.layout.size() <= inlineLimit && !k.conn.convoy.Runs(convoy.Key(k.exchange.Serial()))
-}
-
-// execute runs the handler and queues the reply.
-func (k *call) execute() {
-	if !k.mayBlock && !k.worthTryingInline() {
-		k.handOff(executing)
+// Send implements [rpc.Transfer].
+func (k *call) Send(reply rpc.Reply, on rpc.Goroutine) {
+	if reply.Message == nil {
+		k.drop(on)
 		return
 	}
-	l := k.layout
-	message, result := k.part(l.replyAt(), l.reply), k.part(l.resultAt(), l.result)
-	if l.reply == 0 {
-		message = k.send.slice(k.header.Size(), k.inlineRoom())
+	if on == rpc.Receiver {
+		k.conn.count.inline.Add(1)
 	}
-	buffers := oncrpc.Buffers{Argument: k.part(0, l.argument).bytes, Message: message.bytes, Result: result.bytes}
-	if buffers.Stake.Credits = k.conn.grant.credits(); k.region != nil {
-		buffers.Stake.Loan = k.region
+	if err := k.contain(func() error { return k.chainReply(reply.Message, len(reply.Result)) }); err != nil {
+		k.refuse(err, on)
+		return
 	}
-	reply, data, err := k.exchange.Run(buffers, !k.mayBlock)
-	if errors.Is(err, oncrpc.ErrDuplicate) {
-		if l.reply == 0 {
-			k.releaseRegion()
-		}
-		reply, err = k.exchange.Await(message.bytes)
-	}
-	switch {
-	case err == nil:
-		if !k.mayBlock {
-			k.conn.count.inline.Add(1)
-		}
-		if err := k.reply(reply, message, len(data), result); err != nil {
-			k.refuse(err)
-		}
-	case errors.Is(err, oncrpc.ErrWouldBlock):
-		k.handOff(executing)
-	default:
-		k.abandon()
-	}
+	k.conn.park(k, replyChain, on)
 }
 
-// reply queues the Writes and the Send. reply was built in message, unless it
-// outgrew it, and the first resultLen bytes of result hold the bulk result. If
-// the client's chunks cannot take them, nothing is queued.
-func (k *call) reply(reply []byte, message area, resultLen int, result area) error {
+// chainReply makes the chain of Writes and the Send, or fails if the client's chunks
+// cannot take the reply. That lies where it was built, unless it outgrew the room.
+func (k *call) chainReply(reply []byte, resultLen int) error {
 	c := k.conn
+	message, result := k.replyAreas()
 	if err := k.plan.Result.Fill(resultLen); err != nil {
 		return err
 	}
@@ -92,26 +62,31 @@ func (k *call) reply(reply []byte, message area, resultLen int, result area) err
 	if c.invalidate {
 		invalidate = k.plan.Invalidate
 	}
-	k.queueSend(size, invalidate)
+	k.chainSend(size, invalidate)
 	return nil
 }
 
 // refuse answers with RDMA_ERROR, which keeps the call's XID and version.
-func (k *call) refuse(reason error) {
+func (k *call) refuse(reason error, on rpc.Goroutine) {
+	_ = k.contain(func() error { k.chainError(reason); return nil }) // if that fails, nothing is posted any more
+	k.conn.park(k, replyChain, on)
+}
+
+func (k *call) chainError(reason error) {
 	c := k.conn
 	c.count.bad.Add(1)
-	c.server.log.Log(slog.LevelWarn, c.origin.Peer.Addr(), "RDMA call refused", slog.String("reason", reason.Error()))
+	c.log(slog.LevelWarn, "RDMA call refused", slog.String("reason", reason.Error()))
 	h := &k.header
 	h.Type, h.Code = rpcrdma.TypeError, rpcrdma.ErrChunk
 	if errors.Is(reason, rpcrdma.ErrVers) {
 		h.Code, h.Low, h.High = rpcrdma.ErrVers, rpcrdma.Version1, rpcrdma.Version1
 	}
 	k.chain = k.chain[:0]
-	k.queueSend(h.Size(), 0)
+	k.chainSend(h.Size(), 0)
 }
 
-// queueSend ends the chain with a Send of the send buffer's first size bytes.
-func (k *call) queueSend(size int, invalidate backend.Key) {
+// chainSend ends the chain with a Send of the send buffer's first size bytes.
+func (k *call) chainSend(size int, invalidate backend.Key) {
 	c := k.conn
 	send := backend.WorkRequest{ID: k.id, Op: backend.OpSend, Flags: backend.Signaled, Local: k.send.slice(0, size).span}
 	if invalidate != 0 {
@@ -119,14 +94,19 @@ func (k *call) queueSend(size int, invalidate backend.Key) {
 		c.count.invalidations.Add(1)
 	}
 	k.chain = append(k.chain, send)
-	c.park(k, parkedReplying)
 }
 
-// abandon ends a call that gets no reply.
-func (k *call) abandon() {
+// drop ends a call that gets no reply.
+func (k *call) drop(on rpc.Goroutine) {
+	if on == rpc.Foreign {
+		go k.drop(rpc.Own)
+		return
+	}
 	c := k.conn
+	c.users.Add(1)
 	c.mu.Lock()
-	c.repost(k)
+	c.repost(k.message)
 	c.mu.Unlock()
 	k.finish()
+	c.advanceFrom(on)
 }

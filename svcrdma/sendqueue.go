@@ -4,16 +4,18 @@ import (
 	"slices"
 
 	"github.com/nfsrdma/nfsrdma/backend"
+	"github.com/nfsrdma/nfsrdma/internal/rpc"
 )
 
-// A parking says what a call's queued or posted chain is for.
-type parking uint8
+// A chainKind says what the work requests that a call waits for are for.
+type chainKind uint8
 
 const (
-	notParked parking = iota
-	parkedPulling
-	parkedReplying
-	parkings
+	noChain chainKind = iota
+	pullChain
+	replyChain
+	callbackChain
+	chainKinds
 )
 
 // A sendQueue gathers what a connection's calls want posted, so that one post
@@ -32,32 +34,33 @@ type sendQueue struct {
 
 // park queues k.chain. The caller must not touch k afterwards. A reply's header is
 // written here, because its grant depends on its place in the queue.
-func (c *conn) park(k *call, why parking) {
+func (c *conn) park(k *call, kind chainKind, on rpc.Goroutine) {
+	c.users.Add(1)
+	defer c.advanceFrom(on)
 	c.mu.Lock()
 	ended := c.ended
 	if !ended {
-		k.parked = why
-		c.watch.parked[why]++
+		k.parked = kind
+		c.watch.parked[kind]++
 		c.queue.waiting = append(c.queue.waiting, k)
-		if why == parkedReplying {
+		if kind == replyChain {
 			k.header.Credits = c.grant.next(c.credits)
 			k.header.Append(k.send.bytes[:0])
-			c.repost(k)
+			c.repost(k.message)
 		}
 	}
 	c.mu.Unlock()
 	if ended {
-		if why == parkedPulling {
+		if kind == pullChain {
 			k.region.Drop()
 		}
-		k.releaseRegion()
+		k.finish()
 	}
 }
 
-// repost queues k's receive buffer, and takes back the draft that refers to it. c.mu is held.
-func (c *conn) repost(k *call) {
-	c.queue.receives = append(c.queue.receives, c.receiveRequest(k.message.buffer))
-	c.drafts, k.draft = append(c.drafts, k.draft), nil
+// repost queues a receive buffer whose message is no longer needed. c.mu is held.
+func (c *conn) repost(r received) {
+	c.queue.receives = append(c.queue.receives, c.receiveRequest(r.buffer))
 }
 
 // unpark returns the call whose chain has succeeded.
@@ -68,7 +71,7 @@ func (c *conn) unpark(id backend.RequestID) *call {
 	c.queue.slots += len(k.chain)
 	c.watch.parked[k.parked]--
 	c.watch.progress[k.parked] = true
-	k.parked = notParked
+	k.parked = noChain
 	return k
 }
 

@@ -3,10 +3,12 @@
 //
 // Each connection has one goroutine that polls for completions. A call goes:
 //
-//	receive  check the transport header, plan the chunks, borrow one region
-//	pull     fetch each Read chunk with a REG_MR → RDMA_READ → LOCAL_INV bundle
-//	execute  run the handler: at once if it cannot block, else on a goroutine
-//	reply    post the Writes and the Send as one chain
+//	receive.go  check the transport header and the chunks, and start the RPC call
+//	pull.go     borrow one region, and fetch each Read chunk into it with a bundle:
+//	            the chain of work requests REG_MR → RDMA_READ → LOCAL_INV
+//	reply.go    post the Writes and the Send as one chain
+//
+// Between these, package oncrpc plans the call, admits it and runs its handler.
 //
 // # Who owns the bytes
 //
@@ -21,19 +23,13 @@ package svcrdma
 import (
 	"context"
 	"errors"
-	"fmt"
-	"log/slog"
-	"maps"
 	"net/netip"
-	"runtime/debug"
-	"slices"
 	"sync"
 	"sync/atomic"
 
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/frmr"
-	"github.com/nfsrdma/nfsrdma/internal/lend"
-	"github.com/nfsrdma/nfsrdma/internal/lograte"
+	"github.com/nfsrdma/nfsrdma/internal/rpc"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
@@ -42,65 +38,43 @@ var ErrServerClosed = errors.New("svcrdma: server closed")
 
 // A Server serves an [oncrpc.Mux] on any number of listeners.
 type Server struct {
-	mux  *oncrpc.Mux
-	cfg  Config
-	log  *lograte.Logger
-	door *lend.Door
-	pool *frmr.Pool
+	mux    *oncrpc.Mux
+	cfg    Config
+	conns  *rpc.Server[*conn]
+	pool   *frmr.Pool
+	budget budget
 	// readmits counts the calls to Readmit, which misses the connections that
 	// are still being accepted.
 	readmits atomic.Uint64
-
-	// closing ends when Shutdown starts, and aborting when it gives up waiting.
-	closing, aborting context.Context
-	startClose, abort context.CancelFunc
-	running           sync.WaitGroup // Serve calls and connections
-
-	mu     sync.Mutex
-	conns  map[*conn]struct{}
-	budget budget
-	past   Stats // the counters that no open connection holds
+	past     Stats // the counters of connections that have ended; conns guards it
 }
 
 // NewServer returns a server that does not listen yet.
 func NewServer(mux *oncrpc.Mux, cfg Config) *Server {
 	cfg = cfg.withDefaults()
-	s := &Server{
-		mux: mux, cfg: cfg, log: lograte.New(cfg.Logger),
-		pool:  frmr.NewPool(cfg.Bulk),
-		conns: make(map[*conn]struct{}),
-	}
-	s.budget = budget{cfg: &s.cfg, by: make(map[netip.Addr]int)}
-	s.door = lend.NewDoor(cfg.MaxConns, cfg.MaxConnsPerAddress, s.log)
-	s.aborting, s.abort = context.WithCancel(context.Background())
-	s.closing, s.startClose = context.WithCancel(s.aborting)
+	s := &Server{mux: mux, cfg: cfg, pool: frmr.NewPool(cfg.Bulk)}
+	s.budget.cfg, s.budget.by = &s.cfg, make(map[netip.Addr]int)
+	msgs := rpc.Messages{Refused: "RDMA connection refused", Dropped: "RDMA connection dropped"}
+	s.conns = rpc.NewServer(msgs, cfg.Logger, cfg.MaxConns, cfg.MaxConnsPerAddress, func(c *conn) { s.past.add(&c.count) })
 	return s
 }
 
 // Serve serves the connections of l, and closes it. It returns ErrServerClosed
 // after Shutdown, or else why l failed; l's connections then live on.
 func (s *Server) Serve(l backend.Listener) error {
-	closeListener := sync.OnceValue(l.Close)
-	s.mu.Lock()
-	if s.closing.Err() != nil {
-		s.mu.Unlock()
-		return errors.Join(ErrServerClosed, closeListener())
-	}
-	s.running.Add(1)
-	s.mu.Unlock()
-	defer s.running.Done()
-	defer context.AfterFunc(s.closing, func() { _ = closeListener() })()
-	for {
-		ep, err := l.Accept()
-		if err != nil {
-			_ = closeListener()
-			if s.closing.Err() != nil {
-				return ErrServerClosed
+	closeListener := sync.OnceFunc(func() { _ = l.Close() })
+	defer closeListener()
+	return s.conns.Listen(ErrServerClosed, closeListener, func() error {
+		defer closeListener()
+		for {
+			ep, err := l.Accept()
+			if err != nil {
+				return err
 			}
-			return err
+			info := ep.Info()
+			s.conns.Accept(&conn{server: s, endpoint: ep, origin: oncrpc.Origin{Transport: oncrpc.RDMA, Peer: info.Peer, Local: info.Local, Device: info.Device}})
 		}
-		s.accept(ep)
-	}
+	})
 }
 
 // Shutdown stops accepting and starts no more calls. Each connection is closed
@@ -108,23 +82,7 @@ func (s *Server) Serve(l backend.Listener) error {
 // again when it has reconnected, and waits for that no longer than
 // [Config.StallTimeout]. If ctx ends first, Shutdown disconnects at once and
 // returns ctx's error, while handlers may still be running.
-func (s *Server) Shutdown(ctx context.Context) error {
-	s.mu.Lock()
-	s.startClose()
-	s.mu.Unlock()
-	defer s.abort()
-	done := make(chan struct{})
-	go func() {
-		s.running.Wait()
-		close(done)
-	}()
-	select {
-	case <-done:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}
+func (s *Server) Shutdown(ctx context.Context) error { return s.conns.Shutdown(ctx) }
 
 // Readmit asks [Config.Admit] about every open connection again. Where the answer
 // has changed, the connection is closed as by Shutdown, and the client meets the
@@ -136,14 +94,11 @@ func (s *Server) Readmit() {
 	}
 }
 
-// panicked logs a panic that is being recovered from.
-func (s *Server) panicked(peer netip.Addr, cause any) {
-	s.log.Log(slog.LevelError, peer, "transport panicked",
-		slog.String("panic", fmt.Sprint(cause)), slog.String("stack", string(debug.Stack())))
+func (s *Server) admit(origin oncrpc.Origin) rpc.Admission {
+	return s.conns.Ask(origin.Peer.Addr(), func() rpc.Admission { return rpc.Admission(s.cfg.Admit(origin)) })
 }
 
-func (s *Server) openConns() []*conn {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return slices.Collect(maps.Keys(s.conns))
+func (s *Server) openConns() (open []*conn) {
+	s.conns.Inspect(func(conns []*conn, _ rpc.Counts) { open = conns })
+	return open
 }

@@ -30,13 +30,13 @@ const testProgram oncrpc.ProgramNumber = 0x20000099
 const (
 	procNull oncrpc.ProcedureNumber = iota
 	// procWork takes the sizes of its two results, a filler and a bulk item. It
-	// returns whether it ran inline, the arguments' checksums, and two patterns.
+	// returns the arguments' checksums, and two patterns.
 	procWork
 	// procSlowWork is procWork, not declared Inline.
 	procSlowWork
-	// procMiss is procWork, after finding that it would block.
+	// procMiss is procWork on a worker, after its cache has had no answer.
 	procMiss
-	// procWait returns once the test lets it. It shares a convoy with procMiss.
+	// procWait returns once the test lets it.
 	procWait
 	procOneWay
 	procPanic
@@ -45,7 +45,7 @@ const (
 )
 
 // workResults is the size of procWork's results without the patterns.
-const workResults = 5 * xdr.Unit
+const workResults = 4 * xdr.Unit
 
 // pattern fills b with bytes that depend on seed and on their place.
 func pattern(b []byte, seed uint32) []byte {
@@ -86,7 +86,11 @@ func newRig(t testing.TB) *rig {
 }
 
 func (r *rig) serve(program oncrpc.Program, cfg svcrdma.Config) {
-	r.server = svcrdma.NewServer(oncrpc.NewMux(program), cfg)
+	r.serveMux(oncrpc.NewMux(program), cfg)
+}
+
+func (r *rig) serveMux(mux *oncrpc.Mux, cfg svcrdma.Config) {
+	r.server = svcrdma.NewServer(mux, cfg)
 	go func() { r.served <- r.server.Serve(r.listener) }()
 	r.Cleanup(r.stop)
 }
@@ -124,25 +128,16 @@ func (r *rig) program() oncrpc.Program {
 	work := func(h handler, inline bool) oncrpc.Procedure {
 		return oncrpc.Procedure{Handler: h, Room: workRoom, BulkArg: workBulk, Inline: inline}
 	}
-	serial := func(p oncrpc.Procedure) oncrpc.Procedure {
-		p.Serial = func([]byte) oncrpc.SerialKey { return 1 }
-		return p
-	}
 	return oncrpc.Program{Name: "test", Number: testProgram, Version: 1, Procedures: []oncrpc.Procedure{
 		procNull:     oncrpc.Null(),
 		procWork:     work(r.work, true),
 		procSlowWork: work(r.work, false),
-		procMiss: serial(work(func(call *oncrpc.Call, reply *oncrpc.Reply) error {
-			if call.NoWait {
-				return oncrpc.ErrWouldBlock
-			}
-			return r.work(call, reply)
-		}, true)),
-		procWait: serial(work(func(call *oncrpc.Call, reply *oncrpc.Reply) error {
+		procMiss:     {NewTask: func() oncrpc.Task { return missTask{work(r.work, false).Tasks()()} }},
+		procWait: work(func(call *oncrpc.Call, reply *oncrpc.Reply) error {
 			r.waiting.Add(1)
 			<-r.proceed
 			return r.work(call, reply)
-		}, false)),
+		}, false),
 		procOneWay: {Handler: handler(func(*oncrpc.Call, *oncrpc.Reply) error { return oncrpc.ErrNoReply })},
 		procPanic:  {Inline: true, Handler: handler(func(*oncrpc.Call, *oncrpc.Reply) error { panic("on purpose") })},
 		procCount: {Cached: true, MaxResults: xdr.Unit, Handler: handler(func(_ *oncrpc.Call, reply *oncrpc.Reply) error {
@@ -151,6 +146,17 @@ func (r *rig) program() oncrpc.Program {
 		})},
 	}}
 }
+
+type missTask struct{ oncrpc.Task }
+
+func (t missTask) Plan(call *oncrpc.Call) (oncrpc.Plan, error) {
+	plan, err := t.Task.Plan(call)
+	plan.Cache, plan.Worker, plan.Volume = t, t, 1
+	return plan, err
+}
+
+func (missTask) Answer(*oncrpc.Call, *oncrpc.Reply) bool { return false }
+func (missTask) Go(run func()) bool                      { go run(); return true }
 
 func workRoom(args []byte) oncrpc.Room {
 	d := xdr.NewDecoder(args)
@@ -172,7 +178,7 @@ func (r *rig) work(call *oncrpc.Call, reply *oncrpc.Reply) error {
 	if d.Err() != nil || workResults+small > cap(reply.Results) || bulk > cap(reply.Bulk) {
 		return oncrpc.GarbageArgs
 	}
-	out := xdr.AppendBool(reply.Results, call.NoWait)
+	out := reply.Results
 	for _, word := range [...]uint32{crc32.ChecksumIEEE(filler), crc32.ChecksumIEEE(call.Bulk), uint32(small)} {
 		out = binary.BigEndian.AppendUint32(out, word)
 	}

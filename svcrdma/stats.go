@@ -4,6 +4,7 @@ import (
 	"sync/atomic"
 
 	"github.com/nfsrdma/nfsrdma/frmr"
+	"github.com/nfsrdma/nfsrdma/internal/rpc"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
@@ -51,14 +52,15 @@ func (s *Stats) add(c *counters) {
 }
 
 // Stats returns the current figures.
-func (s *Server) Stats() Stats {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	stats := s.past
-	stats.Open, stats.ReceiveMemory, stats.Bulk = len(s.conns), s.budget.reserved, s.pool.Stats()
-	for c := range s.conns {
-		stats.add(&c.count)
-	}
+func (s *Server) Stats() (stats Stats) {
+	s.conns.Inspect(func(open []*conn, n rpc.Counts) {
+		stats = s.past
+		stats.Open, stats.Accepted, stats.Refused, stats.Failed = n.Open, n.Accepted, n.Refused, n.Failed
+		stats.ReceiveMemory, stats.Bulk = s.budget.used(), s.pool.Stats()
+		for _, c := range open {
+			stats.add(&c.count)
+		}
+	})
 	return stats
 }
 
@@ -82,7 +84,7 @@ func (s *Server) Conns() []ConnStats {
 	for _, c := range s.openConns() {
 		c.mu.Lock()
 		list = append(list, ConnStats{
-			Origin: c.origin, Credits: c.credits, Running: len(c.calls) - len(c.free),
+			Origin: c.origin, Credits: c.credits, Running: c.busy,
 			InlineCall: c.callThreshold, InlineReply: c.replyThreshold, RemoteInvalidation: c.invalidate,
 			Calls: c.count.calls.Load(),
 		})

@@ -15,12 +15,12 @@ type watchdog struct {
 	timer *time.Timer
 
 	// By kind of chain, since Sends go on while a Read is withheld.
-	parked   [parkings]int
-	progress [parkings]bool // a chain has succeeded since the last tick
-	stalled  [parkings]int  // ticks
+	parked   [chainKinds]int
+	progress [chainKinds]bool // a chain has succeeded since the last tick
+	stalled  [chainKinds]int  // ticks
 
-	// deaf counts the ticks for which a draining connection has left a call waiting.
-	deaf int
+	// drainTicks counts the ticks for which a draining connection has left a call waiting.
+	drainTicks int
 
 	calls uint64 // received by the last tick
 	idle  time.Duration
@@ -38,21 +38,21 @@ func (c *conn) tick() {
 	var cause error
 
 	c.mu.Lock()
-	for why, what := range [parkings]string{parkedPulling: "RDMA Read", parkedReplying: "reply"} {
-		if w.stalled[why]++; w.parked[why] == 0 || w.progress[why] {
-			w.stalled[why] = 0
+	for kind, what := range [chainKinds]string{pullChain: "RDMA Read", replyChain: "reply", callbackChain: "callback"} {
+		if w.stalled[kind]++; w.parked[kind] == 0 || w.progress[kind] {
+			w.stalled[kind] = 0
 		}
-		if w.progress[why] = false; w.stalled[why] >= stallTicks {
+		if w.progress[kind] = false; w.stalled[kind] >= stallTicks {
 			cause = fmt.Errorf("no %s completed within the stall timeout of %v", what, cfg.StallTimeout)
 		}
 	}
 	if c.draining && c.backlog.len > 0 {
-		if w.deaf++; w.deaf >= stallTicks {
+		if w.drainTicks++; w.drainTicks >= stallTicks {
 			cause = fmt.Errorf("it is closing, and a call did not end within the stall timeout of %v", cfg.StallTimeout)
 		}
 	}
 	w.idle += period
-	if calls := c.count.calls.Load(); calls != w.calls || len(c.free) < len(c.calls) {
+	if calls := c.count.calls.Load(); calls != w.calls || c.busy > 0 {
 		w.calls, w.idle = calls, 0
 	}
 	idle := w.idle >= cfg.IdleTimeout

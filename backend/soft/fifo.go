@@ -1,7 +1,5 @@
 package soft
 
-import "github.com/nfsrdma/nfsrdma/internal/prefetch"
-
 // A fifo is a queue that grows on demand, so that an idle connection stays small.
 type fifo[T any] struct {
 	ring       []T // its length is zero or a power of two
@@ -39,6 +37,3 @@ func (f *fifo[T]) promoteNewest() {
 	f.head = (f.head - 1) & (len(f.ring) - 1)
 	f.ring[f.head] = v
 }
-
-// warm prefetches where n items would go if the queue were empty.
-func (f *fifo[T]) warm(n int) { prefetch.Room(f.ring, n) }

@@ -70,13 +70,9 @@ func (q *queuePair) read() {
 	if q.woken {
 		q.sock.rearmReader()
 	}
-	slept := q.asleep
 	q.asleep, q.woken = false, false
 	if err == nil && r.start < r.end {
 		q.stopNudging()
-		if slept {
-			q.warm(r.end - r.start)
-		}
 		q.mu.Unlock()
 		err = r.parse()
 		q.mu.Lock()

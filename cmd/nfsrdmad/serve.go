@@ -20,7 +20,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/nfsrdma/nfsrdma/internal/activity"
-	"github.com/nfsrdma/nfsrdma/internal/gate"
+	"github.com/nfsrdma/nfsrdma/internal/export"
 	"github.com/nfsrdma/nfsrdma/internal/localfs"
 	"github.com/nfsrdma/nfsrdma/internal/mount"
 	"github.com/nfsrdma/nfsrdma/internal/nfs3"
@@ -73,7 +73,7 @@ running calls are answered.`,
 type daemon struct {
 	options *serveOptions
 	log     *slog.Logger
-	gate    *gate.Gate
+	policy  *export.Policy
 	mux     *oncrpc.Mux
 	sockets *socketService
 	rdma    *rdmaService
@@ -104,7 +104,6 @@ func serve(ctx context.Context, o *serveOptions, stdout, stderr io.Writer) error
 	// A port proves who a caller is, which is of no use to a server that acts as itself.
 	o.impersonates = localfs.CanImpersonate()
 	o.directory.Insecure = o.directory.Insecure || !o.impersonates
-	deferSysmon()
 	stopProfile, err := startCPUProfile(o.cpuProfile)
 	if err != nil {
 		return err
@@ -129,14 +128,14 @@ func serve(ctx context.Context, o *serveOptions, stdout, stderr io.Writer) error
 	if err != nil {
 		return err
 	}
-	gateConfig := gate.Config{FS: fs, Table: table, MaxCalls: o.maxCalls, MaxAbandoned: o.maxAbandoned(), Logger: log}
+	policyConfig := export.Config{FS: fs, Table: table, Logger: log}
 	if o.manageGIDs {
-		gateConfig.Groups = gate.SystemGroups
+		policyConfig.Groups = export.SystemGroups
 	}
-	if d.gate, err = gate.New(gateConfig); err != nil {
+	if d.policy, err = export.New(policyConfig); err != nil {
 		return err
 	}
-	if d.locks, err = newLockService(&o.locks, d.gate, store, stateDir, log); err != nil {
+	if d.locks, err = newLockService(&o.locks, d.policy, store, stateDir, log); err != nil {
 		return err
 	}
 	if err := d.listen(); err != nil {
@@ -178,17 +177,17 @@ func openFilesystem(o *serveOptions, store *state.Dir, log *slog.Logger) (*local
 // listen binds every port, so that a clash shows before anything is served.
 func (d *daemon) listen() (err error) {
 	// FSINFO offers transfers that no datagram holds, so NFS stays off UDP.
-	large := []oncrpc.Program{nfs3.Program(d.gate), nfsacl.Program(d.gate)}
+	large := []oncrpc.Program{nfs3.Program(d.policy), nfsacl.Program(d.policy)}
 	d.admin.meter = activity.NewMeter()
-	mountV3 := d.admin.meter.Wrap(mount.Program(d.gate)) // its older versions count with it
+	mountV3 := d.admin.meter.Wrap(mount.Program(d.policy)) // its older versions count with it
 	small := slices.Concat(mountV3, mount.OlderVersions(mountV3[0]), d.admin.meter.Wrap(d.locks.programs()...))
 	large = d.admin.meter.Wrap(large...)
-	muxConfig := oncrpc.MuxConfig{Logger: d.log, CacheEntries: d.options.cacheEntries}
+	muxConfig := oncrpc.MuxConfig{Logger: d.log, CacheEntries: d.options.cacheEntries, MaxRunning: d.options.maxCalls, MaxAbandoned: d.options.maxAbandoned()}
 	d.mux = muxConfig.NewMux(slices.Concat(large, small)...)
 
 	// A stranger may still connect, so that it is told why it is refused.
 	admit := func(o oncrpc.Origin) oncrpc.Admission {
-		if d.gate.Admits(o.Peer.Addr()) {
+		if d.policy.Admits(o.Peer.Addr()) {
 			return oncrpc.Admitted
 		}
 		return oncrpc.Restricted
@@ -263,7 +262,7 @@ func (d *daemon) hints(rdmaBound []netip.AddrPort) mountHints {
 	if len(rdmaBound) > 0 {
 		h.rdmaPort = rdmaBound[0].Port()
 	}
-	if all := d.gate.Table().Exports(); len(all) > 0 {
+	if all := d.policy.Table().Exports(); len(all) > 0 {
 		h.path = all[0].Path
 	}
 	local := !o.admitsOtherUsers()

@@ -116,16 +116,16 @@ func (d *daemon) callStats() oncrpc.MuxStats {
 func (d *daemon) snapshot() metrics.Snapshot {
 	return metrics.Snapshot{
 		Version: version(), Backend: string(d.rdma.choice), Healthy: len(d.problems()) == 0,
-		Exports: len(d.gate.Table().Exports()), LeftOut: len(d.gate.Table().LeftOut()), Calls: d.admin.meter.Totals(),
+		Exports: len(d.policy.Table().Exports()), LeftOut: len(d.policy.Table().LeftOut()), Calls: d.admin.meter.Totals(),
 		RDMA: d.rdma.server.Stats(), RDMAConns: d.rdma.server.Conns(), TCP: d.sockets.tcp.Stats(),
 		RDMABulkLimit: d.rdma.bulkLimit, TCPBulkLimit: d.options.bulkMiB * mebibyte,
-		Mux: d.callStats(), Gate: d.gate.Stats(), Files: d.gate.FS().Stats(),
+		Mux: d.callStats(), Policy: d.policy.Stats(), Files: d.policy.FS().Stats(),
 		Locks: d.locks.table.Stats(), InGrace: d.locks.monitor.InGrace(),
 	}
 }
 
 func (d *daemon) watch() (*activity.Watch, error) {
-	return d.admin.meter.Watch(activity.Names{Export: d.gate.ExportPath, File: d.gate.FS().Describe})
+	return d.admin.meter.Watch(activity.Names{Export: d.policy.ExportPath, File: d.policy.FS().Describe})
 }
 
 func (d *daemon) status() admin.Status {
@@ -133,7 +133,7 @@ func (d *daemon) status() admin.Status {
 		Version: version(), PID: os.Getpid(), Started: d.admin.started.UTC().Round(time.Millisecond), Backend: string(d.rdma.choice),
 		Problems: d.problems(), Notes: d.locks.notes(), Listeners: d.listeners(), Exports: []admin.Export{}, Connections: d.connections(),
 	}
-	for _, e := range d.gate.Table().Exports() {
+	for _, e := range d.policy.Table().Exports() {
 		export := admin.Export{Path: activity.Printable(e.Path), Mountpoint: activity.Printable(e.Mountpoint), Clients: []admin.Grant{}}
 		for _, c := range e.Clients {
 			export.Clients = append(export.Clients, admin.Grant{Hosts: activity.Printable(c.Name), Options: c.String()})
@@ -141,7 +141,7 @@ func (d *daemon) status() admin.Status {
 		s.Exports = append(s.Exports, export)
 	}
 	s.LeftOut = []admin.Omission{}
-	for _, o := range d.gate.Table().LeftOut() {
+	for _, o := range d.policy.Table().LeftOut() {
 		s.LeftOut = append(s.LeftOut, admin.Omission{
 			Path: activity.Printable(o.Path), Hosts: activity.Printable(o.Hosts), Position: activity.Printable(o.Position.String()), Reason: o.Reason,
 		})

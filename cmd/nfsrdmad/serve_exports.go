@@ -86,9 +86,9 @@ func checkDirectory(dir string) error {
 func (d *daemon) reload() (warnings []string, err error) {
 	d.reloading.Lock()
 	defer d.reloading.Unlock()
-	table, warnings, err := loadExports(d.options, d.log, d.gate.Table())
+	table, warnings, err := loadExports(d.options, d.log, d.policy.Table())
 	if err == nil {
-		err = d.gate.SetTable(table)
+		err = d.policy.SetTable(table)
 	}
 	if err != nil {
 		d.log.Error("reload failed, and the exports stay as they were", "reason", err.Error())

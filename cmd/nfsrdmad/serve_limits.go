@@ -13,7 +13,7 @@ import (
 	"github.com/KimMachineGun/automemlimit/memlimit"
 	"golang.org/x/sys/unix"
 
-	"github.com/nfsrdma/nfsrdma/internal/gate"
+	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
 const (
@@ -74,8 +74,8 @@ func (o *serveOptions) fitDescriptors(limit int) error {
 // fitCalls keeps calls that hang from taking all descriptors or threads. Each holds
 // up to four of the first, and one of the second while another may stand idle.
 func (o *serveOptions) fitCalls(descriptors, threads int) {
-	o.maxCalls = max(min(gate.DefaultMaxCalls, descriptors/8, threads/2), 1)
-	if threads/2 < gate.DefaultMaxCalls {
+	o.maxCalls = max(min(oncrpc.DefaultMaxRunning, descriptors/8, threads/2), 1)
+	if threads/2 < oncrpc.DefaultMaxRunning {
 		o.shortages = append(o.shortages, fmt.Sprintf("the process may have %d threads, so one export runs %d calls at once; "+
 			"raise 'ulimit -u', the cgroup's pids.max, or TasksMax in a systemd unit", threads, o.maxCalls/2))
 	}
@@ -84,7 +84,7 @@ func (o *serveOptions) fitCalls(descriptors, threads int) {
 // maxAbandoned keeps the ended connections that a hung export holds on to well
 // below the limits of connections, and of their memory.
 func (o *serveOptions) maxAbandoned() int {
-	return max(min(gate.DefaultMaxAbandoned, o.maxConns/8, o.maxConnsPerAddress/2, o.receiveMiB/2), 1)
+	return max(min(oncrpc.DefaultMaxRunning/8, o.maxConns/8, o.maxConnsPerAddress/2, o.receiveMiB/2), 1)
 }
 
 func threadLimit() int {

@@ -15,7 +15,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/nfsrdma/nfsrdma/internal/admin"
-	"github.com/nfsrdma/nfsrdma/internal/gate"
+	"github.com/nfsrdma/nfsrdma/internal/export"
 	"github.com/nfsrdma/nfsrdma/internal/lockd"
 	"github.com/nfsrdma/nfsrdma/internal/locks"
 	"github.com/nfsrdma/nfsrdma/internal/nlm"
@@ -64,7 +64,7 @@ type lockService struct {
 	watching sync.WaitGroup
 }
 
-func newLockService(o *lockOptions, g *gate.Gate, store *state.Dir, stateDir string, log *slog.Logger) (*lockService, error) {
+func newLockService(o *lockOptions, g *export.Policy, store *state.Dir, stateDir string, log *slog.Logger) (*lockService, error) {
 	// Locks get half of the descriptors, and one client leaves a quarter of that to the others.
 	descriptors := max(g.FS().Stats().MaxDescriptors*3/8, 1)
 	s := &lockService{log: log, table: locks.New(locks.Config{Limit: o.limit, Descriptors: descriptors})}
@@ -74,7 +74,7 @@ func newLockService(o *lockOptions, g *gate.Gate, store *state.Dir, stateDir str
 	if s.monitor, err = nsm.Open(nsm.Config{Store: store, Table: s.table, Dialer: dialer, Statd: s.statd, Grace: o.grace, Logger: log}); err != nil {
 		return nil, fmt.Errorf("state directory %s: %w", stateDir, err)
 	}
-	s.manager = nlm.New(nlm.Config{Gate: g, Table: s.table, Monitor: s.monitor, Dialer: dialer, Lockd: s.lockd, Logger: log})
+	s.manager = nlm.New(nlm.Config{Policy: g, Table: s.table, Monitor: s.monitor, Dialer: dialer, Lockd: s.lockd, Logger: log})
 	return s, nil
 }
 

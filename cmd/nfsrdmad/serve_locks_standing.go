@@ -97,7 +97,7 @@ func (d *daemon) lookAtLocks(ctx context.Context, status portmap.Status, relays 
 	for _, err := range relays.listenOn(hostAddresses()) {
 		now.flaws = append(now.flaws, fmt.Sprintf("servers that this host mounts cannot call it back about its locks: %v", err))
 	}
-	strays, err := kernel.Disconnect(ctx, d.gate.Admits)
+	strays, err := kernel.Disconnect(ctx, d.policy.Admits)
 	if err != nil {
 		d.log.Debug("cannot list the connections of the kernel's lockd", "reason", err.Error())
 	}

@@ -102,7 +102,7 @@ func (d *daemon) summary() string {
 	case len(d.rdma.addresses()) == 0:
 		rdma = "waiting for RDMA"
 	}
-	return fmt.Sprintf("%s; TCP on %s; exports: %d", rdma, firstOf(d.sockets.bound), len(d.gate.Table().Exports()))
+	return fmt.Sprintf("%s; TCP on %s; exports: %d", rdma, firstOf(d.sockets.bound), len(d.policy.Table().Exports()))
 }
 
 // checkSelf finds a deadlock. It touches no disk and needs no device: a restart

@@ -17,6 +17,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/internal/localfs"
 	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
+	"github.com/nfsrdma/nfsrdma/internal/testing/direct"
 	"github.com/nfsrdma/nfsrdma/internal/xdr"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
@@ -101,8 +102,9 @@ func call(proc oncrpc.ProcedureNumber, peer string, uid oncrpc.UID, handle []byt
 
 func (r *rig) do(times int, c *oncrpc.Call) (err error) {
 	var reply oncrpc.Reply
+	task := r.program.Procedures[c.Procedure].NewTask()
 	for range times {
-		err = r.program.Procedures[c.Procedure].Handler.ServeRPC(c, &reply)
+		err = task.ServeRPC(c, &reply)
 	}
 	return err
 }
@@ -110,12 +112,11 @@ func (r *rig) do(times int, c *oncrpc.Call) (err error) {
 func TestTotals(t *testing.T) {
 	r := newRig()
 	read := call(nfsproto.ProcRead, "192.0.2.1:1", 0, handle(1, 1))
-	read.NoWait = true
 	for _, outcome := range []struct {
 		status nfsproto.Status
 		err    error
 	}{
-		{}, {}, {status: nfsproto.ErrStale}, {status: 4242}, {err: oncrpc.GarbageArgs}, {err: oncrpc.ErrNoReply}, {err: oncrpc.ErrWouldBlock},
+		{}, {}, {status: nfsproto.ErrStale}, {status: 4242}, {err: oncrpc.GarbageArgs}, {err: oncrpc.ErrNoReply},
 	} {
 		r.status, r.err = outcome.status, outcome.err
 		if err := r.do(1, read); !errors.Is(err, r.err) {
@@ -140,14 +141,46 @@ func TestTotals(t *testing.T) {
 	}
 }
 
+// A cachedTask's cache answers every other call, and its arguments must not be empty.
+type cachedTask struct {
+	oncrpc.Task
+	hit bool
+}
+
+func (t *cachedTask) Plan(call *oncrpc.Call) (oncrpc.Plan, error) {
+	if len(call.Args) == 0 {
+		return oncrpc.Plan{}, oncrpc.GarbageArgs
+	}
+	return oncrpc.Plan{Cache: t}, nil
+}
+
+func (t *cachedTask) Answer(*oncrpc.Call, *oncrpc.Reply) bool {
+	t.hit = !t.hit
+	return t.hit
+}
+
+func TestEachCallCountsOnceWhoeverAnswers(t *testing.T) {
+	m, task := NewMeter(), &cachedTask{Task: oncrpc.Null().Tasks()()}
+	mux := oncrpc.NewMux(m.Wrap(oncrpc.Program{Procedures: []oncrpc.Procedure{{NewTask: func() oncrpc.Task { return task }}}})...)
+	conn := direct.Dial(t.Context(), mux, oncrpc.Origin{Transport: oncrpc.TCP})
+	for _, args := range []string{"hit ", "miss", ""} {
+		if _, _, err := conn.Call(append(new(oncrpc.CallHeader).Append(nil), args...)); errors.Is(err, oncrpc.GarbageArgs) != (args == "") {
+			t.Errorf("%q: %v", args, err)
+		}
+	}
+	if got := m.Totals()[0]; got.Calls != 3 || !maps.Equal(got.Errors, map[string]uint64{"RPC": 1}) {
+		t.Errorf("got %+v", got)
+	}
+}
+
 func TestVersionsShareTheirSeries(t *testing.T) {
 	m := NewMeter()
 	v1 := oncrpc.Program{Name: "status", Number: 100024, Version: 1, Procedures: []oncrpc.Procedure{oncrpc.Null(), {}}}
 	v2 := v1
 	v2.Version = 2
 	for _, p := range m.Wrap(v1, v2) {
-		if err := p.Procedures[0].Handler.ServeRPC(call(0, "192.0.2.1:1", 0, nil), new(oncrpc.Reply)); err != nil || p.Procedures[1].Handler != nil {
-			t.Errorf("got %v, and the missing procedure is %v", err, p.Procedures[1].Handler)
+		if err := p.Procedures[0].NewTask().ServeRPC(call(0, "192.0.2.1:1", 0, nil), new(oncrpc.Reply)); err != nil || p.Procedures[1].Tasks() != nil {
+			t.Errorf("got %v, and the missing procedure is %+v", err, p.Procedures[1])
 		}
 	}
 	if totals := m.Totals(); len(totals) != 1 || totals[0].Calls != 2 {
@@ -300,9 +333,10 @@ func TestCountingDoesNotAllocate(t *testing.T) {
 		calls = append(calls, call(nfsproto.ProcRead, "192.0.2.1:1", oncrpc.UID(i), handle(1, i)))
 	}
 	var reply oncrpc.Reply
+	task := r.program.Procedures[nfsproto.ProcRead].NewTask()
 	if n := testing.AllocsPerRun(10, func() {
 		for _, c := range calls {
-			_ = r.program.Procedures[c.Procedure].Handler.ServeRPC(c, &reply)
+			_ = task.ServeRPC(c, &reply)
 		}
 	}); n != 0 {
 		t.Errorf("%v allocations", n)
@@ -337,10 +371,10 @@ func BenchmarkCounting(b *testing.B) {
 	for _, mode := range []string{"bare", "counted", "watched"} {
 		b.Run(mode, func(b *testing.B) {
 			r, c := newRig(), call(nfsproto.ProcRead, "192.0.2.1:1", 0, handle(1, 1))
-			h := r.program.Procedures[c.Procedure].Handler
+			h := r.program.Procedures[c.Procedure].NewTask()
 			switch mode {
 			case "bare":
-				h = h.(*counted).next
+				h = h.(*counted).Task
 			case "watched":
 				r.watch(b)
 			}

@@ -12,8 +12,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/nfsrdma/nfsrdma/internal/gate"
-	"github.com/nfsrdma/nfsrdma/internal/gate/gatetest"
+	"github.com/nfsrdma/nfsrdma/internal/export"
+	"github.com/nfsrdma/nfsrdma/internal/export/exporttest"
 	"github.com/nfsrdma/nfsrdma/internal/nfs3"
 	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
 	"github.com/nfsrdma/nfsrdma/internal/xdr"
@@ -29,15 +29,15 @@ const pipelineDepth = 64
 // the median excess of each over the bare round beside it. "control" is a second
 // bare round, which shows the noise.
 func BenchmarkOverhead(b *testing.B) {
-	site := gatetest.NewSite(b, "$D/a 127.0.0.1(rw,insecure,no_root_squash)", gate.Config{})
-	gatetest.Must(b, os.WriteFile(site.Path("a/f"), make([]byte, 64<<10), 0o644))
-	from, program := gatetest.From("127.0.0.1:1"), nfs3.Program(site.Gate)
+	site := exporttest.NewSite(b, "$D/a 127.0.0.1(rw,insecure,no_root_squash)", export.Config{})
+	exporttest.Must(b, os.WriteFile(site.Path("a/f"), make([]byte, 64<<10), 0o644))
+	from, program := exporttest.From("127.0.0.1:1"), nfs3.Program(site.Policy)
 	var found nfsproto.LookupResult
-	gatetest.NewCaller(b, program, from).Do(nfsproto.ProcLookup, &nfsproto.DirOp{Dir: site.Mount(from, "a"), Name: nfsproto.Name("f")}, nil, &found)
+	exporttest.NewCaller(b, program, from).Do(nfsproto.ProcLookup, &nfsproto.DirOp{Dir: site.Mount(from, "a"), Name: nfsproto.Name("f")}, nil, &found)
 
 	watched := NewMeter()
 	w, err := watched.Watch(names)
-	gatetest.Must(b, err)
+	exporttest.Must(b, err)
 	defer w.Close()
 	// Each way is a version of the program.
 	ways := []string{"bare", "control", "counted", "watched"}
@@ -68,7 +68,7 @@ func BenchmarkOverhead(b *testing.B) {
 			for b.Loop() {
 				for _, way := range rand.Perm(len(ways)) {
 					start := time.Now()
-					gatetest.Must(b, exchange(conn, replies, rounds[way]))
+					exporttest.Must(b, exchange(conn, replies, rounds[way]))
 					took[way] = append(took[way], float64(time.Since(start)))
 				}
 			}
@@ -87,14 +87,14 @@ func median(values []float64) float64 { return slices.Sorted(slices.Values(value
 
 func connect(b *testing.B, mux *oncrpc.Mux) net.Conn {
 	l, err := net.Listen("tcp", "127.0.0.1:0")
-	gatetest.Must(b, err)
+	exporttest.Must(b, err)
 	server := oncrpc.NewServer(mux, oncrpc.ServerConfig{})
 	go func() { _ = server.Serve(l) }() // Shutdown waits for it
 	conn, err := net.Dial("tcp", l.Addr().String())
-	gatetest.Must(b, err)
+	exporttest.Must(b, err)
 	b.Cleanup(func() {
 		conn.Close()
-		gatetest.Must(b, server.Shutdown(context.Background()))
+		exporttest.Must(b, server.Shutdown(context.Background()))
 	})
 	return conn
 }

@@ -6,7 +6,7 @@
 // open. Counting allocates nothing, and all memory is bounded.
 //
 // Only calls that reach a handler are seen: not those that RPC refuses, nor
-// those that are answered from the duplicate request cache.
+// those that are answered from the reply cache.
 package activity
 
 import (
@@ -100,11 +100,12 @@ func (m *Meter) Wrap(programs ...oncrpc.Program) []oncrpc.Program {
 		program := &programs[i]
 		program.Procedures = slices.Clone(program.Procedures)
 		for number, declared := range program.Procedures {
-			if declared.Handler == nil {
+			newTask := declared.Tasks()
+			if newTask == nil {
 				continue
 			}
 			p := m.procedure(program.Name, declared.Name, shapeOf(program.Number, oncrpc.ProcedureNumber(number)))
-			program.Procedures[number].Handler = &counted{p, declared.Handler}
+			program.Procedures[number].NewTask = func() oncrpc.Task { return &counted{procedure: p, Task: newTask()} }
 		}
 	}
 	return programs
@@ -124,7 +125,9 @@ func (m *Meter) procedure(program, name string, s shape) *procedure {
 
 type counted struct {
 	*procedure
-	next oncrpc.Handler
+	oncrpc.Task
+	cache   oncrpc.Cache
+	refusal error // of the plan
 }
 
 // An event is a call that has run.
@@ -136,7 +139,36 @@ type event struct {
 	took   time.Duration
 }
 
+func (p *counted) Plan(call *oncrpc.Call) (oncrpc.Plan, error) {
+	plan, err := p.Task.Plan(call)
+	if p.refusal = err; err != nil {
+		return oncrpc.Plan{TurnAway: err}, nil // so that it is counted
+	}
+	if p.cache = plan.Cache; plan.Cache != nil {
+		plan.Cache = p
+	}
+	return plan, nil
+}
+
+func (p *counted) Answer(call *oncrpc.Call, reply *oncrpc.Reply) (answered bool) {
+	_ = p.count(call, reply, func() (bool, error) {
+		answered = p.cache.Answer(call, reply)
+		return answered, nil
+	})
+	return answered
+}
+
 func (p *counted) ServeRPC(call *oncrpc.Call, reply *oncrpc.Reply) error {
+	return p.count(call, reply, func() (bool, error) {
+		if p.refusal != nil {
+			return true, p.refusal
+		}
+		return true, p.Task.ServeRPC(call, reply)
+	})
+}
+
+// count accounts for run, if that answers the call.
+func (p *counted) count(call *oncrpc.Call, reply *oncrpc.Reply, run func() (answered bool, err error)) error {
 	s := p.by[call.Transport-1].Load()
 	if s == nil {
 		s = p.firstCall(call.Transport)
@@ -150,11 +182,11 @@ func (p *counted) ServeRPC(call *oncrpc.Call, reply *oncrpc.Reply) error {
 		start = p.meter.clock()
 	}
 
-	err := p.next.ServeRPC(call, reply)
+	answered, err := run()
 
 	switch results := reply.Results; {
-	case err != nil && call.NoWait && errors.Is(err, oncrpc.ErrWouldBlock):
-		return err // it comes again
+	case !answered:
+		return nil
 	case err != nil && !errors.Is(err, oncrpc.ErrNoReply):
 		e.fault = faultRPC
 	case err != nil, !p.status, len(results) < xdr.Unit:
@@ -174,7 +206,7 @@ func (p *counted) ServeRPC(call *oncrpc.Call, reply *oncrpc.Reply) error {
 	}
 	if e.weight > 0 {
 		end := p.meter.clock()
-		e.took = end - start
+		e.took = end - start + call.Waited
 		s.latency.add(e.took, e.weight)
 		c.sampler.adapt(end)
 	}

@@ -17,18 +17,13 @@ type cachedRights struct {
 }
 
 // Access returns those of want that the caller has.
-func (fs *FS) Access(c *Call, h *Handle, want Rights) (Rights, Attr, error) {
-	n, err := fs.acquire(c, h)
-	if err != nil {
-		return 0, Attr{}, err
-	}
-	defer n.release()
-	attr, err := n.stat(c)
+func (f File) Access(c *Call, want Rights) (Rights, Attr, error) {
+	attr, err := f.stat()
 	if err != nil {
 		return 0, attr, err
 	}
 	// The client keeps the answer until the attributes change, so it must fit these.
-	allowed, err := n.permitted(c, &attr, true)
+	allowed, err := f.permitted(c, &attr, true)
 	return want & rightsOf(allowed, attr.Type, c.ReadOnly), attr, err
 }
 
@@ -68,20 +63,21 @@ func (n *node) permitted(c *Call, attr *Attr, exact bool) (permission, error) {
 	if n.covered() {
 		return permission(attr.Mode & unix.S_IRWXO), nil
 	}
+	if allowed, ok := n.knownRights(&c.Cred, attr, exact); ok {
+		return allowed, nil
+	}
+	return n.askRights(&c.Cred, *attr)
+}
+
+func (n *node) knownRights(c *Cred, attr *Attr, exact bool) (permission, bool) {
 	var r cachedRights
 	at := now()
 	n.mu.Lock()
-	if g := n.grantOf(&c.Cred); g != nil {
+	if g := n.grantOf(c); g != nil {
 		r, g.used = g.rights, at
 	}
 	n.mu.Unlock()
-	switch {
-	case n.trusts(r.stamp, at) && r.mode == attr.Mode && r.uid == attr.UID && r.gid == attr.GID && (!exact || r.ctime == attr.Ctime):
-		return r.allowed, nil
-	case c.NoWait:
-		return 0, ErrWouldBlock
-	}
-	return n.askRights(&c.Cred, *attr)
+	return r.allowed, n.trusts(r.stamp, at) && r.mode == attr.Mode && r.uid == attr.UID && r.gid == attr.GID && (!exact || r.ctime == attr.Ctime)
 }
 
 func (n *node) askRights(c *Cred, attr Attr) (permission, error) {

@@ -43,19 +43,14 @@ const (
 )
 
 // GetACL returns a file's ACLs. A file without an access ACL gets the three entries of its mode.
-func (fs *FS) GetACL(c *Call, h *Handle) (ACLs, Attr, error) {
-	n, err := fs.acquireWaiting(c, h)
-	if err != nil {
-		return ACLs{}, Attr{}, err
-	}
-	defer n.release()
+func (f File) GetACL() (ACLs, Attr, error) {
 	var acls ACLs
-	attr, err := n.stat(c)
+	attr, err := f.stat()
 	if err == nil {
-		acls.Access, err = n.accessACL(&attr)
+		acls.Access, err = f.accessACL(&attr)
 	}
 	if err == nil && attr.Type == Directory {
-		acls.Default, err = n.readACL(defaultACL)
+		acls.Default, err = f.readACL(defaultACL)
 	}
 	if err != nil {
 		return ACLs{}, attr, err
@@ -124,30 +119,25 @@ func formatACL(acl []ACLEntry) []byte {
 
 // SetACL replaces ACLs. A nil list is left alone; an empty one that is not nil is removed.
 // Entries may come in any order.
-func (fs *FS) SetACL(c *Call, h *Handle, acls ACLs) (Attr, error) {
-	n, err := fs.acquireWaiting(c, h)
-	if err != nil {
-		return Attr{}, err
-	}
-	defer n.release()
-	if h.fileType() != Directory && len(acls.Default) == 0 {
+func (f File) SetACL(c *Call, acls ACLs) (Attr, error) {
+	if f.handle.fileType() != Directory && len(acls.Default) == 0 {
 		acls.Default = nil
 	}
-	since := n.inode.flusher.mark()
-	wcc, err := n.alter(c, func(before *Attr) error {
+	since := f.inode.flusher.mark()
+	wcc, err := f.alter(c, func(before *Attr) error {
 		if acls.Default != nil && before.Type != Directory {
 			return unix.EACCES // as the kernel says, but before the access ACL has changed
 		}
-		defer n.inode.epoch.Add(1)
-		return n.asModeSetter(&c.Cred, func() error {
-			if err := n.writeACL(accessACL, acls.Access); err != nil {
+		defer f.inode.epoch.Add(1)
+		return f.asModeSetter(&c.Cred, func() error {
+			if err := f.writeACL(accessACL, acls.Access); err != nil {
 				return err
 			}
-			return n.writeACL(defaultACL, acls.Default)
+			return f.writeACL(defaultACL, acls.Default)
 		})
 	})
 	if err == nil {
-		err = n.flush(c, since)
+		err = f.flush(c, since)
 	}
 	return wcc.After, err
 }

@@ -14,36 +14,20 @@ const (
 )
 
 // GetAttr returns a file's attributes.
-func (fs *FS) GetAttr(c *Call, h *Handle) (Attr, error) {
-	n, err := fs.acquire(c, h)
-	if err != nil {
-		return Attr{}, err
-	}
-	defer n.release()
-	return n.stat(c)
-}
+func (f File) GetAttr() (Attr, error) { return f.stat() }
 
 // SetAttr changes attributes, if guard is nil or equals the ctime (seconds compared as uint32).
-func (fs *FS) SetAttr(c *Call, h *Handle, ch *Change, guard *Time) (WCC, error) {
-	n, err := fs.acquireWaiting(c, h)
-	if err != nil {
-		return WCC{}, err
-	}
-	defer n.release()
-	return n.setAttr(c, ch, guard)
-}
-
-func (n *node) setAttr(c *Call, ch *Change, guard *Time) (WCC, error) {
-	since := n.inode.flusher.mark()
-	wcc, err := n.alter(c, func(before *Attr) error {
+func (f File) SetAttr(c *Call, ch *Change, guard *Time) (WCC, error) {
+	since := f.inode.flusher.mark()
+	wcc, err := f.alter(c, func(before *Attr) error {
 		if guard != nil && (uint32(guard.Sec) != uint32(before.Ctime.Sec) || guard.Nsec != before.Ctime.Nsec) {
 			return ErrNotSync
 		}
-		defer n.inode.epoch.Add(1)
-		return n.apply(c, ch)
+		defer f.inode.epoch.Add(1)
+		return f.apply(c, ch)
 	})
 	if err == nil && ch.Set != 0 {
-		err = n.flush(c, since)
+		err = f.flush(c, since)
 	}
 	return wcc, err
 }
@@ -52,13 +36,13 @@ func (n *node) setAttr(c *Call, ch *Change, guard *Time) (WCC, error) {
 func (n *node) alter(c *Call, change func(before *Attr) error) (wcc WCC, err error) {
 	n.inode.change.Lock()
 	defer n.inode.change.Unlock()
-	if wcc.Before, err = n.stat(c); err != nil {
+	if wcc.Before, err = n.stat(); err != nil {
 		return wcc, err
 	}
 	if err = n.mayChange(c); err == nil {
 		err = change(&wcc.Before)
 	}
-	wcc.After, _ = n.stat(c)
+	wcc.After, _ = n.stat()
 	return wcc, err
 }
 

@@ -24,6 +24,9 @@ const (
 	capsToServe = capsToImpersonate | 1<<unix.CAP_DAC_READ_SEARCH | 1<<unix.CAP_CHOWN | 1<<unix.CAP_FOWNER |
 		1<<unix.CAP_MKNOD | 1<<unix.CAP_NET_BIND_SERVICE | 1<<unix.CAP_IPC_LOCK | 1<<unix.CAP_NET_ADMIN
 
+	// capsOfNoFile play no part in what may be done to a file.
+	capsOfNoFile = capsToSwitch | 1<<unix.CAP_NET_BIND_SERVICE | 1<<unix.CAP_IPC_LOCK | 1<<unix.CAP_NET_ADMIN
+
 	// capsThatTaintWrites keep setuid bits and override quota. Without them a
 	// write has the same effect on whichever thread it runs.
 	capsThatTaintWrites capSet = 1<<unix.CAP_FSETID | 1<<unix.CAP_SYS_RESOURCE

@@ -17,11 +17,11 @@ type creation struct {
 }
 
 // Create makes a regular file. The WCC is the directory's.
-func (fs *FS) Create(c *Call, dir *Handle, name []byte, how *CreateHow) (Object, WCC, error) {
+func (f File) Create(c *Call, name []byte, how *CreateHow) (Object, WCC, error) {
 	cr := creation{typ: Regular, attr: how.Attr, make: createFile}
 	if how.Mode == Exclusive {
 		cr = creation{typ: Regular, make: func(dir int, name string, _ uint32) (int, error) {
-			return fs.createExclusive(&c.Cred, dir, name, how.Verifier)
+			return f.vol.fs.createExclusive(&c.Cred, dir, name, how.Verifier)
 		}}
 	}
 	if cr.attr.Size == 0 {
@@ -29,11 +29,11 @@ func (fs *FS) Create(c *Call, dir *Handle, name []byte, how *CreateHow) (Object,
 	}
 	// Each further try needs someone to remove the file between two of our steps.
 	for range 8 {
-		o, wcc, err := fs.create(c, dir, name, &cr)
+		o, wcc, err := f.create(c, name, &cr)
 		if !errors.Is(err, unix.EEXIST) || how.Mode == Guarded || isDots(name) {
 			return o, wcc, err
 		}
-		if o, err = fs.reuse(c, dir, name, how); !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.ESTALE) {
+		if o, err = f.reuse(c, name, how); !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.ESTALE) {
 			return o, wcc, err
 		}
 	}
@@ -47,45 +47,43 @@ func createFile(dir int, name string, mode uint32) (int, error) {
 }
 
 // reuse answers a Create whose name exists.
-func (fs *FS) reuse(c *Call, dir *Handle, name []byte, how *CreateHow) (Object, error) {
-	o, _, err := fs.Lookup(c, dir, name)
+func (f File) reuse(c *Call, name []byte, how *CreateHow) (Object, error) {
+	o, _, err := f.Lookup(c, name)
 	if err != nil {
 		return Object{}, err
 	}
-	switch {
-	case o.Attr.Type != Regular, how.Mode == Exclusive && !holdsVerifier(&o.Attr, how.Verifier):
+	if o.Attr.Type != Regular || how.Mode == Exclusive && !holdsVerifier(&o.Attr, how.Verifier) {
 		return Object{}, unix.EEXIST
-	case how.Mode != Exclusive && how.Attr.Set&SetSize != 0:
-		wcc, err := fs.SetAttr(c, &o.Handle, &Change{Set: SetSize, Size: how.Attr.Size}, nil)
+	}
+	old, err := f.vol.fs.Open(c, &o.Handle)
+	if err != nil {
+		return Object{}, err
+	}
+	defer old.Close()
+	if how.Mode != Exclusive && how.Attr.Set&SetSize != 0 {
+		wcc, err := old.SetAttr(c, &Change{Set: SetSize, Size: how.Attr.Size}, nil)
 		if err != nil {
 			return Object{}, err
 		}
 		o.Attr = wcc.After
 	}
 	// This may repeat a call that was cut short before its flush.
-	for _, h := range []*Handle{&o.Handle, dir} {
-		n, err := fs.acquire(c, h)
-		if err != nil {
-			return Object{}, err
-		}
-		err = n.flush(c, n.inode.flusher.mark())
-		if n.release(); err != nil {
-			return Object{}, err
-		}
+	if err := cmp.Or(old.flush(c, old.inode.flusher.mark()), f.flush(c, f.inode.flusher.mark())); err != nil {
+		return Object{}, err
 	}
 	return o, nil
 }
 
 // Mkdir makes a directory.
-func (fs *FS) Mkdir(c *Call, dir *Handle, name []byte, attr *Change) (Object, WCC, error) {
-	return fs.create(c, dir, name, &creation{typ: Directory, attr: *attr, make: func(dir int, name string, mode uint32) (int, error) {
+func (f File) Mkdir(c *Call, name []byte, attr *Change) (Object, WCC, error) {
+	return f.create(c, name, &creation{typ: Directory, attr: *attr, make: func(dir int, name string, mode uint32) (int, error) {
 		return -1, unix.Mkdirat(dir, name, mode)
 	}})
 }
 
 // Symlink makes a symbolic link.
-func (fs *FS) Symlink(c *Call, dir *Handle, name, target []byte, attr *Change) (Object, WCC, error) {
-	return fs.create(c, dir, name, &creation{typ: Symlink, attr: *attr, make: func(dir int, name string, _ uint32) (int, error) {
+func (f File) Symlink(c *Call, name, target []byte, attr *Change) (Object, WCC, error) {
+	return f.create(c, name, &creation{typ: Symlink, attr: *attr, make: func(dir int, name string, _ uint32) (int, error) {
 		if len(target) == 0 || bytes.IndexByte(target, 0) >= 0 {
 			return -1, unix.EINVAL
 		}
@@ -94,11 +92,11 @@ func (fs *FS) Symlink(c *Call, dir *Handle, name, target []byte, attr *Change) (
 }
 
 // Mknod makes a device, socket or FIFO. Other types give EINVAL.
-func (fs *FS) Mknod(c *Call, dir *Handle, name []byte, t Type, dev Device, attr *Change) (Object, WCC, error) {
+func (f File) Mknod(c *Call, name []byte, t Type, dev Device, attr *Change) (Object, WCC, error) {
 	if t == Socket || t == FIFO {
 		dev = Device{}
 	}
-	return fs.create(c, dir, name, &creation{typ: t, attr: *attr, make: func(dir int, name string, mode uint32) (int, error) {
+	return f.create(c, name, &creation{typ: t, attr: *attr, make: func(dir int, name string, mode uint32) (int, error) {
 		// Linux has 12 bits for the major number and 20 for the minor.
 		if t != Socket && t != FIFO && t != BlockDevice && t != CharDevice || dev.Major >= 1<<12 || dev.Minor >= 1<<20 {
 			return -1, unix.EINVAL
@@ -129,12 +127,8 @@ func (cr *creation) split(root bool) (mode uint32, rest Change) {
 	return mode, rest
 }
 
-func (fs *FS) create(c *Call, dirHandle *Handle, name []byte, cr *creation) (Object, WCC, error) {
-	dir, err := fs.acquireWaiting(c, dirHandle)
-	if err != nil {
-		return Object{}, WCC{}, err
-	}
-	defer dir.release()
+func (f File) create(c *Call, name []byte, cr *creation) (Object, WCC, error) {
+	fs, dir := f.vol.fs, f.node
 	mode, rest := cr.split(fs.self.actor(&c.Cred) == 0)
 	since := dir.inode.flusher.mark()
 	var n *node
@@ -183,7 +177,7 @@ func (fs *FS) create(c *Call, dirHandle *Handle, name []byte, cr *creation) (Obj
 	if err != nil {
 		return Object{}, wcc, err
 	}
-	attr, _ := n.stat(c)
+	attr, _ := n.stat()
 	return Object{n.handle, attr}, wcc, nil
 }
 

@@ -148,7 +148,7 @@ func TestMountedThenDetachedIsLetGo(t *testing.T) {
 		h := s.find(path)
 		must(t, s.write(s.c, h, "x"))
 		must(t, unix.Unmount(s.path("m"), unix.MNT_DETACH))
-		eventually(t, "inline writes end", func() bool { return s.write(with(s.c, noWait), h, "x") != nil })
+		eventually(t, "the cache stops answering", func() bool { _, ok := s.CachedAttr(s.c, h); return !ok })
 		eventually(t, "writes end", func() bool { return s.write(s.c, h, "x") != nil })
 		fails(t, s.write(s.c, h, "x"), want)
 	}

@@ -71,9 +71,6 @@ func (n *node) borrow(c *Call, a access, size int) (loan, error) {
 	if l := n.borrowCached(&c.Cred, a, size); l.Descriptor != nil {
 		return l, nil
 	}
-	if c.NoWait {
-		return loan{}, ErrWouldBlock
-	}
 	return n.authorize(c, a, size, false)
 }
 
@@ -103,7 +100,7 @@ func (n *node) authorize(c *Call, a access, size int, locked bool) (loan, error)
 		return loan{}, unix.EACCES
 	}
 	asked := n.stamp()
-	attr, err := n.stat(c)
+	attr, err := n.stat()
 	if err != nil {
 		return loan{}, err
 	}

@@ -4,8 +4,8 @@
 //
 // # Errors
 //
-// Methods fail with a bare [syscall.Errno], or with [ErrBadHandle],
-// [ErrNotSync] or [ErrWouldBlock]. ESTALE means that a handle names no file
+// Methods fail with a bare [syscall.Errno], or with [ErrBadHandle] or
+// [ErrNotSync]. ESTALE means that a handle names no file
 // and never will. EAGAIN means that nothing was changed and the cause will
 // pass: a filesystem is not mounted yet, or a search for the file is under
 // way. Results come with as many attributes as are known, on failure too;
@@ -13,7 +13,7 @@
 //
 // # The way of a call
 //
-// A handle leads to a node, which holds an O_PATH descriptor and is found by
+// A handle is opened as a [File]. Behind that is a node, which holds an O_PATH descriptor and is found by
 // the handle's bytes, so a handle is authenticated only when its node is made.
 // A node keeps, per caller, the descriptors that were opened for reading or
 // writing and what the kernel said of the caller's rights. Both are trusted
@@ -21,8 +21,8 @@
 // to the node's mount is also checked once a second. Nodes of one file share an
 // inode, which orders changes and flushes.
 //
-// Work that needs the caller's identity runs on a thread that does nothing
-// else for its whole life, because a thread that has ever changed its
+// A call that needs its caller's identity is run by [FS.Go] on a thread that does
+// nothing else for its whole life, because a thread that has ever changed its
 // credentials is refused by RDMA descriptors.
 //
 // A change is flushed after its lock is released, so calls that wait together

@@ -34,8 +34,9 @@ func TestDataMatchesAModel(t *testing.T) {
 			grow(off)
 			model = model[:off]
 		default:
-			n, eof, attr, err := s.Read(with(c, noWait), h, uint64(off), buf)
-			if errors.Is(err, ErrWouldBlock) {
+			var err error
+			n, eof, attr, cached := s.CachedRead(c, h, uint64(off), buf)
+			if !cached {
 				n, eof, attr, err = s.Read(c, h, uint64(off), buf)
 			}
 			want := model[min(off, len(model)):min(off+len(buf), len(model))]
@@ -61,18 +62,25 @@ func TestExtremeOffsets(t *testing.T) {
 	equal(t, w.After.Size, 5<<30+8)
 }
 
-func TestNoWaitOpensNothing(t *testing.T) {
+func TestCachedAnswersOpenNothing(t *testing.T) {
 	s := newSite(t)
-	h, c := s.file("f", "data", 0o644), with(s.c, noWait)
+	h := s.file("f", "data", 0o644)
+	answers := func() (attr, access, read bool) {
+		_, attr = s.CachedAttr(s.c, h)
+		_, _, access = s.CachedAccess(s.c, h, MayRead)
+		_, _, _, read = s.CachedRead(s.c, h, 0, make([]byte, 8))
+		return attr, access, read
+	}
 	s.forget()
-	for _, err := range []error{second(s.GetAttr(c, h)), second(s.read(c, h)), s.write(c, h, "x"), third(s.Lookup(c, s.root, []byte("f")))} {
-		fails(t, err, ErrWouldBlock)
+	if attr, access, read := answers(); attr || access || read {
+		t.Error("a file that is closed has an answer")
 	}
 	equal(t, s.Stats().Descriptors, 0)
 	if s.traits().local {
 		eventually(t, "a cached file needs no wait", func() bool {
 			s.rights(s.c, h)
-			return errors.Join(second(s.GetAttr(c, h)), third(s.Access(c, h, MayRead))) == nil
+			attr, access, _ := answers()
+			return attr && access
 		})
 	}
 	s.holds(h, "data")
@@ -113,13 +121,32 @@ func TestRemoveClosesAtOnce(t *testing.T) {
 
 func TestBorrowedDescriptorOutlastsItsNode(t *testing.T) {
 	s := newSite(t)
-	d, attr, err := s.Borrow(s.c, s.file("f", "data", 0o644))
+	f := s.open(s.file("f", "data", 0o644))
+	d, err := f.Borrow(s.c)
 	must(t, err)
+	f.Close()
 	defer d.Release()
 	must(t, second(s.Remove(s.c, s.root, []byte("f"))))
-	buf := make([]byte, attr.Size)
+	buf := make([]byte, 4)
 	must(t, second(unix.Pread(d.Fd(), buf, 0)))
 	equal(t, string(buf), "data")
+}
+
+func TestRetainedFileOutlastsIdlenessAndItsName(t *testing.T) {
+	eachWay(t, func(t *testing.T, s *site) {
+		h := s.file("f", "data", 0o644)
+		opened := s.open(h)
+		f := opened.Retain()
+		opened.Close()
+		s.sweep(forever)
+		must(t, second(s.Remove(s.c, s.root, []byte("f"))))
+		must(t, second(f.Write(s.c, 4, []byte("base"), FileSync)))
+		s.holds(h, "database")
+		f.Close()
+		s.is(h, unix.ESTALE)
+		s.forget()
+		equal(t, s.openHere(), 0)
+	})
 }
 
 func TestPrivateDescriptors(t *testing.T) {

@@ -1,6 +1,7 @@
 package localfs
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"math/rand/v2"
@@ -168,19 +169,12 @@ func (n *node) anyDescriptor() *Descriptor {
 }
 
 // Commit makes all of a file's writes stable.
-func (fs *FS) Commit(c *Call, h *Handle) (Verifier, Attr, error) {
-	n, err := fs.acquireWaiting(c, h)
-	if err != nil {
-		return Verifier{}, Attr{}, err
-	}
-	defer n.release()
-	if err = n.mustBe(Regular); err == nil {
-		err = n.mayChange(c)
-	}
+func (f File) Commit(c *Call) (Verifier, Attr, error) {
+	err := cmp.Or(f.mustBe(Regular), f.mayChange(c))
 	if err == nil {
-		err = n.flush(c, n.inode.flusher.mark())
+		err = f.flush(c, f.inode.flusher.mark())
 	}
-	attr, err := n.failed(c, err)
+	attr, err := f.failed(err)
 	// It is read after the flush, so that it tells of any failure up to then.
-	return n.currentVerifier(), attr, err
+	return f.currentVerifier(), attr, err
 }

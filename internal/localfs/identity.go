@@ -128,7 +128,7 @@ func (v *volume) identifyAs(k kind, f *file) (identity, error) {
 }
 
 func (v *volume) kernelHandle(k kind, fd int, h *kernelHandle) error {
-	if v.fleetingHandles {
+	if v.unstableHandles {
 		return unix.EOPNOTSUPP
 	}
 	if v.fs.denyHandle != nil {
@@ -170,7 +170,7 @@ func (v *volume) btrfsSeal() (seal, error) {
 }
 
 func (v *volume) generation(f *file) (uint32, error) {
-	if f.Type != Regular && f.Type != Directory || v.layered || v.fleetingHandles {
+	if f.Type != Regular && f.Type != Directory || v.layered || v.unstableHandles {
 		return 0, unix.ENOTTY
 	}
 	fd, err := v.fs.proc.reopen(f.fd, unix.O_RDONLY)

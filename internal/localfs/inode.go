@@ -23,6 +23,7 @@ type inode struct {
 	// dirty says that a client still counts on a flush to report on its writes.
 	dirty   atomic.Bool
 	flusher flusher
+	writes  serialQueue
 
 	nodes []*node // guarded by the shard
 }

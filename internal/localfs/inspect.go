@@ -72,9 +72,11 @@ func FindLongHandles(spec Export, crossMounts bool) ([]LongHandles, error) {
 	}
 	c := &Call{Cred: fs.self.Cred, CrossMounts: crossMounts}
 	for _, top := range tops {
-		if dir, err := fs.Mount(c, e.id, top); err == nil {
+		h, _ := fs.Mount(c, e.id, top)
+		if dir, err := fs.Open(c, &h); err == nil {
 			left := sample
-			_, _, _ = fs.ReadDir(c, &dir, 0, 0, true, func(*Entry) bool { left--; return left > 0 })
+			_, _, _ = dir.ReadDir(c, 0, 0, true, func(*Entry) bool { left--; return left > 0 })
+			dir.Close()
 		}
 	}
 	e.mu.Lock()

@@ -5,35 +5,30 @@ import (
 )
 
 // Lookup finds a name, "." and ".." included, and also returns the directory's attributes.
-func (fs *FS) Lookup(c *Call, dir *Handle, name []byte) (Object, Attr, error) {
-	n, err := fs.acquireWaiting(c, dir)
-	if err != nil {
-		return Object{}, Attr{}, err
-	}
-	defer n.release()
+func (f File) Lookup(c *Call, name []byte) (Object, Attr, error) {
 	// The attributes come first. A client that got newer ones with an older
 	// answer would keep that answer.
-	attr, err := n.stat(c)
+	attr, err := f.stat()
 	if err == nil {
-		err = n.mustBe(Directory)
+		err = f.mustBe(Directory)
 	}
 	if err == nil {
 		err = checkName(name)
 	}
 	if err == nil {
-		err = n.require(c, &attr, unix.X_OK)
+		err = f.require(c, &attr, unix.X_OK)
 	}
 	var o Object
 	switch {
 	case err != nil:
 	case string(name) == ".":
-		o = Object{n.handle, attr}
-	case n.covered():
+		o = Object{f.handle, attr}
+	case f.covered():
 		err = unix.ENOENT
 	case string(name) == "..":
-		o, err = n.parent(c, &attr)
+		o, err = f.parent(c, &attr)
 	default:
-		o, err = n.child(c, name)
+		o, err = f.child(c, name)
 	}
 	return o, attr, err
 }

@@ -14,9 +14,6 @@ const maxLinks = 40
 // directory. Symbolic links are followed while they stay beneath the root; leaving it gives EACCES.
 // The result may belong to another export if c.Nested allowed it.
 func (fs *FS) Mount(c *Call, id ExportID, path string) (Handle, error) {
-	if c.NoWait {
-		return Handle{}, ErrWouldBlock
-	}
 	e, err := fs.export(id)
 	if err != nil {
 		return Handle{}, err
@@ -38,7 +35,7 @@ func (fs *FS) Mount(c *Call, id ExportID, path string) (Handle, error) {
 			}
 			continue
 		}
-		o, _, err := fs.Lookup(c, &trail[len(trail)-1], []byte(name))
+		o, err := fs.lookup(c, &trail[len(trail)-1], name)
 		switch {
 		case err != nil:
 			return Handle{}, err
@@ -64,10 +61,25 @@ func (fs *FS) Mount(c *Call, id ExportID, path string) (Handle, error) {
 	return trail[len(trail)-1], nil
 }
 
+func (fs *FS) lookup(c *Call, h *Handle, name string) (Object, error) {
+	dir, err := fs.Open(c, h)
+	if err != nil {
+		return Object{}, err
+	}
+	defer dir.Close()
+	o, _, err := dir.Lookup(c, []byte(name))
+	return o, err
+}
+
 // follow returns a link's target. An absolute one is made relative to the export's root.
 func (e *export) follow(c *Call, link *Handle) (target string, absolute bool, err error) {
+	f, err := e.fs.Open(c, link)
+	if err != nil {
+		return "", false, err
+	}
+	defer f.Close()
 	buf := make([]byte, unix.PathMax)
-	size, _, err := e.fs.Readlink(c, link, buf)
+	size, _, err := f.Readlink(buf)
 	if target = string(buf[:size]); err != nil || !filepath.IsAbs(target) {
 		return target, false, err
 	}

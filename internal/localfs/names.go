@@ -74,6 +74,9 @@ func (e *entry) letGo() {
 	inodes := &e.dir.vol.fs.inodes
 	timeout := time.After(patience)
 	for _, n := range inodes.nodesOf(e.key) {
+		if n.retains.Load() > 0 {
+			continue
+		}
 		n.evict()
 		select {
 		case <-inodes.left(n):
@@ -104,7 +107,10 @@ func (e *entry) unlinked() {
 		v.noteGone(&e.handle, until)
 	}
 	for _, n := range v.fs.inodes.nodesOf(e.key) {
-		if n.inode.epoch.Add(1); gone && (err == nil || !v.remote()) {
+		if n.inode.epoch.Add(1); n.retains.Load() > 0 {
+			continue
+		}
+		if gone && (err == nil || !v.remote()) {
 			n.inode.dirty.Store(false)
 		}
 		if gone || err != nil {
@@ -114,21 +120,13 @@ func (e *entry) unlinked() {
 }
 
 // Remove unlinks anything but a directory.
-func (fs *FS) Remove(c *Call, dir *Handle, name []byte) (WCC, error) {
-	return fs.unlink(c, dir, name, 0)
-}
+func (f File) Remove(c *Call, name []byte) (WCC, error) { return f.unlink(c, name, 0) }
 
 // Rmdir removes an empty directory.
-func (fs *FS) Rmdir(c *Call, dir *Handle, name []byte) (WCC, error) {
-	return fs.unlink(c, dir, name, unix.AT_REMOVEDIR)
-}
+func (f File) Rmdir(c *Call, name []byte) (WCC, error) { return f.unlink(c, name, unix.AT_REMOVEDIR) }
 
-func (fs *FS) unlink(c *Call, dirHandle *Handle, name []byte, flags int) (WCC, error) {
-	dir, err := fs.acquireWaiting(c, dirHandle)
-	if err != nil {
-		return WCC{}, err
-	}
-	defer dir.release()
+func (f File) unlink(c *Call, name []byte, flags int) (WCC, error) {
+	fs, dir := f.vol.fs, f.node
 	since := dir.inode.flusher.mark()
 	var victim entry
 	defer victim.close()
@@ -154,29 +152,12 @@ func busyAsAccess(err error) error {
 	return err
 }
 
-// acquireBoth returns two nodes of one export, for the caller to release.
-func (fs *FS) acquireBoth(c *Call, a, b *Handle) (first, second *node, err error) {
-	if a.Export() != b.Export() {
-		return nil, nil, unix.EXDEV
+// Rename moves a name of f to a directory of the same export.
+func (f File) Rename(c *Call, fromName []byte, toDir File, toName []byte) (from, to WCC, err error) {
+	fs, src, dst := f.vol.fs, f.node, toDir.node
+	if src.vol.export != dst.vol.export {
+		return from, to, unix.EXDEV
 	}
-	if first, err = fs.acquireWaiting(c, a); err != nil {
-		return nil, nil, err
-	}
-	if second, err = fs.acquire(c, b); err != nil {
-		first.release()
-		return nil, nil, err
-	}
-	return first, second, nil
-}
-
-// Rename moves a name. Handles of two exports give EXDEV.
-func (fs *FS) Rename(c *Call, fromDir *Handle, fromName []byte, toDir *Handle, toName []byte) (from, to WCC, err error) {
-	src, dst, err := fs.acquireBoth(c, fromDir, toDir)
-	if err != nil {
-		return from, to, err
-	}
-	defer src.release()
-	defer dst.release()
 	srcSince, dstSince := src.inode.flusher.mark(), dst.inode.flusher.mark()
 	var moved, replaced entry
 	defer moved.close()
@@ -232,14 +213,12 @@ func alterBoth(c *Call, a, b *node, change func() error) (ofA, ofB WCC, err erro
 	return ofA, ofB, err
 }
 
-// Link gives a file another name. Handles of two exports give EXDEV.
-func (fs *FS) Link(c *Call, h, dirHandle *Handle, name []byte) (Attr, WCC, error) {
-	n, dir, err := fs.acquireBoth(c, h, dirHandle)
-	if err != nil {
-		return Attr{}, WCC{}, err
+// Link gives file, of the same export, a name in f. It also returns file's attributes.
+func (f File) Link(c *Call, file File, name []byte) (Attr, WCC, error) {
+	fs, dir, n, h := f.vol.fs, f.node, file.node, &file.handle
+	if n.vol.export != dir.vol.export {
+		return Attr{}, WCC{}, unix.EXDEV
 	}
-	defer n.release()
-	defer dir.release()
 	since := dir.inode.flusher.mark()
 	wcc, err := dir.alterEntry(c, name, unix.EEXIST, func() error {
 		if h.fileType() == Directory {
@@ -260,9 +239,9 @@ func (fs *FS) Link(c *Call, h, dirHandle *Handle, name []byte) (Attr, WCC, error
 		err = dir.flush(c, since)
 	}
 	if err != nil {
-		attr, err := n.failed(c, err)
+		attr, err := n.failed(err)
 		return attr, wcc, err
 	}
-	attr, _ := n.stat(c)
+	attr, _ := n.stat()
 	return attr, wcc, nil
 }

@@ -18,40 +18,13 @@ type node struct {
 
 	// The table has one reference, and each running call has one. New ones are
 	// taken under the shard's lock, and whoever drops the last closes the node.
-	refs atomic.Int32
-	used instant       // guarded by the shard
-	left chan struct{} // guarded by the inode's shard
+	refs    atomic.Int32
+	retains atomic.Int32  // those of them that keep it usable without a name
+	used    instant       // guarded by the shard
+	left    chan struct{} // guarded by the inode's shard
 
 	mu     sync.Mutex // never held during a system call
 	grants []*grant
-}
-
-// acquire returns the node of h, for the caller to release.
-func (fs *FS) acquire(c *Call, h *Handle) (*node, error) {
-	if c.UID == noID || c.GID == noID {
-		return nil, unix.EACCES
-	}
-	if h.child() != 0 && !c.CrossMounts {
-		return nil, unix.ESTALE
-	}
-	at := now()
-	if n := fs.nodes.get(h, at); n != nil {
-		switch current := !n.vol.outdated() && !n.vol.unconfirmed(at); {
-		case current && (n.vol.local || !c.NoWait):
-			return n, nil
-		case c.NoWait:
-			n.release()
-		case n.stillInPlace():
-			return n, nil
-		default:
-			n.evict()
-			n.drop()
-		}
-	}
-	if c.NoWait {
-		return nil, ErrWouldBlock
-	}
-	return fs.resolve(&c.Cred, h)
 }
 
 // stillInPlace reports whether the export still leads to n's volume. An open
@@ -66,14 +39,6 @@ func (n *node) stillInPlace() bool {
 	}
 	defer v.release()
 	return v == n.vol
-}
-
-// acquireWaiting is acquire for the calls that can always block.
-func (fs *FS) acquireWaiting(c *Call, h *Handle) (*node, error) {
-	if c.NoWait {
-		return nil, ErrWouldBlock
-	}
-	return fs.acquire(c, h)
 }
 
 func (fs *FS) resolve(c *Cred, h *Handle) (*node, error) {
@@ -170,34 +135,37 @@ func (n *node) reopenFor(c *Cred, flags int) (int, error) {
 	return fd, err
 }
 
-// stat returns the file's attributes, or ESTALE if it was deleted.
-func (n *node) stat(c *Call) (Attr, error) {
+// fstat returns the file's attributes, or ESTALE if it was deleted.
+func (n *node) fstat() (Attr, error) {
+	attr, err := attrOf(n.fd, n.fsid)
+	switch {
+	case err != nil:
+		return Attr{}, err
+	case attr.Nlink == 0 && n.retains.Load() == 0:
+		return Attr{}, unix.ESTALE
+	}
+	attr.FileID = n.handle.fileID(n.fsid, attr.FileID)
+	return attr, nil
+}
+
+// stat is fstat for a call that may wait. It closes a file that is gone.
+func (n *node) stat() (Attr, error) {
 	if n.covered() {
 		return n.vol.coveredAttr(&n.handle), nil
 	}
-	attr, err := attrOf(n.fd, n.fsid)
-	if err == nil && attr.Nlink != 0 {
-		attr.FileID = n.handle.fileID(n.fsid, attr.FileID)
-		return attr, nil
-	}
-	if c.NoWait {
-		return Attr{}, ErrWouldBlock // the last close frees the file's blocks
-	}
-	if err == nil || errors.Is(err, unix.ESTALE) || errors.Is(err, unix.ENOENT) {
+	attr, err := n.fstat()
+	if errors.Is(err, unix.ESTALE) || errors.Is(err, unix.ENOENT) {
 		n.inode.dirty.Store(false)
 		n.vol.noteGone(&n.handle, forever)
 		n.evict()
 		err = unix.ESTALE
 	}
-	return Attr{}, err
+	return attr, err
 }
 
 // failed returns the attributes that go with err. If the file is gone, that is the error.
-func (n *node) failed(c *Call, err error) (Attr, error) {
-	if errors.Is(err, ErrWouldBlock) {
-		return Attr{}, err
-	}
-	attr, statErr := n.stat(c)
+func (n *node) failed(err error) (Attr, error) {
+	attr, statErr := n.stat()
 	if errors.Is(statErr, unix.ESTALE) {
 		err = statErr
 	}

@@ -23,30 +23,21 @@ func (p *Private) Close() error {
 	return unix.Close(p.fd)
 }
 
-// MayLock fails unless h is a regular file that the caller may read, or with write, write.
-func (fs *FS) MayLock(c *Call, h *Handle, write bool) error {
-	n, err := fs.acquireWaiting(c, h)
-	if err != nil {
-		return err
-	}
-	defer n.release()
-	return n.mayLock(c, write)
-}
-
-func (n *node) mayLock(c *Call, write bool) error {
-	if _, err := n.stat(c); err != nil {
+// MayLock fails unless f is a regular file that the caller may read, or with write, write.
+func (f File) MayLock(c *Call, write bool) error {
+	if _, err := f.stat(); err != nil {
 		return err
 	}
 	a := forReading
 	switch {
-	case n.handle.fileType() != Regular:
+	case f.handle.fileType() != Regular:
 		return unix.EINVAL
 	case write && c.ReadOnly:
 		return unix.EROFS
 	case write:
 		a = forWriting
 	}
-	l, err := n.borrow(c, a, 0)
+	l, err := f.borrow(c, a, 0)
 	if err == nil {
 		l.Release()
 	}
@@ -56,26 +47,21 @@ func (n *node) mayLock(c *Call, write bool) error {
 // OpenPrivate checks as MayLock does, and opens the file anew: for reading, or
 // with write for both, unless the server cannot read it. Private descriptors may
 // take half of MaxDescriptors; beyond that the error is ENOLCK.
-func (fs *FS) OpenPrivate(c *Call, h *Handle, write bool) (*Private, error) {
-	n, err := fs.acquireWaiting(c, h)
-	if err != nil {
+func (f File) OpenPrivate(c *Call, write bool) (*Private, error) {
+	if err := f.MayLock(c, write); err != nil {
 		return nil, err
 	}
-	defer n.release()
-	if err := n.mayLock(c, write); err != nil {
-		return nil, err
-	}
-	t := &fs.nodes
+	t := &f.vol.fs.nodes
 	fd, err := -1, error(unix.ENOLCK)
 	if t.private.Add(1) <= t.limit/2 {
-		fd, err = n.openPrivate(&c.Cred, write)
+		fd, err = f.openPrivate(&c.Cred, write)
 	}
 	if err != nil {
 		t.private.Add(-1)
 		return nil, err
 	}
 	t.open.Add(1)
-	fs.trim(n.vol.export)
+	f.vol.fs.trim(f.vol.export)
 	return &Private{fd, t}, nil
 }
 

@@ -74,20 +74,15 @@ func (l *lister) each(d listing, size int, visit func(e *Entry, dtype uint8) boo
 // ReadDir passes the entries after cookie to emit, until emit returns false, which means
 // that it did not take the entry. sizeHint is the reply's size. The Entry lasts only until emit returns.
 // With plus, entries have their Object. A cookie that the filesystem refuses gives EINVAL.
-func (fs *FS) ReadDir(c *Call, dir *Handle, cookie uint64, sizeHint int, plus bool, emit func(*Entry) bool) (eof bool, attr Attr, err error) {
-	n, err := fs.acquireWaiting(c, dir)
-	if err != nil {
-		return false, Attr{}, err
-	}
-	defer n.release()
+func (f File) ReadDir(c *Call, cookie uint64, sizeHint int, plus bool, emit func(*Entry) bool) (eof bool, attr Attr, err error) {
 	// The attributes come first, as in Lookup.
-	if attr, err = n.stat(c); err != nil {
+	if attr, err = f.stat(); err != nil {
 		return false, attr, err
 	}
-	if err := n.mustBe(Directory); err != nil {
+	if err := f.mustBe(Directory); err != nil {
 		return false, attr, err
 	}
-	allowed, err := n.permitted(c, &attr, false)
+	allowed, err := f.permitted(c, &attr, false)
 	switch {
 	case err != nil:
 		return false, attr, err
@@ -95,15 +90,15 @@ func (fs *FS) ReadDir(c *Call, dir *Handle, cookie uint64, sizeHint int, plus bo
 		return false, attr, unix.EACCES
 	case cookie > math.MaxInt64:
 		return false, attr, unix.EINVAL
-	case n.covered():
+	case f.covered():
 		return listCovered(&attr, cookie, plus, emit), attr, nil
 	}
 	if plus {
 		sizeHint /= 5 // an entry with handle and attributes is that much larger than the kernel's
 	}
-	eof, err = n.list(c, &attr, int64(cookie), sizeHint, plus && allowed&unix.X_OK != 0, emit)
+	eof, err = f.list(c, &attr, int64(cookie), sizeHint, plus && allowed&unix.X_OK != 0, emit)
 	if err != nil {
-		attr, err = n.failed(c, err)
+		attr, err = f.failed(err)
 	}
 	return eof, attr, err
 }

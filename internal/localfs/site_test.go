@@ -210,15 +210,15 @@ func (s *site) traits() traits {
 	return traitsOf(&st)
 }
 
-func user(uid, gid uint32, groups ...uint32) *Call { return &Call{Cred: Cred{uid, gid, groups}} }
+func user(uid, gid uint32, groups ...uint32) *Call {
+	return &Call{Cred: Cred{UID: uid, GID: gid, Groups: groups}}
+}
 
 func with(c *Call, change func(*Call)) *Call {
 	changed := *c
 	change(&changed)
 	return &changed
 }
-
-func noWait(c *Call) { c.NoWait = true }
 
 func must(t testing.TB, err error) {
 	t.Helper()

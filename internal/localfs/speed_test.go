@@ -7,12 +7,14 @@ package localfs
 import (
 	"fmt"
 	"os"
+	"slices"
+	"sync"
 	"testing"
 
 	"golang.org/x/sys/unix"
 )
 
-func hotCalls(tb testing.TB) (*site, map[string]func()) {
+func hotCalls(tb testing.TB) (*site, *Call, map[string]func()) {
 	s := newSite(tb)
 	c, buf, name := s.owner(), make([]byte, 4096), []byte("f")
 	h := new(s.create(c, s.root, "f", 0o644).Handle)
@@ -22,35 +24,111 @@ func hotCalls(tb testing.TB) (*site, map[string]func()) {
 			tb.Error(err)
 		}
 	}
-	return s, map[string]func(){
-		"GetAttr": func() { check(second(s.GetAttr(c, h))) },
-		"Access":  func() { check(third(s.Access(c, h, MayRead))) },
-		"Lookup":  func() { check(third(s.Lookup(c, s.root, name))) },
-		"Write":   func() { check(second(s.Write(c, h, 0, buf, Unstable))) },
-		"Read": func() {
-			_, _, _, err := s.Read(c, h, 0, buf)
+	on := func(h *Handle, op func(File) error) func() {
+		return func() {
+			f, err := s.Open(c, h)
 			check(err)
-		},
+			check(op(f))
+			f.Close()
+		}
+	}
+	return s, c, map[string]func(){
+		"GetAttr": on(h, func(f File) error { return second(f.GetAttr()) }),
+		"Access":  on(h, func(f File) error { return third(f.Access(c, MayRead)) }),
+		"Lookup":  on(s.root, func(f File) error { return third(f.Lookup(c, name)) }),
+		"Write":   on(h, func(f File) error { return second(f.Write(c, 0, buf, Unstable)) }),
+		"Read": on(h, func(f File) error {
+			_, _, _, err := f.Read(c, 0, buf)
+			return err
+		}),
 	}
 }
 
 func TestHotCallsNeitherAllocateNorChangeThreads(t *testing.T) {
-	s, calls := hotCalls(t)
+	s, c, calls := hotCalls(t)
 	const runs = 200
 	for name, call := range calls {
-		before := s.Stats().Handoffs
-		if n := testing.AllocsPerRun(runs, call); n != 0 && (name != "Lookup" || s.root.kind() == kindKernel) {
-			t.Errorf("%s: %v allocations", name, n)
+		before, allocs := s.Stats().Handoffs, 0.0
+		measure := func() { allocs = testing.AllocsPerRun(runs, call) }
+		if name == "Write" && (!s.self.plainWrites || !s.traits().local) {
+			s.onThread(c, measure) // where it must act as its caller
+		} else {
+			measure()
 		}
-		mustChange := name == "Write" && (!s.self.plainWrites || !s.traits().local)
-		if n := s.Stats().Handoffs - before; n > runs/4 && !mustChange {
+		if allocs != 0 && (name != "Lookup" || s.root.kind() == kindKernel) {
+			t.Errorf("%s: %v allocations", name, allocs)
+		}
+		if n := s.Stats().Handoffs - before; n > runs/4 {
 			t.Errorf("%s: %d changes of thread", name, n)
 		}
 	}
 }
 
+// onThread runs f where a change by c would run.
+func (s *site) onThread(c *Call, f func()) {
+	done := make(chan struct{})
+	if s.Go(c, s.root, Changing, func() { f(); close(done) }) {
+		<-done
+		c.home = nil
+	} else {
+		f()
+	}
+}
+
+func TestACallChangesThreadsOnce(t *testing.T) {
+	s := impersonating(t)
+	var h Handle
+	for _, step := range []struct {
+		name string
+		call func() error
+	}{
+		{"create", func() error {
+			o, _, err := s.Create(ann, s.root, []byte("f"), &CreateHow{Mode: Exclusive})
+			h = o.Handle
+			return err
+		}},
+		{"setattr", func() error {
+			return second(s.SetAttr(ann, &h, &Change{Set: SetMode | SetSize | SetGID | SetAtimeNow, Mode: 0o444, Size: 1, GID: ann.GID}, nil))
+		}},
+		{"first write", func() error { return s.write(ann, &h, "x") }},
+		{"first read", func() error { return second(s.read(bob, &h)) }},
+		{"list", func() error { s.list(bob, s.root); return nil }},
+		{"remove", func() error { return second(s.Remove(ann, s.root, []byte("f"))) }},
+	} {
+		before := s.Stats().Handoffs
+		must(t, step.call())
+		if n := s.Stats().Handoffs - before; n != 1 {
+			t.Errorf("%s: %d changes of thread", step.name, n)
+		}
+	}
+}
+
+func TestUnstableWritesToAFileRunInTurn(t *testing.T) {
+	s := newSite(t)
+	if !s.traits().exclusiveWrites {
+		t.Skip("writes can overlap on this filesystem")
+	}
+	h, proceed := s.file("f", "", 0o644), make(chan struct{})
+	var order []int
+	var writes sync.WaitGroup
+	eventually(t, "a write is queued", func() bool {
+		must(t, s.write(s.c, h, "x"))
+		return s.Go(with(s.c, func(*Call) {}), h, WritingUnstable, func() { <-proceed })
+	})
+	equal(t, s.Go(s.c, h, Writing, nil), false) // stable ones overlap, to share a flush
+	for i := range 10 {
+		writes.Add(1)
+		n := s.open(h)
+		n.inode.writes.add(func() { order = append(order, i); writes.Done() })
+		n.Close()
+	}
+	close(proceed)
+	writes.Wait()
+	equal(t, slices.IsSorted(order), true)
+}
+
 func BenchmarkHotCalls(b *testing.B) {
-	_, calls := hotCalls(b)
+	_, _, calls := hotCalls(b)
 	for name, call := range calls {
 		b.Run(name, func(b *testing.B) {
 			b.ReportAllocs()

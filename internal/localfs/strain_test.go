@@ -29,8 +29,7 @@ func TestASlowWriteIsFlushedBeforeItsFileCloses(t *testing.T) {
 				return nil
 			})
 			h := s.file("f", "", 0o644)
-			n, err := s.acquire(s.c, h)
-			must(t, err)
+			n := s.open(h).node
 			// The write must not have to open the file, which takes the lock.
 			must(t, errors.Join(s.write(s.c, h, "x"), third(s.Commit(s.c, h))))
 			before, d := n.currentVerifier(), n.anyDescriptor()
@@ -58,8 +57,7 @@ func TestACallNeverClosesAFileItself(t *testing.T) {
 	s := newSite(t)
 	h := s.file("f", "data", 0o644)
 	s.is(h, nil)
-	n, err := s.acquire(s.c, h)
-	must(t, err)
+	n := s.open(h).node
 	must(t, second(s.Remove(s.c, s.root, []byte("f"))))
 	// Closing a node takes this lock, so a call that closed one would never return.
 	shard := s.inodes.lock(n.inode.key)

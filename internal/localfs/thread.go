@@ -39,7 +39,12 @@ func (p *threadPool) examineSelf() self {
 		plainWrites:  p.caps.effective&capsThatTaintWrites == 0,
 	}
 	// The root of a user namespace with one id has the capabilities, and nobody to become.
-	s.impersonates = has(capsToImpersonate) && p.run(&Cred{UID: 1, GID: 1}, func() error { return nil }) == nil
+	p.uid = s.UID
+	s.impersonates = has(capsToImpersonate) && p.run(&Cred{UID: 1, GID: 1}, func() error {
+		left, err := threadCapabilities()
+		p.setsCaps = left.effective&^capsOfNoFile != 0
+		return err
+	}) == nil
 	return s
 }
 
@@ -69,10 +74,22 @@ func (c *Cred) set(o *Cred) {
 	c.UID, c.GID, c.Groups = o.UID, o.GID, append(c.Groups[:0], o.Groups...)
 }
 
-// as runs f with the identity c. f must start no goroutine and take no lock.
+// ownThread returns the thread that c's call is running on, or nil. A copy of c has none.
+func (c *Cred) ownThread() *thread {
+	if c.home == c {
+		return c.thread
+	}
+	return nil
+}
+
+// as runs f with the identity c. f must start no goroutine and take no lock. A call
+// that [FS.Go] has not put on a thread waits for one here.
 func (fs *FS) as(c *Cred, f func() error) error {
 	if fs.self.is(c) {
 		return f()
+	}
+	if t := c.ownThread(); t != nil {
+		return t.as(f)
 	}
 	return fs.threads.run(c, f)
 }
@@ -80,131 +97,147 @@ func (fs *FS) as(c *Cred, f func() error) error {
 // A threadPool holds the threads that take on callers' identities. It has as
 // many as calls need at once, so that a hung disk takes none from another.
 type threadPool struct {
-	caps     capabilities // of the process
+	uid  uint32       // of the process
+	caps capabilities // likewise
+	// setsCaps says that a change of the user leaves capabilities that it must not have.
+	setsCaps bool
+
 	count    atomic.Int64
 	handoffs atomic.Uint64
 	running  sync.WaitGroup
 
-	mu   sync.Mutex
-	idle []*thread // by the time of their last use
+	mu     sync.Mutex
+	idle   []*thread // by the time of their last use
+	closed bool
 }
 
-// A thread belongs to the call that took it from the pool.
+// A thread runs one job at a time for its caller. It keeps the last caller's groups,
+// and is that user only within as.
 type thread struct {
-	jobs chan func() error
-	done chan error
-	used instant
-	want *Cred
-	has  Cred // UID is noID while the thread is in no known state
-
-	// A write has a job and arguments of its own, so that it allocates nothing.
-	write    writing
-	writeJob func() error
+	pool   *threadPool
+	jobs   chan func()
+	used   instant
+	caller *Cred
+	has    Cred // only the groups; GID is noID while they are in no known state
+	acting bool
 }
 
-func (p *threadPool) run(c *Cred, f func() error) error {
+// start has job run on a thread for c, and does not wait.
+func (p *threadPool) start(c *Cred, job func()) {
 	t := p.take(c)
-	defer p.put(t)
-	return t.do(f)
+	t.caller, c.thread, c.home = c, t, c
+	t.jobs <- job
 }
 
-func (p *threadPool) write(c *Cred, w *writing) error {
-	t := p.take(c)
-	defer p.put(t)
-	t.write = *w
-	err := t.do(t.writeJob)
-	w.count, t.write = t.write.count, writing{}
+// run runs f as c, and waits. A panic is carried to the caller's goroutine, where it is confined.
+func (p *threadPool) run(c *Cred, f func() error) (err error) {
+	own, panicked := &Cred{UID: c.UID, GID: c.GID, Groups: c.Groups}, make(chan error)
+	p.start(own, func() {
+		defer func() {
+			if cause := recover(); cause != nil {
+				panicked <- fmt.Errorf("%v, on the caller's thread:\n%s", cause, debug.Stack())
+			}
+			close(panicked)
+		}()
+		err = own.thread.as(f)
+	})
+	if cause := <-panicked; cause != nil {
+		panic(cause)
+	}
 	return err
 }
 
-// take prefers a thread that has c's identity already.
+// take prefers a thread that has c's groups already.
 func (p *threadPool) take(c *Cred) *thread {
 	p.handoffs.Add(1)
-	var t *thread
 	p.mu.Lock()
-	if len(p.idle) > 0 {
-		best := len(p.idle) - 1
-		for i, candidate := range slices.Backward(p.idle) {
-			if candidate.has.equal(c) {
-				best = i
-				break
-			}
+	defer p.mu.Unlock()
+	if len(p.idle) == 0 {
+		return p.newThread()
+	}
+	best := len(p.idle) - 1
+	for i, candidate := range slices.Backward(p.idle) {
+		if candidate.hasGroupsOf(c) {
+			best = i
+			break
 		}
-		t = p.idle[best]
-		p.idle = slices.Delete(p.idle, best, best+1)
 	}
-	p.mu.Unlock()
-	if t == nil {
-		t = p.start()
-	}
-	t.want = c
+	t := p.idle[best]
+	p.idle = slices.Delete(p.idle, best, best+1)
 	return t
 }
 
-func (p *threadPool) put(t *thread) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	t.want, t.used = nil, now()
-	p.idle = append(p.idle, t)
-}
-
-func (p *threadPool) start() *thread {
-	t := &thread{jobs: make(chan func() error, 1), done: make(chan error, 1), has: Cred{UID: noID}}
-	t.writeJob = t.write.run
+func (p *threadPool) newThread() *thread {
+	t := &thread{pool: p, jobs: make(chan func(), 1), has: Cred{GID: noID}}
 	p.count.Add(1)
 	p.running.Add(1)
-	onOwnThread(func() {
+	go onOwnThread(func() {
 		defer p.running.Done()
 		defer p.count.Add(-1)
 		for job := range t.jobs {
-			t.done <- t.work(p.caps, job)
+			job()
+			if !p.put(t) {
+				return
+			}
 		}
 	})
 	return t
 }
 
-// A jobPanic carries a panic to the call's own goroutine, where it is confined.
-type jobPanic struct{ error }
-
-func (t *thread) do(job func() error) error {
-	t.jobs <- job
-	err := <-t.done
-	if p, ok := err.(jobPanic); ok { //nolint:errorlint // work does not wrap it
-		panic(p)
+// put reports false if the pool is closed.
+func (p *threadPool) put(t *thread) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if t.caller, t.used = nil, now(); !p.closed {
+		p.idle = append(p.idle, t)
 	}
-	return err
+	return !p.closed
 }
 
-func (t *thread) work(caps capabilities, job func() error) (err error) {
-	defer func() {
-		if cause := recover(); cause != nil {
-			err = jobPanic{fmt.Errorf("%v, on the caller's thread:\n%s", cause, debug.Stack())}
-		}
-	}()
-	if err := t.become(caps); err != nil {
+func (t *thread) hasGroupsOf(c *Cred) bool {
+	return t.has.GID == c.GID && slices.Equal(t.has.Groups, c.Groups)
+}
+
+// as changes the filesystem ids only, so callers cannot signal or trace the thread.
+// Between two runs the thread is the server, to open handles.
+func (t *thread) as(f func() error) error {
+	c, p := t.caller, t.pool
+	if t.acting {
+		return f()
+	}
+	if err := t.joinGroups(c); err != nil {
 		return err
 	}
-	return job()
+	t.acting = true
+	defer func() {
+		_, _, _ = unix.RawSyscall(unix.SYS_SETFSUID, uintptr(p.uid), 0, 0)
+		if t.acting = false; p.setsCaps {
+			_ = p.caps.apply() // after a failure the thread has fewer rights, and never more
+		}
+	}()
+	caps := p.caps
+	if c.UID != 0 {
+		caps.effective = capsToSwitch
+	}
+	if !setID(unix.SYS_SETFSUID, c.UID) || p.setsCaps && caps.apply() != nil {
+		return unix.EACCES
+	}
+	return f()
 }
 
-// become changes the filesystem ids only, so callers cannot signal or trace the thread.
-func (t *thread) become(caps capabilities) error {
-	c := t.want
+func (t *thread) joinGroups(c *Cred) error {
 	if c.UID == noID || c.GID == noID {
 		return unix.EACCES
 	}
-	if t.has.equal(c) {
+	if t.hasGroupsOf(c) {
 		return nil
 	}
-	t.has.UID = noID
+	t.has.GID = noID
 	_, _, errno := unix.RawSyscall(unix.SYS_SETGROUPS, uintptr(len(c.Groups)), uintptr(unsafe.Pointer(unsafe.SliceData(c.Groups))), 0)
 	if errno == unix.ENOMEM {
 		return errno
 	}
-	if c.UID != 0 {
-		caps.effective = capsToSwitch
-	}
-	if errno != 0 || !setID(unix.SYS_SETFSGID, c.GID) || !setID(unix.SYS_SETFSUID, c.UID) || caps.apply() != nil {
+	if errno != 0 || !setID(unix.SYS_SETFSGID, c.GID) {
 		return unix.EACCES
 	}
 	t.has.set(c)
@@ -229,6 +262,9 @@ func (p *threadPool) retire(before instant) {
 }
 
 func (p *threadPool) close() {
-	p.retire(math.MaxInt64)
+	p.mu.Lock()
+	p.closed = true
+	p.mu.Unlock()
+	p.retire(forever)
 	p.running.Wait()
 }

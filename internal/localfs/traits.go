@@ -11,11 +11,11 @@ import (
 type traits struct {
 	local           bool // fstat never waits, and a write depends on the thread's capabilities only
 	memory          bool // nothing waits, and there is nothing to sync
-	oneWriter       bool // a buffered write locks the whole file
+	exclusiveWrites bool // a buffered write locks the whole file
 	reserve         bool // some blocks are kept for uid 0
 	subvolumes      bool // inode numbers repeat, under other device numbers
 	layered         bool // a file's birth time changes when it is copied up
-	fleetingHandles bool // the kernel's handles last only while it caches the inode
+	unstableHandles bool // the kernel's handles last only while it caches the inode
 	looseEntries    bool // the inode numbers in a directory may differ from stat's
 	autofs, zfs     bool // they have automount points
 	kernel          bool // its files are the kernel's controls and processes' memory, the key included
@@ -40,24 +40,24 @@ func traitsOf(s *unix.Statfs_t) traits {
 	t := traits{limits: Limits{NameMax: uint32(min(s.Namelen, maxName)), LinkMax: math.MaxInt32, MaxFileSize: math.MaxInt64}}
 	switch s.Type {
 	case unix.EXT4_SUPER_MAGIC:
-		t.local, t.oneWriter, t.reserve, t.journal = true, true, true, ext4Journal
+		t.local, t.exclusiveWrites, t.reserve, t.journal = true, true, true, ext4Journal
 		t.limits.LinkMax, t.limits.MaxFileSize = 65000, math.MaxUint32*uint64(s.Bsize)
 	case unix.F2FS_SUPER_MAGIC:
-		t.local, t.oneWriter, t.reserve = true, true, true
+		t.local, t.exclusiveWrites, t.reserve = true, true, true
 	case unix.XFS_SUPER_MAGIC:
-		t.local, t.oneWriter, t.journal = true, true, xfsJournal
+		t.local, t.exclusiveWrites, t.journal = true, true, xfsJournal
 	case zfsMagic:
 		t.local, t.zfs = true, true
 	case unix.AUTOFS_SUPER_MAGIC:
 		t.autofs = true
 	case unix.BTRFS_SUPER_MAGIC:
-		t.local, t.oneWriter, t.subvolumes, t.journal, t.limits.LinkMax = true, true, true, btrfsJournal, 65535
+		t.local, t.exclusiveWrites, t.subvolumes, t.journal, t.limits.LinkMax = true, true, true, btrfsJournal, 65535
 	case unix.TMPFS_MAGIC, unix.RAMFS_MAGIC:
-		t.local, t.oneWriter, t.memory = true, true, true
+		t.local, t.exclusiveWrites, t.memory = true, true, true
 	case unix.OVERLAYFS_SUPER_MAGIC:
 		t.layered, t.looseEntries = true, true
 	case unix.FUSE_SUPER_MAGIC:
-		t.fleetingHandles, t.looseEntries = true, true
+		t.unstableHandles, t.looseEntries = true, true
 	case unix.PROC_SUPER_MAGIC, unix.SYSFS_MAGIC, unix.CGROUP_SUPER_MAGIC, unix.CGROUP2_SUPER_MAGIC, unix.DEBUGFS_MAGIC,
 		unix.TRACEFS_MAGIC, unix.SECURITYFS_MAGIC, unix.SELINUX_MAGIC, unix.SMACK_MAGIC, unix.BPF_FS_MAGIC, unix.PSTOREFS_MAGIC,
 		unix.EFIVARFS_MAGIC, unix.BINFMTFS_MAGIC, unix.DEVPTS_SUPER_MAGIC, unix.RDTGROUP_SUPER_MAGIC,

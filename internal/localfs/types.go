@@ -15,10 +15,6 @@ var (
 
 	// ErrNotSync reports that the guard of SetAttr differs from the ctime.
 	ErrNotSync = errors.New("file changed since the guard was read")
-
-	// ErrWouldBlock reports that a call with NoWait changed nothing and must
-	// be repeated without it.
-	ErrWouldBlock = errors.New("call might block")
 )
 
 // Cred is who a call acts as, after squashing. The id 0xffffffff is refused
@@ -26,9 +22,13 @@ var (
 type Cred struct {
 	UID, GID uint32
 	Groups   []uint32 // of any length; not kept after the call
+
+	// thread is where [FS.Go] has put the call, if home is this very Cred and no copy.
+	thread *thread
+	home   *Cred
 }
 
-// Call holds what is known of one call's sender. No method keeps or changes it.
+// Call holds what is known of one call's sender. No method keeps it.
 type Call struct {
 	Cred
 
@@ -47,10 +47,6 @@ type Call struct {
 	// Nested decides about mount points that are exports themselves. If it is
 	// nil they look empty.
 	Nested Admitter
-
-	// NoWait asks for ErrWouldBlock in place of anything that might block.
-	// Only GetAttr, Access, Read and an unstable Write can succeed with it.
-	NoWait bool
 }
 
 // An Admitter says whether a caller passes from one export into another.

@@ -146,6 +146,8 @@ func (v *volume) outdated() bool { return v.displaced.Load() || v.export.removed
 // unconfirmed reports whether it is time to look again if the volume is still in its place.
 func (v *volume) unconfirmed(at instant) bool { return at-instant(v.seen.Load()) > trustTime }
 
+func (v *volume) current(at instant) bool { return !v.outdated() && !v.unconfirmed(at) }
+
 func (v *volume) hold() *volume {
 	v.export.mu.Lock()
 	defer v.export.mu.Unlock()

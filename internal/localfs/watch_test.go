@@ -29,8 +29,7 @@ func (s *site) watchCloses(dir string) func() int {
 
 // pause does to a file what a client's silence of a few seconds would.
 func (s *site) pause(h *Handle) {
-	n, err := s.acquire(s.c, h)
-	must(s.t, err)
+	n := s.open(h).node
 	n.inode.epoch.Add(1)
 	n.release()
 	s.sweep(now() + 1)

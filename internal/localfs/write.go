@@ -35,34 +35,19 @@ func (w *writing) run() error {
 	return nil
 }
 
-// WriteLock returns a number for the lock under which the kernel writes to a file, or
-// zero if writes can overlap, or the file is not in use. It never waits.
-func (fs *FS) WriteLock(h *Handle) uint64 {
-	s := fs.nodes.lock(h) // as in Describe
-	defer s.mu.Unlock()
-	if n := s.nodes[*h]; n != nil && n.vol.oneWriter {
-		return n.inode.key.dev<<32 ^ n.inode.key.ino
-	}
-	return 0
-}
-
 // Write stores data at offset off. There are never attributes from before.
-func (fs *FS) Write(c *Call, h *Handle, off uint64, data []byte, how Stability) (Written, error) {
-	n, err := fs.acquire(c, h)
-	if err != nil {
-		return Written{}, err
-	}
-	defer n.release()
+func (f File) Write(c *Call, off uint64, data []byte, how Stability) (Written, error) {
 	// It is read before the write, so that any later failure tells against it.
-	w := Written{Committed: min(how, FileSync), Verifier: n.currentVerifier()}
+	w := Written{Committed: min(how, FileSync), Verifier: f.currentVerifier()}
 	if c.Async {
 		w.Committed = FileSync
 	}
-	w.Count, err = n.write(c, off, data, w.Committed)
+	var err error
+	w.Count, err = f.write(c, off, data, w.Committed)
 	if err == nil {
-		w.After, err = n.stat(c)
+		w.After, err = f.stat()
 	} else {
-		w.After, err = n.failed(c, err)
+		w.After, err = f.failed(err)
 	}
 	return w, err
 }
@@ -76,8 +61,6 @@ func (n *node) write(c *Call, off uint64, data []byte, how Stability) (int, erro
 		return 0, unix.EROFS
 	case off > math.MaxInt64-uint64(len(data)):
 		return 0, unix.EFBIG
-	case c.NoWait && !n.vol.memory:
-		return 0, ErrWouldBlock // any write to a disk may wait for its journal
 	}
 	l, err := n.borrow(c, forWriting, len(data))
 	if err != nil {
@@ -87,7 +70,7 @@ func (n *node) write(c *Call, off uint64, data []byte, how Stability) (int, erro
 	since := n.inode.flusher.mark()
 	w := writing{fd: l.fd, data: data, off: int64(off)}
 	switch err := n.store(c, l, &w); {
-	case errors.Is(err, ErrWouldBlock), errors.Is(err, unix.ENOSPC), errors.Is(err, unix.EDQUOT), errors.Is(err, unix.EFBIG):
+	case errors.Is(err, unix.ENOSPC), errors.Is(err, unix.EDQUOT), errors.Is(err, unix.EFBIG):
 		// A refusal loses nothing. A new verifier would have every client send its
 		// uncommitted data again, for as long as one user is over quota.
 		return 0, err
@@ -116,21 +99,20 @@ func (n *node) leaveUnstable(d *Descriptor) {
 
 func (n *node) store(c *Call, l loan, w *writing) error {
 	fs, lock := n.vol.fs, &n.inode.change
-	switch {
-	case c.NoWait:
-		if l.setID || !l.anyThread || !lock.TryRLock() {
-			return ErrWouldBlock
-		}
-	case l.setID && fs.mustRestoreSetID(&c.Cred):
+	if l.setID && fs.mustRestoreSetID(&c.Cred) {
 		lock.Lock()
 		defer lock.Unlock()
 		return n.keepingSetID(w.run)
-	default:
-		lock.RLock()
 	}
+	lock.RLock()
 	defer lock.RUnlock()
 	if l.anyThread {
 		return w.run()
 	}
-	return fs.threads.write(&c.Cred, w)
+	if t := c.ownThread(); t != nil {
+		return t.as(w.run)
+	}
+	moved := *w // only this copy goes to the heap
+	defer func() { w.count = moved.count }()
+	return fs.threads.run(&c.Cred, moved.run)
 }

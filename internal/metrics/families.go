@@ -4,7 +4,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/nfsrdma/nfsrdma/internal/activity"
-	"github.com/nfsrdma/nfsrdma/internal/gate"
+	"github.com/nfsrdma/nfsrdma/internal/export"
 	"github.com/nfsrdma/nfsrdma/internal/localfs"
 	"github.com/nfsrdma/nfsrdma/internal/locks"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
@@ -23,7 +23,7 @@ type Snapshot struct {
 	// These are the bounds on bulk memory.
 	RDMABulkLimit, TCPBulkLimit int
 	Mux                         oncrpc.MuxStats
-	Gate                        gate.Stats
+	Policy                      export.Stats
 	Files                       localfs.Stats
 	Locks                       locks.Stats
 	InGrace                     bool
@@ -129,9 +129,9 @@ func Families() []Family {
 			func(t *activity.Total, out sink) { out.histogram(&t.Latency) }),
 		dataBytes("read_bytes_total", "Data that READ returned.", func(t *activity.Total) uint64 { return t.BytesRead }),
 		dataBytes("written_bytes_total", "Data that WRITE stored.", func(t *activity.Total) uint64 { return t.BytesWritten }),
-		single(Counter, "calls_refused_total", "Calls from an address or port that their export does not admit.", func(s *Snapshot) uint64 { return s.Gate.RefusedCalls }),
-		single(Counter, "calls_postponed_total", "Calls told to try again because their export hangs.", func(s *Snapshot) uint64 { return s.Gate.TurnedAway }),
-		single(Counter, "mounts_refused_total", "Mounts that failed. The log gives the reasons.", func(s *Snapshot) uint64 { return s.Gate.RefusedMounts }),
+		single(Counter, "calls_refused_total", "Calls from an address or port that their export does not admit.", func(s *Snapshot) uint64 { return s.Policy.RefusedCalls }),
+		single(Counter, "calls_postponed_total", "Calls told to try again because their export hangs.", func(s *Snapshot) uint64 { return s.Mux.TurnedAway }),
+		single(Counter, "mounts_refused_total", "Mounts that failed. The log gives the reasons.", func(s *Snapshot) uint64 { return s.Policy.RefusedMounts }),
 		single(Counter, "panics_total", "Calls that failed through a bug in the server.", func(s *Snapshot) uint64 { return s.Mux.Panics }),
 		single(Counter, "reply_cache_hits_total", "Retransmitted calls that were answered without running again.", func(s *Snapshot) uint64 { return s.Mux.CacheHits }),
 		single(Gauge, "reply_cache_entries", "Replies kept for retransmissions.", func(s *Snapshot) int { return s.Mux.CacheEntries }),

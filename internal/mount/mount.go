@@ -1,15 +1,19 @@
 // Package mount serves MOUNT version 3 (RFC 1813, appendix I), and the lists of the
 // versions before it.
 //
-// A mount grants nothing: the gate checks every NFS call anew. The list of mounts
+// A mount grants nothing: every NFS call is checked anew. The list of mounts
 // is only for showmount(8) to read, and starts empty at each start of the server.
 package mount
 
 import (
+	"errors"
 	"path"
 	"slices"
+	"syscall"
 
-	"github.com/nfsrdma/nfsrdma/internal/gate"
+	"github.com/nfsrdma/nfsrdma/internal/export"
+	"github.com/nfsrdma/nfsrdma/internal/exports"
+	"github.com/nfsrdma/nfsrdma/internal/nfs3"
 	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
 	"github.com/nfsrdma/nfsrdma/internal/xdr"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
@@ -26,22 +30,22 @@ var flavors = []oncrpc.Flavor{oncrpc.AuthSys}
 const maxMountResult = 4*xdr.Unit + nfsproto.MaxHandle
 
 type server struct {
-	gate    *gate.Gate
-	mounts  mountList
-	exports exportList
+	policy *export.Policy
+	mounts mountList
+	list   exportList
 }
 
-// Program returns the MOUNT program for the exports behind g.
-func Program(g *gate.Gate) oncrpc.Program {
-	s := &server{gate: g}
+// Program returns the MOUNT program for the exports of p.
+func Program(p *export.Policy) oncrpc.Program {
+	s := &server{policy: p}
 	type handler = oncrpc.HandlerFunc
 	return oncrpc.Program{Name: "mount", Number: nfsproto.MountProgram, Version: nfsproto.MountVersion, Procedures: []oncrpc.Procedure{
 		nfsproto.MountProcNull:    oncrpc.Null(),
-		nfsproto.MountProcMnt:     {Name: "MNT", Handler: handler(s.mnt), MaxResults: maxMountResult},
+		nfsproto.MountProcMnt:     {Name: "MNT", NewTask: func() oncrpc.Task { return &mnt{server: s} }},
 		nfsproto.MountProcDump:    {Name: "DUMP", Handler: long(s.dump), Room: s.dumpRoom},
 		nfsproto.MountProcUmnt:    {Name: "UMNT", Handler: handler(s.umnt)},
 		nfsproto.MountProcUmntAll: {Name: "UMNTALL", Handler: handler(s.umntAll)},
-		nfsproto.MountProcExport:  {Name: "EXPORT", Handler: long(s.export), Room: s.exportRoom},
+		nfsproto.MountProcExport:  {Name: "EXPORT", Handler: long(s.listExports), Room: s.exportRoom},
 	}}
 }
 
@@ -68,18 +72,49 @@ func long(h oncrpc.HandlerFunc) oncrpc.HandlerFunc {
 	}
 }
 
-func (s *server) mnt(call *oncrpc.Call, reply *oncrpc.Reply) error {
-	var args nfsproto.MountArgs
-	if args.Parse(call.Args) != nil {
-		return oncrpc.GarbageArgs
+// An mnt is a call to MNT, which may hang with the export of its path.
+type mnt struct {
+	*server
+	args nfsproto.MountArgs
+}
+
+func (m *mnt) Plan(call *oncrpc.Call) (oncrpc.Plan, error) {
+	if m.args.Parse(call.Args) != nil {
+		return oncrpc.Plan{}, oncrpc.GarbageArgs
 	}
-	root, status := s.gate.Mount(call, args.Path)
-	if status == nfsproto.OK {
-		s.mounts.add(mountOf(call, args.Path))
+	return oncrpc.Plan{Room: oncrpc.Room{Results: maxMountResult}, Volume: m.policy.MountVolume(m.args.Path)}, nil
+}
+
+func (m *mnt) ServeRPC(call *oncrpc.Call, reply *oncrpc.Reply) error {
+	root, err := m.policy.Mount(call, m.args.Path)
+	if err == nil {
+		m.mounts.add(mountOf(call, m.args.Path))
 	}
-	res := nfsproto.MountResult{Status: status, Root: root.Bytes(), Flavors: flavors}
+	res := nfsproto.MountResult{Status: StatusOf(err), Root: root.Bytes(), Flavors: flavors}
 	reply.Results = res.Append(reply.Results)
 	return nil
+}
+
+func (*mnt) Release() {}
+
+// StatusOf returns the status of MOUNT for an outcome of [export.Policy.Mount].
+func StatusOf(err error) nfsproto.Status {
+	switch {
+	case err == nil:
+		return nfsproto.OK
+	case errors.Is(err, export.ErrNotExported), errors.Is(err, export.ErrNotBelieved), errors.Is(err, exports.ErrLeftOut):
+		return nfsproto.ErrAccess
+	case errors.Is(err, export.ErrNotReady), errors.Is(err, syscall.ESTALE):
+		return nfsproto.ErrNoEnt
+	}
+	switch status := nfs3.StatusOf(err); status {
+	case nfsproto.ErrPerm, nfsproto.ErrNoEnt, nfsproto.ErrAccess, nfsproto.ErrNotDir,
+		nfsproto.ErrInval, nfsproto.ErrNameTooLong, nfsproto.ErrNotSupp:
+		return status
+	case nfsproto.ErrJukebox:
+		return nfsproto.ErrServerFault
+	}
+	return nfsproto.ErrIO
 }
 
 func (s *server) umnt(call *oncrpc.Call, _ *oncrpc.Reply) error {
@@ -109,7 +144,7 @@ func (s *server) dumpRoom([]byte) oncrpc.Room { return oncrpc.Room{Results: s.mo
 // hosts that an export admits.
 func (s *server) dump(call *oncrpc.Call, reply *oncrpc.Reply) error {
 	var res nfsproto.DumpResult
-	if s.gate.Table().Admits(call.Context(), call.Peer.Addr()) == nil {
+	if s.policy.Table().Admits(call.Context(), call.Peer.Addr()) == nil {
 		res.Mounts = s.mounts.newest(room(call, reply))
 	}
 	reply.Results = res.Append(reply.Results)
@@ -117,12 +152,12 @@ func (s *server) dump(call *oncrpc.Call, reply *oncrpc.Reply) error {
 }
 
 func (s *server) exportRoom([]byte) oncrpc.Room {
-	return oncrpc.Room{Results: len(s.exports.encode(s.gate.Table()))}
+	return oncrpc.Room{Results: len(s.list.encode(s.policy.Table()))}
 }
 
-// export lists all exports or none, since an automounter takes the list as complete.
-func (s *server) export(call *oncrpc.Call, reply *oncrpc.Reply) error {
-	list := s.exports.encode(s.gate.Table())
+// listExports lists all exports or none, since an automounter takes the list as complete.
+func (s *server) listExports(call *oncrpc.Call, reply *oncrpc.Reply) error {
+	list := s.list.encode(s.policy.Table())
 	if len(list) > room(call, reply) {
 		return oncrpc.SystemErr
 	}

@@ -10,18 +10,18 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/nfsrdma/nfsrdma/internal/gate"
-	"github.com/nfsrdma/nfsrdma/internal/gate/gatetest"
+	"github.com/nfsrdma/nfsrdma/internal/export"
+	"github.com/nfsrdma/nfsrdma/internal/export/exporttest"
 	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
-type client struct{ *gatetest.Caller }
+type client struct{ *exporttest.Caller }
 
-func setup(tb testing.TB) (*gatetest.Site, func(peer string) client) {
-	s := gatetest.NewSite(tb, "$D/a 192.0.2.1(rw) 192.0.2.0/24(ro)\n$D/b 192.0.2.2(rw) 127.0.0.1", gate.Config{})
-	program := Program(s.Gate)
-	return s, func(peer string) client { return client{gatetest.NewCaller(tb, program, gatetest.From(peer))} }
+func setup(tb testing.TB) (*exporttest.Site, func(peer string) client) {
+	s := exporttest.NewSite(tb, "$D/a 192.0.2.1(rw) 192.0.2.0/24(ro)\n$D/b 192.0.2.2(rw) 127.0.0.1", export.Config{})
+	program := Program(s.Policy)
+	return s, func(peer string) client { return client{exporttest.NewCaller(tb, program, exporttest.From(peer))} }
 }
 
 func (c client) mount(path string) (res nfsproto.MountResult) {
@@ -37,7 +37,7 @@ func (c client) dump() []nfsproto.Mount {
 
 func TestMnt(t *testing.T) {
 	s, dial := setup(t)
-	gatetest.Must(t, os.Mkdir(s.Path("a/home"), 0o700))
+	exporttest.Must(t, os.Mkdir(s.Path("a/home"), 0o700))
 	c := dial("192.0.2.1:700")
 	c.Do(nfsproto.MountProcNull, nil, nil, nil)
 	for _, name := range []string{"a", "a/home"} {
@@ -89,7 +89,7 @@ func TestDumpFollowsMounts(t *testing.T) {
 func TestDumpIsBounded(t *testing.T) {
 	s, dial := setup(t)
 	deep := s.Path("a" + strings.Repeat("/"+strings.Repeat("x", 200), 3))
-	gatetest.Must(t, os.MkdirAll(deep+"/a", 0o755))
+	exporttest.Must(t, os.MkdirAll(deep+"/a", 0o755))
 	for host := range 250 {
 		c := dial(fmt.Sprintf("192.0.2.%d:700", host+1))
 		c.mount(deep)
@@ -153,15 +153,15 @@ func TestListsGoByDatagramOnlyToLoopback(t *testing.T) {
 // FuzzMnt checks that no spelling of a path yields a handle from outside the export.
 func FuzzMnt(f *testing.F) {
 	s, _ := setup(f)
-	gatetest.Must(f, errors.Join(os.Mkdir(s.Path("a/d"), 0o755), os.Symlink("..", s.Path("a/up")), os.Symlink("..", s.Path("a/d/up"))))
-	from := gatetest.From("192.0.2.1:700")
+	exporttest.Must(f, errors.Join(os.Mkdir(s.Path("a/d"), 0o755), os.Symlink("..", s.Path("a/up")), os.Symlink("..", s.Path("a/d/up"))))
+	from := exporttest.From("192.0.2.1:700")
 	inside := []nfsproto.Handle{s.Mount(from, "a"), s.Mount(from, "a/d")}
 	for _, seed := range []string{"", "/d", "/up", "/d/up/up", "/d/up/d", "/../b", "/up/b", "/d/../..", "\x00", "/d/up/../b"} {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, rest string) {
 		path := s.Path("a") + rest
-		res := client{gatetest.NewCaller(t, Program(s.Gate), from)}.mount(path[:min(len(path), nfsproto.MaxMountPath)])
+		res := client{exporttest.NewCaller(t, Program(s.Policy), from)}.mount(path[:min(len(path), nfsproto.MaxMountPath)])
 		if res.Status == nfsproto.OK && !slices.ContainsFunc(inside, func(h nfsproto.Handle) bool { return bytes.Equal(h, res.Root) }) {
 			t.Errorf("%q leads outside", rest)
 		}

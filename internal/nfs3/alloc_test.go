@@ -5,37 +5,35 @@
 package nfs3
 
 import (
-	"errors"
-	"fmt"
 	"testing"
 
 	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
+	"github.com/nfsrdma/nfsrdma/internal/testing/direct"
+	"github.com/nfsrdma/nfsrdma/internal/xdr"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
-// hotCalls returns functions that each make one call, inline first if asked.
-func hotCalls(tb testing.TB, inline bool) map[string]func() {
+// hotCalls returns functions that each make one call, from its message to its reply.
+func hotCalls(tb testing.TB) map[string]func() {
 	c := setup(tb)
-	data := make([]byte, 4096)
-	file, procs := c.file("f", string(data)), Program(c.site.Gate).Procedures
-	c.Cred.Groups = []oncrpc.GID{1, 2, 3}
+	data := make([]byte, 1<<16)
+	file, program := c.file("f", string(data)), Program(c.site.Policy)
+	conn := direct.Dial(tb.Context(), oncrpc.NewMux(program), c.Origin)
+	c.Program, c.Version, c.Cred.Groups = program.Number, program.Version, []oncrpc.GID{1, 2, 3}
 	calls := make(map[string]func())
-	for proc, args := range map[oncrpc.ProcedureNumber]nfsproto.Message{
-		nfsproto.ProcGetattr: &nfsproto.HandleArgs{File: file},
-		nfsproto.ProcRead:    &nfsproto.RangeArgs{File: file, Count: 4096},
-		nfsproto.ProcWrite:   &nfsproto.WriteArgs{File: file, Count: 4096},
+	for proc, args := range map[oncrpc.ProcedureNumber][]byte{
+		nfsproto.ProcGetattr: (&nfsproto.HandleArgs{File: file}).Append(nil),
+		nfsproto.ProcFsstat:  (&nfsproto.HandleArgs{File: file}).Append(nil), // has no cache
+		nfsproto.ProcRead:    (&nfsproto.RangeArgs{File: file, Count: 4096}).Append(nil),
+		nfsproto.ProcWrite:   append((&nfsproto.WriteArgs{File: file, Count: 4096}).Append(nil), data[:4096]...),
 	} {
-		call, reply := c.Call, &oncrpc.Reply{Results: make([]byte, 256), Bulk: make([]byte, 4096)}
-		call.Args, call.Bulk = args.Append(nil), data
-		calls[procs[proc].Name] = func() {
-			reply.Results, reply.Bulk, call.NoWait = reply.Results[:0], reply.Bulk[:0], inline
-			err := procs[proc].Handler.ServeRPC(&call, reply)
-			if errors.Is(err, oncrpc.ErrWouldBlock) {
-				call.NoWait = false
-				err = procs[proc].Handler.ServeRPC(&call, reply)
-			}
-			if err != nil || string(reply.Results[:4]) != "\x00\x00\x00\x00" {
-				tb.Fatalf("procedure %d: %x, %v", proc, reply.Results, err)
+		c.Procedure = proc
+		msg := append(c.Append(nil), args...)
+		calls[program.Procedures[proc].Name] = func() {
+			c.XID++
+			xdr.AppendUint32(msg[:0], c.XID)
+			if results, _, err := conn.Call(msg); err != nil || string(results[:4]) != "\x00\x00\x00\x00" {
+				tb.Fatalf("procedure %d: %x, %v", proc, results, err)
 			}
 		}
 	}
@@ -43,23 +41,19 @@ func hotCalls(tb testing.TB, inline bool) map[string]func() {
 }
 
 func TestHotCallsDoNotAllocate(t *testing.T) {
-	for _, inline := range []bool{false, true} {
-		for name, call := range hotCalls(t, inline) {
-			if n := testing.AllocsPerRun(200, call); n != 0 {
-				t.Errorf("%s, inline %v: %v allocations", name, inline, n)
-			}
+	for name, call := range hotCalls(t) {
+		if n := testing.AllocsPerRun(200, call); n != 0 {
+			t.Errorf("%s: %v allocations", name, n)
 		}
 	}
 }
 
 func BenchmarkHotCalls(b *testing.B) {
-	for _, inline := range []bool{false, true} {
-		for name, call := range hotCalls(b, inline) {
-			b.Run(fmt.Sprintf("%s/inline=%v", name, inline), func(b *testing.B) {
-				for b.Loop() {
-					call()
-				}
-			})
-		}
+	for name, call := range hotCalls(b) {
+		b.Run(name, func(b *testing.B) {
+			for b.Loop() {
+				call()
+			}
+		})
 	}
 }

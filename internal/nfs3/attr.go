@@ -1,7 +1,6 @@
 package nfs3
 
 import (
-	"github.com/nfsrdma/nfsrdma/internal/gate"
 	"github.com/nfsrdma/nfsrdma/internal/localfs"
 	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
@@ -10,59 +9,44 @@ import (
 // modeBits are all that a mode may carry. Some clients add the file's type.
 const modeBits = 0o7777
 
-func (s *server) getattr(call *oncrpc.Call, reply *oncrpc.Reply) error {
-	var args nfsproto.HandleArgs
-	if args.Parse(call.Args) != nil {
-		return oncrpc.GarbageArgs
-	}
-	var res nfsproto.GetattrResult
-	res.Status = s.gate.Do(call, args.File, func(r *gate.Request) error {
-		attr, err := s.fs.GetAttr(&r.Call, &r.File)
-		res.Attr = gate.PostOp(&attr).Attr
-		return err
-	})
-	if wouldBlock(call, res.Status) {
-		return oncrpc.ErrWouldBlock
-	}
-	reply.Results = res.Append(reply.Results)
-	return nil
+func getattr(r *Request, _ *nfsproto.HandleArgs) {
+	attr, err := r.File.GetAttr()
+	res := nfsproto.GetattrResult{Status: r.Status(err), Attr: PostOp(&attr).Attr}
+	r.Reply.Results = res.Append(r.Reply.Results)
 }
 
-func (s *server) setattr(call *oncrpc.Call, reply *oncrpc.Reply) error {
-	var args nfsproto.SetattrArgs
-	if args.Parse(call.Args) != nil {
-		return oncrpc.GarbageArgs
-	}
+func getattrCached(r *Request, _ *nfsproto.HandleArgs) bool {
+	attr, ok := r.FS.CachedAttr(&r.Call, &r.Handle)
+	res := nfsproto.GetattrResult{Attr: PostOp(&attr).Attr}
+	r.Reply.Results = res.Append(r.Reply.Results)
+	return ok
+}
+
+func setattr(r *Request, args *nfsproto.SetattrArgs) {
 	var guard *localfs.Time
 	if args.Guard.Present {
 		guard = new(localTime(args.Guard.Value))
 	}
-	var res nfsproto.WCCResult
-	res.Status = s.gate.Do(call, args.File, func(r *gate.Request) error {
-		wcc, err := s.fs.SetAttr(&r.Call, &r.File, new(change(&args.Attr)), guard)
-		res.WCC = gate.WCC(&wcc)
-		return err
-	})
-	reply.Results = res.Append(reply.Results)
-	return nil
+	r.changed(r.File.SetAttr(&r.Call, new(change(&args.Attr)), guard))
 }
 
-func (s *server) access(call *oncrpc.Call, reply *oncrpc.Reply) error {
-	var args nfsproto.AccessArgs
-	if args.Parse(call.Args) != nil {
-		return oncrpc.GarbageArgs
-	}
-	var res nfsproto.AccessResult
-	res.Status = s.gate.Do(call, args.File, func(r *gate.Request) error {
-		rights, attr, err := s.fs.Access(&r.Call, &r.File, localfs.Rights(args.Access))
-		res.Access, res.Attr = nfsproto.Access(rights), gate.PostOp(&attr)
-		return err
-	})
-	if wouldBlock(call, res.Status) {
-		return oncrpc.ErrWouldBlock
-	}
-	reply.Results = res.Append(reply.Results)
-	return nil
+// changed answers a call whose results are the attributes around its change.
+func (r *Request) changed(wcc localfs.WCC, err error) {
+	res := nfsproto.WCCResult{Status: r.Status(err), WCC: wireWCC(&wcc)}
+	r.Reply.Results = res.Append(r.Reply.Results)
+}
+
+func access(r *Request, args *nfsproto.AccessArgs) {
+	rights, attr, err := r.File.Access(&r.Call, localfs.Rights(args.Access))
+	res := nfsproto.AccessResult{Status: r.Status(err), Access: nfsproto.Access(rights), Attr: PostOp(&attr)}
+	r.Reply.Results = res.Append(r.Reply.Results)
+}
+
+func accessCached(r *Request, args *nfsproto.AccessArgs) bool {
+	rights, attr, ok := r.FS.CachedAccess(&r.Call, &r.Handle, localfs.Rights(args.Access))
+	res := nfsproto.AccessResult{Access: nfsproto.Access(rights), Attr: PostOp(&attr)}
+	r.Reply.Results = res.Append(r.Reply.Results)
+	return ok
 }
 
 func change(a *nfsproto.SetAttr) localfs.Change {
@@ -87,3 +71,28 @@ func change(a *nfsproto.SetAttr) localfs.Change {
 }
 
 func localTime(t nfsproto.Time) localfs.Time { return localfs.Time{Sec: int64(t.Sec), Nsec: t.Nsec} }
+
+// PostOp converts attributes for the wire. Unknown ones are absent.
+func PostOp(a *localfs.Attr) nfsproto.PostOpAttr {
+	if !a.Valid() {
+		return nfsproto.PostOpAttr{}
+	}
+	return nfsproto.PostOpAttr{Present: true, Attr: nfsproto.Attr{
+		Type: nfsproto.FileType(a.Type), Mode: nfsproto.Mode(a.Mode), Nlink: a.Nlink,
+		UID: oncrpc.UID(a.UID), GID: oncrpc.GID(a.GID),
+		Size: a.Size, Used: a.Used, Rdev: nfsproto.Device(a.Rdev),
+		FSID: a.FSID, FileID: nfsproto.FileID(a.FileID),
+		Atime: wireTime(a.Atime), Mtime: wireTime(a.Mtime), Ctime: wireTime(a.Ctime),
+	}}
+}
+
+// wireWCC converts the attributes around a change for the wire.
+func wireWCC(w *localfs.WCC) nfsproto.WCC {
+	wcc := nfsproto.WCC{After: PostOp(&w.After)}
+	if b := &w.Before; b.Valid() {
+		wcc.Before = nfsproto.PreOpAttr{Present: true, Size: b.Size, Mtime: wireTime(b.Mtime), Ctime: wireTime(b.Ctime)}
+	}
+	return wcc
+}
+
+func wireTime(t localfs.Time) nfsproto.Time { return nfsproto.UnixTime(t.Sec, t.Nsec) }

@@ -5,8 +5,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/nfsrdma/nfsrdma/internal/gate"
-	"github.com/nfsrdma/nfsrdma/internal/gate/gatetest"
+	"github.com/nfsrdma/nfsrdma/internal/export"
+	"github.com/nfsrdma/nfsrdma/internal/export/exporttest"
 	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
@@ -14,19 +14,19 @@ import (
 // Host 1 may write a and b. Host 2 may read a, and nothing else.
 const exportsText = "$D/a 192.0.2.1(rw,no_root_squash) 192.0.2.2(ro,no_root_squash)\n$D/b 192.0.2.1(rw,no_root_squash)"
 
-var must = gatetest.Must
+var must = exporttest.Must
 
 // A client has mounted a from host 1. Its paths are relative to a.
 type client struct {
-	*gatetest.Caller
+	*exporttest.Caller
 	t    testing.TB
-	site *gatetest.Site
+	site *exporttest.Site
 	root nfsproto.Handle
 }
 
 func setup(t testing.TB) *client {
-	s, from := gatetest.NewSite(t, exportsText, gate.Config{}), gatetest.From("192.0.2.1:700")
-	return &client{gatetest.NewCaller(t, Program(s.Gate), from), t, s, s.Mount(from, "a")}
+	s, from := exporttest.NewSite(t, exportsText, export.Config{}), exporttest.From("192.0.2.1:700")
+	return &client{exporttest.NewCaller(t, Program(s.Policy), from), t, s, s.Mount(from, "a")}
 }
 
 func (c *client) path(name string) string { return c.site.Path("a/" + name) }

@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/nfsrdma/nfsrdma/internal/gate/gatetest"
+	"github.com/nfsrdma/nfsrdma/internal/export/exporttest"
 	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
@@ -69,7 +69,7 @@ func TestAccess(t *testing.T) {
 	expect("file", c.access(file, math.MaxUint32), nfsproto.AccessRead|write)
 	expect("part", c.access(file, nfsproto.AccessModify), nfsproto.AccessModify)
 	expect("directory", c.access(c.root, 0x3f), nfsproto.AccessRead|nfsproto.AccessLookup|write|nfsproto.AccessDelete)
-	c.Origin = gatetest.From("192.0.2.2:700").Origin
+	c.Origin = exporttest.From("192.0.2.2:700").Origin
 	expect("read-only export", c.access(file, 0x3f), nfsproto.AccessRead)
 }
 

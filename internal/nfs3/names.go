@@ -1,82 +1,40 @@
 package nfs3
 
 import (
-	"github.com/nfsrdma/nfsrdma/internal/gate"
 	"github.com/nfsrdma/nfsrdma/internal/localfs"
 	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
-	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
-func (s *server) lookup(call *oncrpc.Call, reply *oncrpc.Reply) error {
-	var args nfsproto.DirOp
-	if args.Parse(call.Args) != nil {
-		return oncrpc.GarbageArgs
-	}
-	var (
-		found   localfs.Object
-		dirAttr localfs.Attr
-	)
-	status := s.gate.Do(call, args.Dir, func(r *gate.Request) (err error) {
-		found, dirAttr, err = s.fs.Lookup(&r.Call, &r.File, args.Name)
-		return err
-	})
-	res := nfsproto.LookupResult{Status: status, File: found.Handle.Bytes(), Attr: gate.PostOp(&found.Attr), DirAttr: gate.PostOp(&dirAttr)}
-	reply.Results = res.Append(reply.Results)
-	return nil
+func lookup(r *Request, args *nfsproto.DirOp) {
+	found, dirAttr, err := r.File.Lookup(&r.Call, args.Name)
+	res := nfsproto.LookupResult{Status: r.Status(err), File: found.Handle.Bytes(), Attr: PostOp(&found.Attr), DirAttr: PostOp(&dirAttr)}
+	r.Reply.Results = res.Append(r.Reply.Results)
 }
 
-// unlink returns the handler of REMOVE or RMDIR.
-func (s *server) unlink(op func(*localfs.Call, *localfs.Handle, []byte) (localfs.WCC, error)) oncrpc.HandlerFunc {
-	return func(call *oncrpc.Call, reply *oncrpc.Reply) error {
-		var args nfsproto.DirOp
-		if args.Parse(call.Args) != nil {
-			return oncrpc.GarbageArgs
-		}
-		var res nfsproto.WCCResult
-		res.Status = s.gate.Do(call, args.Dir, func(r *gate.Request) error {
-			wcc, err := op(&r.Call, &r.File, args.Name)
-			res.WCC = gate.WCC(&wcc)
-			return err
-		})
-		reply.Results = res.Append(reply.Results)
-		return nil
+func remove(r *Request, args *nfsproto.DirOp) { r.changed(r.File.Remove(&r.Call, args.Name)) }
+func rmdir(r *Request, args *nfsproto.DirOp)  { r.changed(r.File.Rmdir(&r.Call, args.Name)) }
+
+func rename(r *Request, args *nfsproto.RenameArgs) {
+	var from, to localfs.WCC
+	toDir, err := r.OpenSecond(args.To.Dir)
+	if err == nil {
+		defer toDir.Close()
+		from, to, err = r.File.Rename(&r.Call, args.From.Name, toDir, args.To.Name)
 	}
+	res := nfsproto.RenameResult{Status: r.Status(err), FromWCC: wireWCC(&from), ToWCC: wireWCC(&to)}
+	r.Reply.Results = res.Append(r.Reply.Results)
 }
 
-func (s *server) rename(call *oncrpc.Call, reply *oncrpc.Reply) error {
-	var args nfsproto.RenameArgs
-	if args.Parse(call.Args) != nil {
-		return oncrpc.GarbageArgs
-	}
-	var res nfsproto.RenameResult
-	res.Status = s.gate.Do(call, args.From.Dir, func(r *gate.Request) error {
-		toDir, err := r.Second(args.To.Dir)
-		if err != nil {
-			return err
-		}
-		from, to, err := s.fs.Rename(&r.Call, &r.File, args.From.Name, &toDir, args.To.Name)
-		res.FromWCC, res.ToWCC = gate.WCC(&from), gate.WCC(&to)
-		return err
-	})
-	reply.Results = res.Append(reply.Results)
-	return nil
-}
+func linkDir(args *nfsproto.LinkArgs) nfsproto.Handle { return args.Link.Dir }
 
-func (s *server) link(call *oncrpc.Call, reply *oncrpc.Reply) error {
-	var args nfsproto.LinkArgs
-	if args.Parse(call.Args) != nil {
-		return oncrpc.GarbageArgs
+func link(r *Request, args *nfsproto.LinkArgs) {
+	var attr localfs.Attr
+	var wcc localfs.WCC
+	file, err := r.OpenSecond(args.File)
+	if err == nil {
+		defer file.Close()
+		attr, wcc, err = r.File.Link(&r.Call, file, args.Link.Name)
 	}
-	var res nfsproto.LinkResult
-	res.Status = s.gate.Do(call, args.Link.Dir, func(r *gate.Request) error {
-		file, err := r.Second(args.File)
-		if err != nil {
-			return err
-		}
-		attr, wcc, err := s.fs.Link(&r.Call, &file, &r.File, args.Link.Name)
-		res.Attr, res.DirWCC = gate.PostOp(&attr), gate.WCC(&wcc)
-		return err
-	})
-	reply.Results = res.Append(reply.Results)
-	return nil
+	res := nfsproto.LinkResult{Status: r.Status(err), Attr: PostOp(&attr), DirWCC: wireWCC(&wcc)}
+	r.Reply.Results = res.Append(r.Reply.Results)
 }

@@ -1,53 +1,40 @@
 // Package nfs3 serves NFS version 3 (RFC 1813).
 //
-// Each procedure parses its arguments, runs one operation of the filesystem
-// through the gate, and encodes the outcome. Arguments that do not parse earn
-// GARBAGE_ARGS, and nothing runs. The bulk items are those of RFC 8267, 4.
+// Each procedure is an [Op]: a function that runs one operation of the filesystem, and
+// encodes the outcome. The bulk items are those of RFC 8267, 4.
 package nfs3
 
 import (
-	"github.com/nfsrdma/nfsrdma/internal/gate"
+	"github.com/nfsrdma/nfsrdma/internal/export"
 	"github.com/nfsrdma/nfsrdma/internal/localfs"
 	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
-type server struct {
-	gate *gate.Gate
-	fs   *localfs.FS
-}
-
-// Program returns the NFS program for the exports behind g.
-func Program(g *gate.Gate) oncrpc.Program {
-	s := &server{gate: g, fs: g.FS()}
-	type handler = oncrpc.HandlerFunc
+// Program returns the NFS program for the exports of p.
+func Program(p *export.Policy) oncrpc.Program {
 	return oncrpc.Program{Name: "nfs", Number: nfsproto.Program, Version: nfsproto.Version, Procedures: []oncrpc.Procedure{
 		nfsproto.ProcNull:        oncrpc.Null(),
-		nfsproto.ProcGetattr:     {Name: "GETATTR", Handler: handler(s.getattr), MaxResults: nfsproto.MaxGetattrResult, Inline: true},
-		nfsproto.ProcSetattr:     {Name: "SETATTR", Handler: handler(s.setattr), MaxResults: nfsproto.MaxWCCResult, Cached: true},
-		nfsproto.ProcLookup:      {Name: "LOOKUP", Handler: handler(s.lookup), MaxResults: nfsproto.MaxLookupResult},
-		nfsproto.ProcAccess:      {Name: "ACCESS", Handler: handler(s.access), MaxResults: nfsproto.MaxAccessResult, Inline: true},
-		nfsproto.ProcReadlink:    {Name: "READLINK", Handler: handler(s.readlink), Room: readlinkRoom},
-		nfsproto.ProcRead:        {Name: "READ", Handler: handler(s.read), Room: readRoom, Inline: true},
-		nfsproto.ProcWrite:       {Name: "WRITE", Handler: handler(s.write), MaxResults: nfsproto.MaxWriteResult, BulkArg: nfsproto.WriteBulk, Cached: true, Inline: true, Serial: s.writeLock},
-		nfsproto.ProcCreate:      {Name: "CREATE", Handler: handler(s.create), MaxResults: nfsproto.MaxCreateResult, Cached: true},
-		nfsproto.ProcMkdir:       {Name: "MKDIR", Handler: handler(s.mkdir), MaxResults: nfsproto.MaxCreateResult, Cached: true},
-		nfsproto.ProcSymlink:     {Name: "SYMLINK", Handler: handler(s.symlink), MaxResults: nfsproto.MaxCreateResult, BulkArg: nfsproto.SymlinkBulk, Cached: true},
-		nfsproto.ProcMknod:       {Name: "MKNOD", Handler: handler(s.mknod), MaxResults: nfsproto.MaxCreateResult, Cached: true},
-		nfsproto.ProcRemove:      {Name: "REMOVE", Handler: s.unlink(s.fs.Remove), MaxResults: nfsproto.MaxWCCResult, Cached: true},
-		nfsproto.ProcRmdir:       {Name: "RMDIR", Handler: s.unlink(s.fs.Rmdir), MaxResults: nfsproto.MaxWCCResult, Cached: true},
-		nfsproto.ProcRename:      {Name: "RENAME", Handler: handler(s.rename), MaxResults: nfsproto.MaxRenameResult, Cached: true},
-		nfsproto.ProcLink:        {Name: "LINK", Handler: handler(s.link), MaxResults: nfsproto.MaxLinkResult, Cached: true},
-		nfsproto.ProcReaddir:     {Name: "READDIR", Handler: handler(s.readdir), Room: readdirRoom},
-		nfsproto.ProcReaddirplus: {Name: "READDIRPLUS", Handler: handler(s.readdirplus), Room: readdirplusRoom},
-		nfsproto.ProcFsstat:      {Name: "FSSTAT", Handler: handler(s.fsstat), MaxResults: nfsproto.MaxFsstatResult},
-		nfsproto.ProcFsinfo:      {Name: "FSINFO", Handler: handler(s.fsinfo), MaxResults: nfsproto.MaxFsinfoResult},
-		nfsproto.ProcPathconf:    {Name: "PATHCONF", Handler: handler(s.pathconf), MaxResults: nfsproto.MaxPathconfResult},
-		nfsproto.ProcCommit:      {Name: "COMMIT", Handler: handler(s.commit), MaxResults: nfsproto.MaxCommitResult},
+		nfsproto.ProcGetattr:     Procedure(p, Op[nfsproto.HandleArgs]{Name: "GETATTR", Run: getattr, Results: nfsproto.MaxGetattrResult, Use: localfs.Inspecting, Cache: getattrCached}),
+		nfsproto.ProcSetattr:     Procedure(p, Op[nfsproto.SetattrArgs]{Name: "SETATTR", Run: setattr, Results: nfsproto.MaxWCCResult, Attrs: 2, Cached: true}),
+		nfsproto.ProcLookup:      Procedure(p, Op[nfsproto.DirOp]{Name: "LOOKUP", Run: lookup, Results: nfsproto.MaxLookupResult, Attrs: 1, Use: localfs.Searching}),
+		nfsproto.ProcAccess:      Procedure(p, Op[nfsproto.AccessArgs]{Name: "ACCESS", Run: access, Results: nfsproto.MaxAccessResult, Attrs: 1, Cache: accessCached}),
+		nfsproto.ProcReadlink:    Procedure(p, Op[nfsproto.HandleArgs]{Name: "READLINK", Run: readlink, Results: nfsproto.MaxReadlinkResult, Attrs: 1, Use: localfs.Inspecting, Plan: planReadlink}),
+		nfsproto.ProcRead:        Procedure(p, Op[nfsproto.RangeArgs]{Name: "READ", Run: read, Results: nfsproto.MaxReadResult, Attrs: 1, Use: localfs.Reading, Plan: planRead, Cache: readCached}),
+		nfsproto.ProcWrite:       Procedure(p, Op[nfsproto.WriteArgs]{Name: "WRITE", Run: write, Results: nfsproto.MaxWriteResult, Attrs: 2, Use: localfs.Writing, Plan: planWrite, Cached: true}),
+		nfsproto.ProcCreate:      Procedure(p, Op[nfsproto.CreateArgs]{Name: "CREATE", Run: create, Results: nfsproto.MaxCreateResult, Attrs: 2, Cached: true}),
+		nfsproto.ProcMkdir:       Procedure(p, Op[nfsproto.MkdirArgs]{Name: "MKDIR", Run: mkdir, Results: nfsproto.MaxCreateResult, Attrs: 2, Cached: true}),
+		nfsproto.ProcSymlink:     Procedure(p, Op[nfsproto.SymlinkArgs]{Name: "SYMLINK", Run: symlink, Results: nfsproto.MaxCreateResult, Attrs: 2, Plan: planSymlink, Cached: true}),
+		nfsproto.ProcMknod:       Procedure(p, Op[nfsproto.MknodArgs]{Name: "MKNOD", Run: mknod, Results: nfsproto.MaxCreateResult, Attrs: 2, Cached: true}),
+		nfsproto.ProcRemove:      Procedure(p, Op[nfsproto.DirOp]{Name: "REMOVE", Run: remove, Results: nfsproto.MaxWCCResult, Attrs: 2, Cached: true}),
+		nfsproto.ProcRmdir:       Procedure(p, Op[nfsproto.DirOp]{Name: "RMDIR", Run: rmdir, Results: nfsproto.MaxWCCResult, Attrs: 2, Cached: true}),
+		nfsproto.ProcRename:      Procedure(p, Op[nfsproto.RenameArgs]{Name: "RENAME", Run: rename, Results: nfsproto.MaxRenameResult, Attrs: 4, Cached: true}),
+		nfsproto.ProcLink:        Procedure(p, Op[nfsproto.LinkArgs]{Name: "LINK", Run: link, Results: nfsproto.MaxLinkResult, Attrs: 3, Handle: linkDir, Cached: true}),
+		nfsproto.ProcReaddir:     Procedure(p, Op[nfsproto.ReaddirArgs]{Name: "READDIR", Run: readdir, Attrs: 1, Use: localfs.Searching, Plan: planReaddir}),
+		nfsproto.ProcReaddirplus: Procedure(p, Op[nfsproto.ReaddirplusArgs]{Name: "READDIRPLUS", Run: readdirplus, Attrs: 1, Use: localfs.Searching, Plan: planReaddirplus}),
+		nfsproto.ProcFsstat:      Procedure(p, Op[nfsproto.HandleArgs]{Name: "FSSTAT", Run: fsstat, Results: nfsproto.MaxFsstatResult, Attrs: 1, Use: localfs.Inspecting}),
+		nfsproto.ProcFsinfo:      Procedure(p, Op[nfsproto.HandleArgs]{Name: "FSINFO", Run: fsinfo, Results: nfsproto.MaxFsinfoResult, Attrs: 1, Use: localfs.Inspecting}),
+		nfsproto.ProcPathconf:    Procedure(p, Op[nfsproto.HandleArgs]{Name: "PATHCONF", Run: pathconf, Results: nfsproto.MaxPathconfResult, Attrs: 1, Use: localfs.Inspecting}),
+		nfsproto.ProcCommit:      Procedure(p, Op[nfsproto.RangeArgs]{Name: "COMMIT", Run: commit, Results: nfsproto.MaxCommitResult, Attrs: 2, Use: localfs.Inspecting}),
 	}}
-}
-
-// wouldBlock reports whether an inline call has to be run again where it may wait.
-func wouldBlock(call *oncrpc.Call, status nfsproto.Status) bool {
-	return call.NoWait && status == nfsproto.ErrJukebox
 }

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/nfsrdma/nfsrdma/internal/gate/gatetest"
+	"github.com/nfsrdma/nfsrdma/internal/export/exporttest"
 	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
@@ -66,14 +66,17 @@ func (c *client) expectUntouched() {
 
 func TestDeclarations(t *testing.T) {
 	c := setup(t)
-	procs := Program(c.site.Gate).Procedures
+	procs := Program(c.site.Policy).Procedures
 	all := samples(c.root, c.root, "f")
 	if len(procs) != 22 || len(all) != 21 {
 		t.Fatalf("%d procedures and %d samples", len(procs), len(all))
 	}
 	for _, s := range all {
-		if p := procs[s.proc]; p.Cached != s.changes || (p.BulkArg != nil) != (s.bulk != "") {
-			t.Errorf("%s is declared as %+v", p.Name, p)
+		p, call := procs[s.proc], c.Call
+		call.Args = s.args.Append(nil)
+		plan, err := p.NewTask().Plan(&call)
+		if wantAt := min(len(s.bulk), 1) * len(call.Args); err != nil || p.Cached != s.changes || plan.BulkAt != wantAt || plan.Volume == 0 {
+			t.Errorf("%s is declared as %+v, and planned as %+v: %v", p.Name, p, plan, err)
 		}
 	}
 	c.Do(nfsproto.ProcNull, nil, nil, nil)
@@ -93,7 +96,7 @@ func TestRefusalsSayNothingElse(t *testing.T) {
 		"a forged handle":    {"192.0.2.1:700", forge(file), forge(c.root), nfsproto.ErrStale},
 		"a malformed handle": {"192.0.2.1:700", file[:7], c.root[:7], nfsproto.ErrBadHandle},
 	} {
-		c.Origin = gatetest.From(tc.peer).Origin
+		c.Origin = exporttest.From(tc.peer).Origin
 		for _, s := range samples(tc.file, tc.dir, "f") {
 			want := append(binary.BigEndian.AppendUint32(nil, uint32(tc.want)), make([]byte, 4*s.bare)...)
 			if got, bulk, err := c.Raw(s.proc, s.encode()); err != nil || !bytes.Equal(got, want) || len(bulk) != 0 {
@@ -119,7 +122,7 @@ func TestEveryBitOfAHandleCounts(t *testing.T) {
 func TestReadOnlyExport(t *testing.T) {
 	c := setup(t)
 	file := c.file("f", "data")
-	c.Origin = gatetest.From("192.0.2.2:700").Origin
+	c.Origin = exporttest.From("192.0.2.2:700").Origin
 	for _, s := range samples(file, c.root, "f") {
 		got, _, err := c.Raw(s.proc, s.encode())
 		must(t, err)
@@ -195,7 +198,7 @@ func TestCallersIdentity(t *testing.T) {
 		"none": {oncrpc.Credential{Flavor: oncrpc.AuthNone}, 77, 78},
 	} {
 		want := nfsproto.ErrAccess
-		if !c.site.Gate.FS().Impersonates() {
+		if !c.site.Policy.FS().Impersonates() {
 			tc.uid, tc.gid, want = os.Geteuid(), os.Getegid(), nfsproto.OK
 		}
 		c.Cred = tc.cred

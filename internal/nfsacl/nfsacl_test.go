@@ -10,8 +10,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/nfsrdma/nfsrdma/internal/gate"
-	"github.com/nfsrdma/nfsrdma/internal/gate/gatetest"
+	"github.com/nfsrdma/nfsrdma/internal/export"
+	"github.com/nfsrdma/nfsrdma/internal/export/exporttest"
 	"github.com/nfsrdma/nfsrdma/internal/localfs"
 	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
@@ -27,7 +27,7 @@ const (
 )
 
 var (
-	must     = gatetest.Must
+	must     = exporttest.Must
 	uid, gid = uint32(os.Geteuid()), uint32(os.Getegid())
 
 	plain = []nfsproto.ACLEntry{entry(owner, uid, 7), entry(group, gid, 5), entry(mask, 0, 5), entry(other, 0, 0)}
@@ -44,16 +44,16 @@ func list(entries []nfsproto.ACLEntry) nfsproto.ACL {
 
 // A client works on the directory a/d, which has mode 0750.
 type client struct {
-	*gatetest.Caller
-	site *gatetest.Site
+	*exporttest.Caller
+	site *exporttest.Site
 	path string
 	file nfsproto.Handle
 }
 
 func setup(t *testing.T) *client {
-	s, from := gatetest.NewSite(t, "$D/a 192.0.2.1(rw,no_root_squash) 192.0.2.2(ro)", gate.Config{}), gatetest.From("192.0.2.1:700")
+	s, from := exporttest.NewSite(t, "$D/a 192.0.2.1(rw,no_root_squash) 192.0.2.2(ro)", export.Config{}), exporttest.From("192.0.2.1:700")
 	must(t, os.Mkdir(s.Path("a/d"), 0o750))
-	return &client{gatetest.NewCaller(t, Program(s.Gate), from), s, s.Path("a/d"), s.Mount(from, "a/d")}
+	return &client{exporttest.NewCaller(t, Program(s.Policy), from), s, s.Path("a/d"), s.Mount(from, "a/d")}
 }
 
 // setupWithACLs skips the test only if the kernel itself has no ACLs there.
@@ -69,11 +69,7 @@ func setupWithACLs(t *testing.T) *client {
 func (c *client) descend(t *testing.T) {
 	c.path += "/f"
 	must(t, os.WriteFile(c.path, nil, 0o666))
-	must(t, c.site.Gate.Do(&c.Call, c.file, func(r *gate.Request) error {
-		found, _, err := c.site.Gate.FS().Lookup(&r.Call, &r.File, []byte("f"))
-		c.file = found.Handle.Bytes()
-		return err
-	}).Err())
+	c.file = c.site.Lookup(&c.Call, c.file, "f")
 }
 
 func (c *client) get(mask nfsproto.ACLMask) (res nfsproto.GetACLResult) {
@@ -195,17 +191,17 @@ func TestInvalidACLChangesNothing(t *testing.T) {
 
 func TestRights(t *testing.T) {
 	c := setup(t)
-	if c.site.Gate.FS().Impersonates() {
+	if c.site.Policy.FS().Impersonates() {
 		c.Cred.UID = 1234
 		if res := c.set(both, rich, nil); res.Status != nfsproto.ErrPerm {
 			t.Errorf("not the owner: %q", res.Status)
 		}
 	}
-	c.Call = *gatetest.From("198.51.100.1:700")
+	c.Call = *exporttest.From("198.51.100.1:700")
 	if get, set := c.get(nfsproto.ACLAll), c.set(both, rich, nil); get.Status != nfsproto.ErrAccess || set.Status != nfsproto.ErrAccess || get.Attr.Present {
 		t.Errorf("a stranger: %+v, %+v", get, set)
 	}
-	c.Call = *gatetest.From("192.0.2.2:700")
+	c.Call = *exporttest.From("192.0.2.2:700")
 	if res := c.set(both, rich, nil); res.Status != nfsproto.ErrROFS {
 		t.Errorf("a read-only export: %q", res.Status)
 	}
@@ -216,7 +212,9 @@ func TestLongestReplyFitsItsRoom(t *testing.T) {
 	longest := list(make([]nfsproto.ACLEntry, nfsproto.MaxACLEntries))
 	res := nfsproto.GetACLResult{Attr: nfsproto.PostOpAttr{Present: true}, ACLs: nfsproto.ACLs{Access: longest, Default: longest}}
 	args := nfsproto.GetACLArgs{File: nfsproto.Handle{1}, Mask: nfsproto.ACLAll}
-	if got, want := getRoom(args.Append(nil)).Results, len(res.Append(nil)); got != want {
+	var plan oncrpc.Plan
+	planGet(nil, &args, &plan)
+	if got, want := plan.Room.Results, len(res.Append(nil)); got != want {
 		t.Errorf("room for %d bytes, want %d", got, want)
 	}
 }

@@ -6,12 +6,10 @@ import "github.com/nfsrdma/nfsrdma/internal/xdr"
 // that nothing has checked yet. ok is false if the message is malformed, or is a
 // failure, which has no bulk item.
 
-// WriteBulk finds the data in the arguments of WRITE.
-func WriteBulk(args []byte) (offset int, ok bool) {
+// FirstHandle returns the handle with which the arguments of every procedure of NFS and NFSACL begin.
+func FirstHandle(args []byte) Handle {
 	d := xdr.NewDecoder(args)
-	decodeHandle(&d)
-	d.Fixed(8 + 3*4) // offset, count, stability, length
-	return lastWord(&d)
+	return decodeHandle(&d)
 }
 
 // SymlinkBulk finds the target in the arguments of SYMLINK.

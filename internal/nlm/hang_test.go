@@ -12,10 +12,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/nfsrdma/nfsrdma/internal/gate"
-	"github.com/nfsrdma/nfsrdma/internal/gate/gatetest"
+	"github.com/nfsrdma/nfsrdma/internal/export/exporttest"
 	"github.com/nfsrdma/nfsrdma/internal/locks"
 	"github.com/nfsrdma/nfsrdma/internal/nsm/nsmtest"
+	"github.com/nfsrdma/nfsrdma/internal/testing/direct"
 	"github.com/nfsrdma/nfsrdma/internal/xdr"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
@@ -23,7 +23,7 @@ import (
 // newImpatientWorld soon takes a disk for hung. It also has the export b.
 func newImpatientWorld(t *testing.T) *world {
 	const stall = 20 * time.Millisecond
-	return newWorldBehind(t, trusting+otherExport, gate.Config{Stall: stall}, func(w *world) { w.timing.stall = stall })
+	return newWorld(t, trusting+otherExport, func(w *world) { w.timing.stall = stall })
 }
 
 // hang stops all work on a/f, which must have a lock, as an open on a dead disk does.
@@ -56,24 +56,28 @@ func (w *world) holder(transport oncrpc.Transport) *process {
 
 // callOf makes a call as a transport hands it over.
 func (w *world) callOf(p *process, xid oncrpc.XID, procedure oncrpc.ProcedureNumber) *oncrpc.Call {
-	call := gatetest.From(netip.AddrPortFrom(p.Addr, 700).String())
+	call := exporttest.From(netip.AddrPortFrom(p.Addr, 700).String())
 	call.Local, call.XID, call.Procedure, call.Args = w.tcp, xid, procedure, p.encode(procedure)
+	call.Program, call.Version = ProgramNumber, Version
 	return call
 }
 
 // unanswered stands for the status of a call that got no reply.
 const unanswered status = 99
 
-// begin starts a call, and returns where its status arrives.
+// begin starts a call, and returns where its status arrives. All such calls share one connection.
 func (w *world) begin(p *process, xid oncrpc.XID, procedure oncrpc.ProcedureNumber) <-chan status {
 	call, answer := w.callOf(p, xid, procedure), make(chan status, 1)
+	if w.conn == nil {
+		w.conn = direct.Dial(w.tb.Context(), w.mux, call.Origin)
+	}
 	go func() {
-		var reply oncrpc.Reply
-		if err := w.manager.Program().Procedures[procedure].Handler.ServeRPC(call, &reply); errors.Is(err, oncrpc.ErrNoReply) {
+		results, _, err := w.conn.Call(append(call.Append(nil), call.Args...))
+		if errors.Is(err, oncrpc.ErrNoReply) {
 			answer <- unanswered
 			return
 		}
-		d := xdr.NewDecoder(reply.Results)
+		d := xdr.NewDecoder(results)
 		answer <- decodeResult(&d).status
 	}()
 	return answer
@@ -198,11 +202,8 @@ func TestDroppedMessagesAreLogged(t *testing.T) {
 	for range maxMessages {
 		w.manager.messages <- struct{}{}
 	}
-	call := w.callOf(w.process(0, oncrpc.UDP), 1, procLock+asMessage)
 	for range 3 {
-		if err := w.manager.serveMessage(operations[procLock])(call, nil); !errors.Is(err, oncrpc.ErrNoReply) {
-			t.Fatal(err)
-		}
+		w.ends(w.begin(w.process(0, oncrpc.UDP), 1, procLock+asMessage), unanswered)
 	}
 	if got := log.String(); strings.Count(got, "\n") != 1 || !strings.Contains(got, "limit=1024") {
 		t.Errorf("the log has %q", got)

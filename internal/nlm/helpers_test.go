@@ -16,12 +16,13 @@ import (
 	"go.uber.org/goleak"
 	"golang.org/x/sys/unix"
 
-	"github.com/nfsrdma/nfsrdma/internal/gate"
-	"github.com/nfsrdma/nfsrdma/internal/gate/gatetest"
+	"github.com/nfsrdma/nfsrdma/internal/export"
+	"github.com/nfsrdma/nfsrdma/internal/export/exporttest"
 	"github.com/nfsrdma/nfsrdma/internal/locks"
 	"github.com/nfsrdma/nfsrdma/internal/nsm"
 	"github.com/nfsrdma/nfsrdma/internal/nsm/nsmtest"
 	"github.com/nfsrdma/nfsrdma/internal/state"
+	"github.com/nfsrdma/nfsrdma/internal/testing/direct"
 	"github.com/nfsrdma/nfsrdma/internal/xdr"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
@@ -29,7 +30,7 @@ import (
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 var (
-	must   = gatetest.Must
+	must   = exporttest.Must
 	listen = netip.MustParseAddr("127.0.0.100")
 )
 
@@ -37,7 +38,7 @@ const trusting = "$D/a 127.0.0.0/8(rw,insecure,no_root_squash)\n"
 
 // A world is a server with the file a/f, and the hosts of its clients.
 type world struct {
-	*gatetest.Site
+	*exporttest.Site
 	tb     testing.TB
 	hosts  []*nsmtest.Host
 	dialer nsm.Dialer
@@ -54,16 +55,14 @@ type world struct {
 	table    *locks.Table
 	monitor  *nsm.Monitor
 	manager  *Manager
+	mux      *oncrpc.Mux
+	conn     *direct.Conn // see begin
 	tcp, udp netip.AddrPort
 	stop     func()
 }
 
 func newWorld(tb testing.TB, exports string, adjust ...func(*world)) *world {
-	return newWorldBehind(tb, exports, gate.Config{}, adjust...)
-}
-
-func newWorldBehind(tb testing.TB, exports string, cfg gate.Config, adjust ...func(*world)) *world {
-	w := &world{Site: gatetest.NewSite(tb, exports, cfg), tb: tb, grace: time.Hour, timing: usualTiming}
+	w := &world{Site: exporttest.NewSite(tb, exports, export.Config{}), tb: tb, grace: time.Hour, timing: usualTiming}
 	w.timing.call, w.timing.stall = nsmtest.Patience, nsmtest.Patience
 	w.hosts, w.dialer.PortmapPort = nsmtest.Hosts(tb, 3)
 	var err error
@@ -89,13 +88,8 @@ func (w *world) create(name string, mode os.FileMode) (handle string) {
 func (w *world) createIn(dir, name string, mode os.FileMode) (handle string) {
 	must(w.tb, os.WriteFile(w.Path(dir+"/"+name), nil, mode))
 	must(w.tb, os.Chmod(w.Path(dir+"/"+name), mode))
-	call := gatetest.From("127.0.0.2:700")
-	must(w.tb, w.Gate.Do(call, w.Mount(call, dir), func(r *gate.Request) error {
-		found, _, err := w.Gate.FS().Lookup(&r.Call, &r.File, []byte(name))
-		handle = string(found.Handle.Bytes())
-		return err
-	}).Err())
-	return handle
+	call := exporttest.From("127.0.0.2:700")
+	return string(w.Lookup(call, w.Mount(call, dir), name))
 }
 
 func (w *world) start() {
@@ -103,9 +97,11 @@ func (w *world) start() {
 	w.table = locks.New(locks.Config{Limit: w.limit})
 	w.monitor, err = nsm.Open(nsm.Config{Store: w.store, Table: w.table, Dialer: w.dialer, Grace: w.grace})
 	must(w.tb, err)
-	w.manager = New(Config{Gate: w.Gate, Table: w.table, Monitor: w.monitor, Dialer: w.dialer, Lockd: w.lockd, Logger: w.logger})
+	w.manager = New(Config{Policy: w.Policy, Table: w.table, Monitor: w.monitor, Dialer: w.dialer, Lockd: w.lockd, Logger: w.logger})
 	w.manager.timing = w.timing
-	server := oncrpc.NewServer(oncrpc.MuxConfig{CacheEntries: 1}.NewMux(w.manager.Program()), oncrpc.ServerConfig{})
+	w.mux = oncrpc.MuxConfig{CacheEntries: 1, HungAfter: w.timing.stall}.NewMux(w.manager.Program())
+	w.conn = nil
+	server := oncrpc.NewServer(w.mux, oncrpc.ServerConfig{})
 	l, err := net.ListenTCP("tcp", &net.TCPAddr{IP: listen.AsSlice()})
 	must(w.tb, err)
 	u, err := net.ListenUDP("udp", &net.UDPAddr{IP: listen.AsSlice()})
@@ -184,7 +180,7 @@ func (w *world) process(host int, transport oncrpc.Transport) *process {
 	conn := w.dial(h, transport)
 	p := &process{
 		args: args{cookie: "c", caller: "node" + string(rune('0'+host)), handle: w.file, owner: "oh", process: 7, exclusive: true, state: 3},
-		Host: h, tb: w.tb, rpc: oncrpc.NewClient(conn, oncrpc.ClientConfig{Retransmit: nsmtest.Patience}), cred: gatetest.From("127.0.0.1:1").Cred,
+		Host: h, tb: w.tb, rpc: oncrpc.NewClient(conn, oncrpc.ClientConfig{Retransmit: nsmtest.Patience}), cred: exporttest.From("127.0.0.1:1").Cred,
 	}
 	w.tb.Cleanup(func() { p.rpc.Close() })
 	return p

@@ -1,15 +1,13 @@
-// Package nlm is version 4 of the network lock manager. It admits calls through
-// the gate, keeps the locks in a [locks.Table], and leaves it to an [nsm.Monitor]
-// to remember who has any.
+// Package nlm is version 4 of the network lock manager. It keeps the locks in a
+// [locks.Table], and leaves it to an [nsm.Monitor] to remember who has any.
 //
 // The calls of one owner on one export run in the order of their arrival, and a
 // GRANTED callback takes its turn among them. Otherwise a CANCEL could overtake its
 // LOCK and leave a lock that nobody frees, or a late GRANTED could end the owner's
 // next wait.
 //
-// Any use of a file in the table can hang with its disk, so it runs within the caps
-// of the gate. Calls that wait for a turn are outside those, and so give up, without
-// having run, when their line stands still.
+// Any use of a file in the table can hang with its disk, so each call has its export's
+// volume. A call gives up, without having run, when its owner's earlier one does not end.
 package nlm
 
 import (
@@ -19,11 +17,10 @@ import (
 	"log/slog"
 	"net/netip"
 	"runtime/debug"
-	"slices"
 	"sync"
 	"sync/atomic"
 
-	"github.com/nfsrdma/nfsrdma/internal/gate"
+	"github.com/nfsrdma/nfsrdma/internal/export"
 	"github.com/nfsrdma/nfsrdma/internal/locks"
 	"github.com/nfsrdma/nfsrdma/internal/lograte"
 	"github.com/nfsrdma/nfsrdma/internal/nsm"
@@ -36,7 +33,7 @@ const maxMessages = 1024
 
 // Config is what New needs. Lockd and Logger may be left out.
 type Config struct {
-	Gate    *gate.Gate
+	Policy  *export.Policy
 	Table   *locks.Table
 	Monitor *nsm.Monitor
 	Dialer  nsm.Dialer
@@ -46,7 +43,7 @@ type Config struct {
 
 // A Manager serves the program.
 type Manager struct {
-	gate    *gate.Gate
+	policy  *export.Policy
 	table   *locks.Table
 	monitor *nsm.Monitor
 	lockd   Lockd
@@ -70,7 +67,7 @@ type Manager struct {
 // New returns a manager, which must be closed.
 func New(cfg Config) *Manager {
 	m := &Manager{
-		gate: cfg.Gate, table: cfg.Table, monitor: cfg.Monitor, lockd: cfg.Lockd, log: lograte.New(cfg.Logger), timing: usualTiming,
+		policy: cfg.Policy, table: cfg.Table, monitor: cfg.Monitor, lockd: cfg.Lockd, log: lograte.New(cfg.Logger), timing: usualTiming,
 		links: links{dialer: cfg.Dialer}, repeats: newRepeats(), messages: make(chan struct{}, maxMessages), relays: make(chan struct{}, maxRelays),
 	}
 	m.ctx, m.stop = context.WithCancel(context.Background())
@@ -119,7 +116,7 @@ func (m *Manager) spawn(peer netip.Addr, f func()) bool {
 type operation struct {
 	name   string
 	decode func(*args, *xdr.Decoder)
-	run    func(*Manager, *request, *gate.Request) error
+	run    func(*Manager, *request) error
 	// givesUp says that it can only free what is its caller's own.
 	givesUp bool
 }
@@ -142,88 +139,79 @@ func (m *Manager) Program() oncrpc.Program {
 	procedures[procGranted+asResult] = oncrpc.Procedure{Name: "GRANTED_RES", Handler: oncrpc.HandlerFunc(m.answers.serve)}
 	procedures[procFreeAll] = oncrpc.Procedure{Name: "FREE_ALL", Handler: oncrpc.HandlerFunc(m.freeAll)}
 	for number, op := range operations {
-		procedures[number] = oncrpc.Procedure{Name: op.name, Handler: m.serveCall(op), MaxResults: maxResults, Ordered: true}
+		procedures[number] = oncrpc.Procedure{Name: op.name, NewTask: func() oncrpc.Task { return &request{manager: m, op: op} }}
 		if number < procGranted {
-			procedures[number+asMessage] = oncrpc.Procedure{Name: op.name + "_MSG", Handler: m.serveMessage(op), Ordered: true}
+			procedures[number+asMessage] = oncrpc.Procedure{Name: op.name + "_MSG", NewTask: func() oncrpc.Task { return &request{manager: m, op: op, isMessage: true} }}
 		}
 	}
 	return oncrpc.Program{Name: "nlm", Number: ProgramNumber, Version: Version, Procedures: procedures}
 }
 
-func (op operation) parse(call *oncrpc.Call) (*request, error) {
-	r := &request{call: call}
+// Plan takes the call's turn, since only here do calls come in order.
+func (r *request) Plan(call *oncrpc.Call) (oncrpc.Plan, error) {
+	*r = request{manager: r.manager, op: r.op, isMessage: r.isMessage, call: call}
 	d := xdr.NewDecoder(call.Args)
-	if op.decode(&r.args, &d); d.Err() != nil {
-		return nil, oncrpc.GarbageArgs
+	if r.op.decode(&r.args, &d); d.Err() != nil {
+		return oncrpc.Plan{}, oncrpc.GarbageArgs
 	}
 	r.who = locks.Owner{Client: locks.Client{Addr: call.Peer.Addr(), Name: r.caller}, Server: call.Local.Addr(), Process: r.process}
 	if r.isShare() {
 		r.who.Tag = "share " + r.owner
 	}
-	return r, nil
+	r.turn = r.manager.turns.take(r.arrival())
+	r.check()
+	return oncrpc.Plan{Room: oncrpc.Room{Results: maxResults}, Volume: r.access.Volume()}, nil
 }
 
-func (m *Manager) serveCall(op operation) oncrpc.HandlerFunc {
-	return func(call *oncrpc.Call, reply *oncrpc.Reply) error {
-		r, err := op.parse(call)
-		if err != nil {
-			return err
-		}
-		if call.NoWait { // only here do calls come in order
-			m.turns.reserve(call.Context(), r.arrival())
-			return oncrpc.ErrWouldBlock
-		}
-		t := m.turns.claim(r.arrival())
-		defer t.end()
-		res, err := m.run(op, r, t)
-		if err != nil {
-			return err
-		}
-		if reply.Results = res.append(reply.Results); r.isShare() {
-			reply.Results = xdr.AppendUint32(reply.Results, uint32(0)) // a sequence number that nobody uses
-		}
-		return nil
+func (r *request) ServeRPC(_ *oncrpc.Call, reply *oncrpc.Reply) error {
+	if r.isMessage {
+		return r.manager.serveMessage(r)
+	}
+	res, err := r.manager.run(r)
+	if err != nil {
+		return err
+	}
+	if reply.Results = res.append(reply.Results); r.isShare() {
+		reply.Results = xdr.AppendUint32(reply.Results, uint32(0)) // a sequence number that nobody uses
+	}
+	return nil
+}
+
+func (r *request) Release() {
+	if r.turn != nil {
+		r.turn.end()
+		r.turn = nil
 	}
 }
 
-// serveMessage replies at once, with nothing, and calls back with the results.
-func (m *Manager) serveMessage(op operation) oncrpc.HandlerFunc {
-	return func(call *oncrpc.Call, _ *oncrpc.Reply) error {
-		own := &oncrpc.Call{CallHeader: call.CallHeader, Origin: call.Origin, Args: call.Args}
-		r, err := op.parse(own)
-		if err != nil {
-			return err
-		}
-		own.Args, own.Cred.Machine, own.Cred.Groups = nil, nil, slices.Clone(call.Cred.Groups)
-		select {
-		case m.messages <- struct{}{}:
-		default:
-			m.log.Log(slog.LevelWarn, r.who.Addr, "lock message dropped for its sender to repeat: the limit of unanswered one-way messages is reached; look for a hung export, or a client that cannot be called back",
-				slog.Int("limit", maxMessages))
-			return oncrpc.ErrNoReply
-		}
-		t := m.turns.take(r.arrival())
-		done := func() {
-			t.end()
+// serveMessage replies with nothing, and calls back with the results.
+func (m *Manager) serveMessage(r *request) error {
+	select {
+	case m.messages <- struct{}{}:
+	default:
+		m.log.Log(slog.LevelWarn, r.who.Addr, "lock message dropped for its sender to repeat: the limit of unanswered one-way messages is reached; look for a hung export, or a client that cannot be called back",
+			slog.Int("limit", maxMessages))
+		return oncrpc.ErrNoReply
+	}
+	sending := false
+	defer func() {
+		if !sending {
 			<-m.messages
 		}
-		if !m.spawn(r.who.Addr, func() {
-			defer done()
-			m.answerMessage(op, r, t)
-		}) {
-			done()
-		}
+	}()
+	res, err := m.run(r)
+	// A forged source address must not make the server call a stranger.
+	if err != nil || !r.admitted() && !m.table.Uses(r.who.Addr) {
 		return nil
 	}
-}
-
-func (m *Manager) answerMessage(op operation, r *request, t *turn) {
-	res, err := m.run(op, r, t)
-	// A forged source address must not make the server call a stranger.
-	if err != nil || !r.admitted && !m.table.Uses(r.who.Addr) {
-		return
+	turn, to, procedure := r.turn, r.route(), r.procedure()
+	if sending = m.spawn(r.who.Addr, func() {
+		defer func() { turn.end(); <-m.messages }()
+		m.sendResult(to, procedure, res)
+	}); sending {
+		r.turn = nil // it lasts until the results are sent
 	}
-	m.sendResult(r.route(), r.procedure(), res)
+	return nil
 }
 
 // sendResult answers a one-way message.
@@ -249,7 +237,7 @@ func (m *Manager) freeAll(call *oncrpc.Call, _ *oncrpc.Reply) error {
 	if d.Err() != nil {
 		return oncrpc.GarbageArgs
 	}
-	if gone, ok := locks.Identify(name, m.table.Clients(call.Peer.Addr())); ok && mayGiveUpAll(m.gate, call) {
+	if gone, ok := locks.Identify(name, m.table.Clients(call.Peer.Addr())); ok && mayGiveUpAll(m.policy, call) {
 		m.table.Release(gone.Addr, func(c locks.Client) bool { return c == gone })
 	}
 	return nil

@@ -2,7 +2,6 @@ package nlm
 
 import (
 	"bytes"
-	"context"
 	"encoding/hex"
 	"errors"
 	"os"
@@ -11,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nfsrdma/nfsrdma/internal/gate/gatetest"
+	"github.com/nfsrdma/nfsrdma/internal/export/exporttest"
 	"github.com/nfsrdma/nfsrdma/internal/locks"
 	"github.com/nfsrdma/nfsrdma/internal/nsm/nsmtest"
 	"github.com/nfsrdma/nfsrdma/internal/xdr"
@@ -81,9 +80,9 @@ func FuzzProgram(f *testing.F) {
 	w.hosts[0].Hidden.Store(true)
 	program := w.manager.Program()
 	f.Fuzz(func(t *testing.T, procedure uint8, args []byte) {
-		call := gatetest.From("127.0.0.2:700")
+		call := exporttest.From("127.0.0.2:700")
 		call.Local = w.tcp
-		_, _, err := gatetest.NewCaller(t, program, call).Raw(oncrpc.ProcedureNumber(procedure), args)
+		_, _, err := exporttest.NewCaller(t, program, call).Raw(oncrpc.ProcedureNumber(procedure), args)
 		if err != nil && !errors.Is(err, oncrpc.GarbageArgs) && !errors.Is(err, oncrpc.ProcUnavail) {
 			t.Fatal(err)
 		}
@@ -211,17 +210,11 @@ func TestCancelWaitsForCallback(t *testing.T) {
 
 func TestTurnOfALostCallIsGivenUp(t *testing.T) {
 	w := newWorld(t, trusting)
-	a, call := w.process(0, oncrpc.TCP), gatetest.From("127.0.0.2:700")
-	call.Local, call.Program, call.Version, call.Procedure = w.tcp, ProgramNumber, Version, procLock
-	ctx, hangUp := context.WithCancel(t.Context())
-	session := oncrpc.NewMux(w.manager.Program()).Open(ctx, call.Origin, 1)
-	defer session.Close()
-	x := session.NewExchange()
-	must(t, x.Decode(append(call.Append(nil), a.encode(procLock)...)))
-	_, _, err := x.Run(oncrpc.Buffers{Message: make([]byte, 2048)}, true)
-	if hangUp(); !errors.Is(err, oncrpc.ErrWouldBlock) {
-		t.Fatal(err)
-	}
+	a, task := w.process(0, oncrpc.TCP), w.manager.Program().Procedures[procLock].NewTask()
+	_, err := task.Plan(w.callOf(a, 1, procLock))
+	must(t, err)
+	w.busy(1)
+	task.Release()
 	a.do(procLock, granted)
 }
 
@@ -240,9 +233,9 @@ func TestOwners(t *testing.T) {
 		other.do(procLock, denied)
 	}
 	// The same numbers on another address of the server are another process.
-	call := gatetest.From("127.0.0.2:700")
+	call := exporttest.From("127.0.0.2:700")
 	call.Local = call.Peer
-	results, _, err := gatetest.NewCaller(t, w.manager.Program(), call).Raw(procLock, a.encode(procLock))
+	results, _, err := exporttest.NewCaller(t, w.manager.Program(), call).Raw(procLock, a.encode(procLock))
 	must(t, err)
 	a.check(results, denied)
 
@@ -265,7 +258,7 @@ func TestRefusals(t *testing.T) {
 	try(func(p *process) { p.offset, p.length = 2, 1<<64-1 }, tooBig)
 	try(func(p *process) { p.handle = "" }, staleHandle)
 	try(func(p *process) { p.handle = w.file[:len(w.file)-4] + "fake" }, staleHandle)
-	try(func(p *process) { p.handle = string(w.Mount(gatetest.From("127.0.0.2:700"), "a")) }, failed)
+	try(func(p *process) { p.handle = string(w.Mount(exporttest.From("127.0.0.2:700"), "a")) }, failed)
 	try(func(p *process) { p.reclaim = true }, deniedGracePeriod)
 
 	a, b := w.process(0, oncrpc.TCP), w.process(1, oncrpc.TCP)
@@ -297,10 +290,10 @@ func TestExportRules(t *testing.T) {
 		t.Error("a stranger was called")
 	}
 
-	call := gatetest.From("127.0.0.3:700")
+	call := exporttest.From("127.0.0.3:700")
 	call.Local = w.tcp
 	kernel := func(procedure oncrpc.ProcedureNumber) {
-		results, _, err := gatetest.NewCaller(t, w.manager.Program(), call).Raw(procedure, unprivileged.encode(procedure))
+		results, _, err := exporttest.NewCaller(t, w.manager.Program(), call).Raw(procedure, unprivileged.encode(procedure))
 		must(t, err)
 		unprivileged.check(results, granted)
 	}
@@ -322,7 +315,7 @@ func TestFilePermissions(t *testing.T) {
 	must(t, os.Remove(w.Path("a/mine")))
 	p.do(procUnlock, granted)
 	w.expect()
-	if !w.Gate.FS().Impersonates() {
+	if !w.Policy.FS().Impersonates() {
 		return // every caller is the owner
 	}
 	p.cred.UID, p.cred.GID = 4242, 4242

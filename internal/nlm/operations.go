@@ -7,9 +7,10 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/nfsrdma/nfsrdma/internal/gate"
+	"github.com/nfsrdma/nfsrdma/internal/export"
 	"github.com/nfsrdma/nfsrdma/internal/localfs"
 	"github.com/nfsrdma/nfsrdma/internal/locks"
+	"github.com/nfsrdma/nfsrdma/internal/nfs3"
 	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
 	"github.com/nfsrdma/nfsrdma/internal/nsm"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
@@ -23,15 +24,23 @@ var (
 	errRange = errors.New("the range reaches past the largest offset")
 )
 
-// A request is a call to an operation.
+// A request is a call to an operation, and its [oncrpc.Task].
 type request struct {
-	args
-	call *oncrpc.Call
-	who  locks.Owner
+	manager   *Manager
+	op        operation
+	isMessage bool
 
-	admitted bool
-	holder   *locks.Lock
+	args
+	call    *oncrpc.Call
+	who     locks.Owner
+	turn    *turn
+	access  export.Access
+	refusal error // of the export
+	holder  *locks.Lock
 }
+
+func (r *request) check()         { r.refusal = r.manager.policy.Check(r.call, []byte(r.handle), &r.access) }
+func (r *request) admitted() bool { return r.refusal == nil && r.access.Ready() }
 
 // procedure is the same for both forms of an operation.
 func (r *request) procedure() oncrpc.ProcedureNumber {
@@ -60,26 +69,39 @@ func (r *request) wanted() (locks.Lock, error) {
 	return l, nil
 }
 
-// run runs op when t is due. It fails only if the call is to go unanswered.
-func (m *Manager) run(op operation, r *request, t *turn) (result, error) {
-	stalled := t.wait(m.timing.stall)
+// run runs the operation when its turn is due. It fails only if the call is to go unanswered.
+func (m *Manager) run(r *request) (result, error) {
+	patience := m.timing.stall
+	if r.call.TurnedAway != nil {
+		patience = 0
+	} else if r.refusal == nil {
+		r.refusal = r.access.Await()
+	}
+	stalled := r.turn.wait(patience)
 	if s, ok := m.repeats.find(r); ok {
 		return result{cookie: r.cookie, status: s}, nil
 	}
-	if stalled != nil {
+	switch {
+	case r.call.TurnedAway != nil:
+		nfs3.Report(&r.access, r.call.TurnedAway)
+	case stalled != nil:
 		m.log.Log(slog.LevelWarn, r.who.Addr, "lock call put off: its owner's last one waits for a disk, or for the client to answer a callback")
-		if errors.Is(stalled, errRunning) {
-			return result{}, oncrpc.ErrNoReply // the original may yet succeed
-		}
+	}
+	if errors.Is(stalled, errRunning) {
+		return result{}, oncrpc.ErrNoReply // the original may yet succeed
+	}
+	if stalled != nil || r.call.TurnedAway != nil {
 		return r.putOff()
 	}
-	s, err := m.persist(op, r)
+	s, err := m.persist(r)
 	if err != nil {
 		return result{}, err
 	}
 	// Linux asks again while it waits, and takes a refusal as final without a CANCEL.
-	if r.block && !op.givesUp && s != granted && s != blocked && s != deniedGracePeriod && !m.stopWaiting(r) {
-		return r.putOff()
+	if r.block && !r.op.givesUp && s != granted && s != blocked && s != deniedGracePeriod {
+		if l, err := r.wanted(); err == nil && m.mayGiveUp(r) {
+			m.table.StopWaiting(r.key(), l)
+		}
 	}
 	m.repeats.keep(r, s)
 	return result{r.cookie, s, r.holder}, nil
@@ -94,19 +116,10 @@ func (r *request) putOff() (result, error) {
 	return result{cookie: r.cookie, status: deniedGracePeriod}, nil
 }
 
-// stopWaiting returns false if the export hangs.
-func (m *Manager) stopWaiting(r *request) bool {
-	return m.gate.DoRefused(r.call, nfsproto.Handle(r.handle), func() {
-		if l, err := r.wanted(); err == nil && m.mayGiveUp(r) {
-			m.table.StopWaiting(r.key(), l)
-		}
-	})
-}
-
-// persist runs op, and a reclaim for as long as there is hope.
-func (m *Manager) persist(op operation, r *request) (status, error) {
+// persist runs the operation, and a reclaim for as long as there is hope.
+func (m *Manager) persist(r *request) (status, error) {
 	for {
-		s, later := m.try(op, r)
+		s, later := m.try(r)
 		if later && r.procedure() == procCancel {
 			return 0, oncrpc.ErrNoReply // see putOff
 		}
@@ -117,6 +130,9 @@ func (m *Manager) persist(op operation, r *request) (status, error) {
 		// reach for a moment: without root, a restarted server has to search for it.
 		select {
 		case <-time.After(reclaimPause):
+			if r.check(); r.refusal == nil {
+				r.refusal = r.access.Await()
+			}
 		case <-r.call.Context().Done():
 			return 0, oncrpc.ErrNoReply
 		case <-m.ctx.Done():
@@ -125,30 +141,16 @@ func (m *Manager) persist(op operation, r *request) (status, error) {
 	}
 }
 
-// try runs op once. later says that the cause of its failure will pass.
-func (m *Manager) try(op operation, r *request) (s status, later bool) {
-	decided := false
-	run := func(g *gate.Request) error {
-		r.admitted = g != nil
-		err := m.runIfDue(op, r, g)
-		if s, decided = m.statusOf(r, err); decided {
-			return nil
-		}
-		return err
-	}
-	anyway := func() {
-		if m.mayGiveUp(r) {
-			_ = run(nil)
+// try runs the operation once. later says that the cause of its failure will pass.
+func (m *Manager) try(r *request) (s status, later bool) {
+	err := r.refusal
+	if err == nil || r.op.givesUp && m.mayGiveUp(r) {
+		err = m.runIfDue(r)
+		if s, decided := m.statusOf(r, err); decided {
+			return s, false
 		}
 	}
-	handle := nfsproto.Handle(r.handle)
-	refusal := m.gate.Do(r.call, handle, run)
-	if !r.admitted && op.givesUp && !m.gate.DoRefused(r.call, handle, anyway) {
-		refusal = nfsproto.ErrJukebox
-	}
-	switch {
-	case decided:
-		return s, false
+	switch refusal := nfs3.Report(&r.access, err); {
 	case refusal == nfsproto.ErrJukebox:
 		return deniedGracePeriod, true // the only status that makes a client try again
 	case refusal == nfsproto.ErrStale, refusal == nfsproto.ErrBadHandle:
@@ -160,10 +162,11 @@ func (m *Manager) try(op operation, r *request) (s status, later bool) {
 }
 
 // runIfDue applies the rules of the grace period.
-func (m *Manager) runIfDue(op operation, r *request, g *gate.Request) error {
+func (m *Manager) runIfDue(r *request) error {
+	op := r.op
 	switch reclaim := r.reclaim && !op.givesUp; {
 	case reclaim && m.monitor.MayReclaim(r.who.Addr), !reclaim && !m.monitor.InGrace():
-		return op.run(m, r, g)
+		return op.run(m, r)
 	case reclaim && !r.isShare():
 		// Refused a lock that it has, Linux would leave it out of all later reclaims.
 		if l, err := r.wanted(); err == nil && m.table.Holds(r.key(), l) {
@@ -171,7 +174,7 @@ func (m *Manager) runIfDue(op operation, r *request, g *gate.Request) error {
 		}
 	case r.procedure() == procCancel:
 		// Linux does not send it again, and waiters live through an adoption.
-		return cmp.Or(op.run(m, r, g), errGrace)
+		return cmp.Or(op.run(m, r), errGrace)
 	}
 	return errGrace
 }
@@ -179,10 +182,10 @@ func (m *Manager) runIfDue(op operation, r *request, g *gate.Request) error {
 // mayGiveUp lets a client that has lost the export free what it has, but keeps its
 // ordinary users from freeing what its kernel has.
 func (m *Manager) mayGiveUp(r *request) bool {
-	return r.admitted || privileged(r.call) || m.table.Unprivileged(r.key(), r.who)
+	return r.admitted() || privileged(r.call) || m.table.Unprivileged(r.key(), r.who)
 }
 
-// statusOf translates the errors that the gate does not know.
+// statusOf translates the errors that NFS has no status for.
 func (m *Manager) statusOf(r *request, err error) (s status, ok bool) {
 	switch {
 	case err == nil:
@@ -214,11 +217,11 @@ func privileged(call *oncrpc.Call) bool { return call.Peer.Port() < 1024 }
 
 // mayGiveUpAll keeps an ordinary user from freeing a host's locks, unless an
 // export trusts that host's ordinary users.
-func mayGiveUpAll(g *gate.Gate, call *oncrpc.Call) bool {
+func mayGiveUpAll(p *export.Policy, call *oncrpc.Call) bool {
 	if privileged(call) {
 		return true
 	}
-	for _, e := range g.Table().Exports() {
+	for _, e := range p.Table().Exports() {
 		if client, err := e.Match(call.Context(), call.Peer.Addr()); err == nil && !client.Secure {
 			return true
 		}
@@ -227,27 +230,37 @@ func mayGiveUpAll(g *gate.Gate, call *oncrpc.Call) bool {
 }
 
 // reach checks that the caller may read, or write, the file.
-func (m *Manager) reach(r *request, g *gate.Request, write bool) (locks.File, error) {
-	fs, call := m.gate.FS(), g.Call
-	if g.Options.InsecureLocks {
+func (m *Manager) reach(r *request, write bool) (locks.File, error) {
+	fs, call, handle := m.policy.FS(), r.access.Call, r.access.Handle
+	if r.access.Options.InsecureLocks {
 		call.Cred = localfs.Cred{}
 	}
+	f, err := fs.Open(&call, &handle)
+	if err != nil {
+		return locks.File{}, err
+	}
+	defer f.Close()
 	return locks.File{Key: r.key(), Privileged: privileged(r.call), Open: func(write bool) (locks.Descriptor, error) {
-		return fs.OpenPrivate(&call, &g.File, write)
-	}}, fs.MayLock(&call, &g.File, write)
+		f, err := fs.Open(&call, &handle)
+		if err != nil {
+			return nil, err
+		}
+		defer f.Close()
+		return f.OpenPrivate(&call, write)
+	}}, f.MayLock(&call, write)
 }
 
-func (m *Manager) test(r *request, g *gate.Request) error {
+func (m *Manager) test(r *request) error {
 	l, err := r.wanted()
 	if err != nil {
 		return err
 	}
 	// Whoever may use the file in any way may ask about any lock.
-	file, err := m.reach(r, g, false)
-	if errors.Is(err, syscall.EACCES) {
+	file, err := m.reach(r, false)
+	if errors.Is(err, syscall.EACCES) && file.Open != nil {
 		open := file.Open
 		file.Open = func(bool) (locks.Descriptor, error) { return open(true) }
-		if _, cannotWrite := m.reach(r, g, true); cannotWrite == nil {
+		if _, cannotWrite := m.reach(r, true); cannotWrite == nil {
 			err = nil
 		}
 	}
@@ -260,17 +273,17 @@ func (m *Manager) test(r *request, g *gate.Request) error {
 	return err
 }
 
-func (m *Manager) prepare(r *request, g *gate.Request) (locks.File, locks.Lock, error) {
+func (m *Manager) prepare(r *request) (locks.File, locks.Lock, error) {
 	l, err := r.wanted()
 	if err != nil {
 		return locks.File{}, l, err
 	}
-	file, err := m.reach(r, g, r.exclusive)
+	file, err := m.reach(r, r.exclusive)
 	return file, l, err
 }
 
-func (m *Manager) lock(r *request, g *gate.Request) error {
-	file, l, err := m.prepare(r, g)
+func (m *Manager) lock(r *request) error {
+	file, l, err := m.prepare(r)
 	if err != nil {
 		return err
 	}
@@ -283,8 +296,8 @@ func (m *Manager) lock(r *request, g *gate.Request) error {
 }
 
 // lockUnmonitored is for clients that can be neither notified nor called back.
-func (m *Manager) lockUnmonitored(r *request, g *gate.Request) error {
-	file, l, err := m.prepare(r, g)
+func (m *Manager) lockUnmonitored(r *request) error {
+	file, l, err := m.prepare(r)
 	if err != nil {
 		return err
 	}
@@ -292,7 +305,7 @@ func (m *Manager) lockUnmonitored(r *request, g *gate.Request) error {
 }
 
 // cancel is denied if it comes too late. Linux then unlocks.
-func (m *Manager) cancel(r *request, _ *gate.Request) error {
+func (m *Manager) cancel(r *request) error {
 	l, err := r.wanted()
 	if err == nil && m.table.Cancel(r.key(), l) {
 		return locks.ErrConflict
@@ -300,7 +313,7 @@ func (m *Manager) cancel(r *request, _ *gate.Request) error {
 	return err
 }
 
-func (m *Manager) unlock(r *request, _ *gate.Request) error {
+func (m *Manager) unlock(r *request) error {
 	l, err := r.wanted()
 	if err != nil {
 		return err
@@ -308,15 +321,15 @@ func (m *Manager) unlock(r *request, _ *gate.Request) error {
 	return m.table.Unlock(r.key(), r.who, l.Range)
 }
 
-func (m *Manager) share(r *request, g *gate.Request) error {
-	file, err := m.reach(r, g, r.share.Access&locks.Write != 0)
+func (m *Manager) share(r *request) error {
+	file, err := m.reach(r, r.share.Access&locks.Write != 0)
 	if err != nil {
 		return err
 	}
 	return m.monitor.Watch(r.peer(), r.caller, 0, func() error { return m.table.Share(file, r.who, r.share) })
 }
 
-func (m *Manager) unshare(r *request, _ *gate.Request) error {
+func (m *Manager) unshare(r *request) error {
 	m.table.Unshare(r.key(), r.who)
 	return nil
 }

@@ -1,25 +1,27 @@
 package nlm
 
 import (
+	"errors"
 	"testing"
 
-	"github.com/nfsrdma/nfsrdma/internal/gate"
-	"github.com/nfsrdma/nfsrdma/internal/gate/gatetest"
+	"github.com/nfsrdma/nfsrdma/internal/testing/direct"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
 func TestPanicInAMessageCostsOnlyItsAnswer(t *testing.T) {
 	w := newWorld(t, "$D/a *(rw,insecure)")
 	p := w.process(0, oncrpc.TCP)
-	broken := operations[procLock]
-	broken.run = func(*Manager, *request, *gate.Request) error { panic("on purpose") }
-	call := gatetest.From(p.Addr.String() + ":700")
-	call.Local, call.Procedure, call.Args = w.tcp, procLock+asMessage, p.encode(procLock)
-	must(t, w.manager.serveMessage(broken)(call, nil))
+	broken, call := &request{manager: w.manager, op: operations[procLock], isMessage: true}, w.callOf(p, 1, procLock+asMessage)
+	broken.op.run = func(*Manager, *request) error { panic("on purpose") }
+	mux := oncrpc.NewMux(oncrpc.Program{Number: ProgramNumber, Version: Version, Procedures: []oncrpc.Procedure{
+		procLock + asMessage: {NewTask: func() oncrpc.Task { return broken }},
+	}})
+	if _, _, err := direct.Dial(t.Context(), mux, call.Origin).Call(append(call.Append(nil), call.Args...)); !errors.Is(err, oncrpc.SystemErr) {
+		t.Fatal(err)
+	}
 
 	p.message(procLock, granted) // the same owner, so it comes after
-	w.manager.Close()
-	if got := w.manager.Panics(); got != 1 {
-		t.Errorf("%d panics were counted", got)
+	if w.manager.Close(); mux.Stats().Panics != 1 || len(w.manager.messages) != 0 {
+		t.Errorf("%d panics were counted, and %d messages are left", mux.Stats().Panics, len(w.manager.messages))
 	}
 }

@@ -8,7 +8,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/nfsrdma/nfsrdma/internal/gate/gatetest"
+	"github.com/nfsrdma/nfsrdma/internal/export/exporttest"
 	"github.com/nfsrdma/nfsrdma/internal/lockd"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
@@ -86,7 +86,7 @@ func TestCallbackThatCannotBePassedOnIsDenied(t *testing.T) {
 func TestProbe(t *testing.T) {
 	w := newWorld(t, trusting)
 	p := w.process(0, oncrpc.TCP)
-	must(t, Probe(t.Context(), p.rpc, w.Mount(gatetest.From("127.0.0.2:700"), "a")))
+	must(t, Probe(t.Context(), p.rpc, w.Mount(exporttest.From("127.0.0.2:700"), "a")))
 	if Probe(t.Context(), p.rpc, []byte("another server's")) == nil {
 		t.Error("a handle that the server does not know passes")
 	}

@@ -55,7 +55,7 @@ func (rs repeats) find(r *request) (status, bool) {
 // keep leaves out what changes nothing and what is to be tried again. It also
 // leaves out strangers, who could push out everything else.
 func (rs repeats) keep(r *request, s status) {
-	if r.admitted && r.procedure() != procTest && s != deniedGracePeriod {
+	if r.admitted() && r.procedure() != procTest && s != deniedGracePeriod {
 		rs.known.Add(rs.key(r), outcome{s, time.Now()})
 	}
 }

@@ -2,7 +2,6 @@ package nlm
 
 import (
 	"container/list"
-	"context"
 	"errors"
 	"net/netip"
 	"sync"
@@ -20,9 +19,8 @@ var (
 
 // turns lines up the work of each party. The zero value is ready for use.
 type turns struct {
-	mu       sync.Mutex
-	lines    map[party]*line
-	reserved map[arrival]reservation
+	mu    sync.Mutex
+	lines map[party]*line
 }
 
 // A party is an owner on one export, so that a hung disk holds up none of its
@@ -52,11 +50,6 @@ type arrival struct {
 	party party
 }
 
-type reservation struct {
-	turn *turn
-	keep func() bool // stops the turn from being given up
-}
-
 // A turn must be ended, whether or not it has become due.
 type turn struct {
 	turns *turns
@@ -74,12 +67,8 @@ func (r *request) arrival() arrival {
 func (ts *turns) take(a arrival) *turn {
 	ts.mu.Lock()
 	defer ts.mu.Unlock()
-	return ts.join(a)
-}
-
-func (ts *turns) join(a arrival) *turn {
 	if ts.lines == nil {
-		ts.lines, ts.reserved = make(map[party]*line), make(map[arrival]reservation)
+		ts.lines = make(map[party]*line)
 	}
 	t := &turn{turns: ts, arrival: a, line: ts.lines[a.party], due: make(chan struct{})}
 	if t.line == nil {
@@ -89,38 +78,6 @@ func (ts *turns) join(a arrival) *turn {
 	}
 	t.place = t.line.turns.PushBack(t)
 	return t
-}
-
-// reserve takes a turn for claim to find. It is given up if the call's connection
-// ends first, since the call may then never run.
-func (ts *turns) reserve(connection context.Context, a arrival) {
-	ts.mu.Lock()
-	defer ts.mu.Unlock()
-	if _, repeated := ts.reserved[a]; repeated {
-		return
-	}
-	t := ts.join(a)
-	ts.reserved[a] = reservation{t, context.AfterFunc(connection, func() {
-		ts.mu.Lock()
-		defer ts.mu.Unlock()
-		if ts.reserved[a].turn == t {
-			delete(ts.reserved, a)
-			t.leave()
-		}
-	})}
-}
-
-// claim returns the turn that was reserved for a call, or else a new one.
-func (ts *turns) claim(a arrival) *turn {
-	ts.mu.Lock()
-	defer ts.mu.Unlock()
-	r, ok := ts.reserved[a]
-	if !ok {
-		return ts.join(a)
-	}
-	delete(ts.reserved, a)
-	r.keep()
-	return r.turn
 }
 
 // wait returns nil once t is due. It fails when one turn before it has lasted for
@@ -148,10 +105,6 @@ func (t *turn) wait(stall time.Duration) error {
 func (t *turn) end() {
 	t.turns.mu.Lock()
 	defer t.turns.mu.Unlock()
-	t.leave()
-}
-
-func (t *turn) leave() {
 	l := t.line
 	wasDue := l.first() == t
 	if l.turns.Remove(t.place); l.turns.Len() == 0 {

@@ -17,8 +17,8 @@ import (
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/backend/soft"
 	"github.com/nfsrdma/nfsrdma/internal/client"
+	"github.com/nfsrdma/nfsrdma/internal/export"
 	"github.com/nfsrdma/nfsrdma/internal/exports"
-	"github.com/nfsrdma/nfsrdma/internal/gate"
 	"github.com/nfsrdma/nfsrdma/internal/localfs"
 	"github.com/nfsrdma/nfsrdma/internal/mount"
 	"github.com/nfsrdma/nfsrdma/internal/nfs3"
@@ -90,7 +90,7 @@ func (s *Server) start() error {
 	if err != nil {
 		return err
 	}
-	g, err := gate.New(gate.Config{FS: fs, Table: table})
+	g, err := export.New(export.Config{FS: fs, Table: table})
 	if err != nil {
 		return err
 	}
@@ -123,18 +123,31 @@ func (s *Server) start() error {
 
 func (s *Server) withHooks(p oncrpc.Program) oncrpc.Program {
 	for i, proc := range p.Procedures {
-		p.Procedures[i].Handler = oncrpc.HandlerFunc(func(call *oncrpc.Call, reply *oncrpc.Reply) error {
-			switch hook := s.hooks[i].Load(); {
-			case hook == nil || *hook == nil:
-				return proc.Handler.ServeRPC(call, reply)
-			case call.NoWait:
-				return oncrpc.ErrWouldBlock
-			default:
-				return (*hook)(call, reply, proc.Handler)
-			}
-		})
+		newTask := proc.Tasks()
+		p.Procedures[i].NewTask = func() oncrpc.Task { return &hookedTask{Task: newTask(), current: &s.hooks[i]} }
 	}
 	return p
+}
+
+type hookedTask struct {
+	oncrpc.Task
+	current *atomic.Pointer[Hook]
+	hook    *Hook
+}
+
+func (t *hookedTask) Plan(call *oncrpc.Call) (oncrpc.Plan, error) {
+	plan, err := t.Task.Plan(call)
+	if t.hook = t.current.Load(); t.hook != nil && *t.hook != nil {
+		plan.Inline, plan.Cache, plan.Worker, plan.Volume = false, nil, nil, 0
+	}
+	return plan, err
+}
+
+func (t *hookedTask) ServeRPC(call *oncrpc.Call, reply *oncrpc.Reply) error {
+	if t.hook == nil || *t.hook == nil {
+		return t.Task.ServeRPC(call, reply)
+	}
+	return (*t.hook)(call, reply, t.Task)
 }
 
 // Hook sets a procedure's hook, or with nil removes it.

@@ -9,6 +9,7 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"log"
@@ -21,11 +22,12 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/e2e/internal/lean"
 	"github.com/nfsrdma/nfsrdma/internal/activity"
+	"github.com/nfsrdma/nfsrdma/internal/export"
 	"github.com/nfsrdma/nfsrdma/internal/exports"
-	"github.com/nfsrdma/nfsrdma/internal/gate"
 	"github.com/nfsrdma/nfsrdma/internal/localfs"
 	"github.com/nfsrdma/nfsrdma/internal/nfs3"
 	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
+	"github.com/nfsrdma/nfsrdma/internal/testing/direct"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/svcrdma"
 )
@@ -54,7 +56,7 @@ func run(path string, procedure oncrpc.ProcedureNumber, size, depth int) error {
 	if err != nil {
 		return err
 	}
-	g, err := gate.New(gate.Config{FS: fs, Table: table})
+	g, err := export.New(export.Config{FS: fs, Table: table})
 	if err != nil {
 		return err
 	}
@@ -81,17 +83,18 @@ func run(path string, procedure oncrpc.ProcedureNumber, size, depth int) error {
 	}
 }
 
-func lookUp(g *gate.Gate, path string) (res nfsproto.LookupResult, err error) {
+func lookUp(g *export.Policy, path string) (res nfsproto.LookupResult, err error) {
 	call := oncrpc.Call{CallHeader: oncrpc.CallHeader{Cred: lean.Root}, Origin: oncrpc.Origin{Transport: oncrpc.RDMA, Peer: address, Device: device}}
-	dir, status := g.Mount(&call, filepath.Dir(path))
-	if status != nfsproto.OK {
-		return res, status.Err()
-	}
-	call.Args = (&nfsproto.DirOp{Dir: dir.Bytes(), Name: nfsproto.Name(filepath.Base(path))}).Append(nil)
-	var reply oncrpc.Reply
-	if err := nfs3.Program(g).Procedures[nfsproto.ProcLookup].Handler.ServeRPC(&call, &reply); err != nil {
+	dir, err := g.Mount(&call, filepath.Dir(path))
+	if err != nil {
 		return res, err
 	}
-	err = res.Parse(reply.Results)
+	call.Program, call.Version, call.Procedure = nfsproto.Program, nfsproto.Version, nfsproto.ProcLookup
+	args := nfsproto.DirOp{Dir: dir.Bytes(), Name: nfsproto.Name(filepath.Base(path))}
+	results, _, err := direct.Dial(context.Background(), oncrpc.NewMux(nfs3.Program(g)), call.Origin).Call(args.Append(call.Append(nil)))
+	if err != nil {
+		return res, err
+	}
+	err = res.Parse(results)
 	return res, errors.Join(err, res.Status.Err())
 }

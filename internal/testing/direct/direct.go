@@ -1,0 +1,86 @@
+// Package direct is a transport that moves nothing: it makes calls to a mux in memory.
+package direct
+
+import (
+	"context"
+	"fmt"
+	"sync"
+
+	"github.com/nfsrdma/nfsrdma/internal/rpc"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/bufpool"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/bulkhead"
+	"github.com/nfsrdma/nfsrdma/oncrpc"
+)
+
+// Dirt fills reply memory before each call, as earlier calls would have.
+const Dirt = 0xd1
+
+// A Conn is a connection with the default number of credits. It is safe for concurrent use.
+type Conn struct {
+	session rpc.Session
+
+	mu   sync.Mutex
+	idle []*transfer
+}
+
+// Dial connects to mux. The connection ends with ctx.
+func Dial(ctx context.Context, mux *oncrpc.Mux, from oncrpc.Origin) *Conn {
+	return &Conn{session: mux.Open(from, rpc.Link{Context: ctx, ID: bulkhead.NewConnID(), Window: 1})}
+}
+
+// Call sends a whole message, and returns the results and the bulk result, which last
+// until the next call begins. The error is also one if the reply is larger than was planned.
+func (c *Conn) Call(msg []byte) (results, bulk []byte, err error) {
+	t := c.take()
+	defer c.put(t)
+	if err := t.exchange.Start(rpc.Message{Bytes: msg}); err != nil {
+		return nil, nil, err
+	}
+	reply := <-t.sent
+	switch t.exchange.Finish(); {
+	case reply.Message == nil:
+		return nil, nil, oncrpc.ErrNoReply
+	case len(reply.Message) > len(t.buffers.Message):
+		return nil, nil, fmt.Errorf("the call planned %d bytes and sent %d", len(t.buffers.Message), len(reply.Message))
+	}
+	_, results, err = oncrpc.ParseReply(reply.Message)
+	return results, reply.Result, err
+}
+
+func (c *Conn) take() (t *transfer) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if last := len(c.idle) - 1; last >= 0 {
+		t, c.idle = c.idle[last], c.idle[:last]
+		return t
+	}
+	t = &transfer{sent: make(chan rpc.Reply, 1), memory: []byte{}}
+	t.exchange = c.session.NewExchange(t)
+	return t
+}
+
+func (c *Conn) put(t *transfer) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.idle = append(c.idle, t)
+}
+
+type transfer struct {
+	exchange rpc.Exchange
+	memory   []byte
+	buffers  rpc.Buffers
+	sent     chan rpc.Reply
+}
+
+func (t *transfer) Layout(n rpc.Needs, _ rpc.Goroutine) (bulkhead.Claim, bool) {
+	for t.memory = t.memory[:0]; len(t.memory) < n.Message+n.Result; {
+		t.memory = append(t.memory, Dirt)
+	}
+	t.buffers = rpc.Buffers{Message: t.memory[:n.Message], Result: t.memory[n.Message:]}
+	return bulkhead.Claim{Credits: oncrpc.DefaultMaxCalls}, true
+}
+
+func (t *transfer) Inline() (rpc.Buffers, bool)                { return t.buffers, true }
+func (t *transfer) Skip() rpc.Buffers                          { return t.buffers }
+func (t *transfer) Fetch(_ bufpool.Priority, on rpc.Goroutine) { t.exchange.Run(t.buffers, on) }
+func (t *transfer) Send(reply rpc.Reply, _ rpc.Goroutine)      { t.sent <- reply }
