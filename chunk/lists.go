@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"github.com/nfsrdma/nfsrdma/backend"
-	"github.com/nfsrdma/nfsrdma/internal/xdr"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 // MaxSegments is the most segments that [Lists.Parse] accepts in one header:

@@ -10,7 +10,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/nfsrdma/nfsrdma/backend"
-	"github.com/nfsrdma/nfsrdma/internal/seeded"
+	"github.com/nfsrdma/nfsrdma/internal/testing/seeded"
 )
 
 func words(values ...uint32) (msg []byte) {

@@ -9,7 +9,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/nfsrdma/nfsrdma/backend"
-	"github.com/nfsrdma/nfsrdma/internal/seeded"
+	"github.com/nfsrdma/nfsrdma/internal/testing/seeded"
 )
 
 func TestPlanAndEcho(t *testing.T) {

@@ -13,7 +13,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/e2e/internal/agent"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/sandbox"
-	"github.com/nfsrdma/nfsrdma/internal/doctor"
+	"github.com/nfsrdma/nfsrdma/internal/ops/doctor"
 )
 
 // A clinic is a healthy pair, and each check leaves its server running.

@@ -20,7 +20,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/sandbox"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/vm"
-	"github.com/nfsrdma/nfsrdma/internal/admin"
+	"github.com/nfsrdma/nfsrdma/internal/ops/admin"
 )
 
 const (

@@ -16,7 +16,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/backend/soft"
 	"github.com/nfsrdma/nfsrdma/chunk"
 	"github.com/nfsrdma/nfsrdma/frmr"
-	"github.com/nfsrdma/nfsrdma/internal/faults"
+	"github.com/nfsrdma/nfsrdma/internal/testing/faults"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }

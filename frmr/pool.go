@@ -21,8 +21,8 @@ import (
 	"sync/atomic"
 
 	"github.com/nfsrdma/nfsrdma/backend"
-	"github.com/nfsrdma/nfsrdma/internal/lograte"
 	"github.com/nfsrdma/nfsrdma/internal/rpc/bufpool"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/lograte"
 )
 
 // DefaultLimit is the default of [Config.Limit].

@@ -3,7 +3,7 @@ package oncrpc
 import (
 	"strconv"
 
-	"github.com/nfsrdma/nfsrdma/internal/xdr"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 // A Flavor is a kind of authentication.

@@ -9,7 +9,7 @@ import (
 	"sync/atomic"
 
 	"github.com/nfsrdma/nfsrdma/internal/rpc"
-	"github.com/nfsrdma/nfsrdma/internal/xdr"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 // A Backchannel makes calls to a client, on the connection that the client opened

@@ -11,7 +11,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/nfsrdma/nfsrdma/internal/xdr"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 const (

@@ -8,7 +8,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/rpc"
 	"github.com/nfsrdma/nfsrdma/internal/rpc/bufpool"
 	"github.com/nfsrdma/nfsrdma/internal/rpc/bulkhead"
-	"github.com/nfsrdma/nfsrdma/internal/xdr"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 const (
@@ -168,10 +168,10 @@ func (x *exchange) answerDuplicate(needs rpc.Needs, on rpc.Goroutine) bool {
 	if needs.Message > briefReply {
 		return false
 	}
-	switch original, reply := replies.find(&x.key, x.plan.BulkAt != 0); {
-	case original == noOriginal:
+	switch original, reply := replies.find(&x.key, x.plan.BulkAt != 0); original {
+	case noOriginal:
 		return false
-	case original == runsElsewhere:
+	case runsElsewhere:
 		x.transfer.Skip()
 		go func() { x.send(rpc.Reply{Message: replies.await(x.call.Context(), &x.key)}, rpc.Own) }()
 	default:

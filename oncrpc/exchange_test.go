@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/nfsrdma/nfsrdma/internal/rpc"
-	"github.com/nfsrdma/nfsrdma/internal/xdr"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 // sessionFor serves p as procedure 0.

@@ -8,8 +8,8 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/nfsrdma/nfsrdma/internal/seeded"
-	"github.com/nfsrdma/nfsrdma/internal/xdr"
+	"github.com/nfsrdma/nfsrdma/internal/testing/seeded"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 // sysCall is a GETATTR with AUTH_SYS, from RFC 5531, section 9 and appendix A.

@@ -8,9 +8,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/nfsrdma/nfsrdma/internal/lograte"
 	"github.com/nfsrdma/nfsrdma/internal/rpc"
 	"github.com/nfsrdma/nfsrdma/internal/rpc/bulkhead"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/lograte"
 )
 
 // The defaults of [MuxConfig].

@@ -1,7 +1,7 @@
 package oncrpc
 
 import (
-	"github.com/nfsrdma/nfsrdma/internal/xdr"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 // A Program is one version of an RPC program.

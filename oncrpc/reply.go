@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"github.com/nfsrdma/nfsrdma/internal/rpc"
-	"github.com/nfsrdma/nfsrdma/internal/xdr"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 // A reply is built in the memory that the transport sends from:

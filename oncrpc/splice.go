@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nfsrdma/nfsrdma/internal/xdr"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 // Bulk results that go from a file to a socket without a copy.

@@ -7,7 +7,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/nfsrdma/nfsrdma/internal/xdr"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 // edgeSizes lie around each size at which a call changes its way through the server.

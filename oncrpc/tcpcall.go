@@ -9,7 +9,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/rpc"
 	"github.com/nfsrdma/nfsrdma/internal/rpc/bufpool"
 	"github.com/nfsrdma/nfsrdma/internal/rpc/bulkhead"
-	"github.com/nfsrdma/nfsrdma/internal/xdr"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 const (

@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/nfsrdma/nfsrdma/internal/spin"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/spin"
 )
 
 // A poller looks for a connection's next call without sleeping.

@@ -12,7 +12,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/rpc"
 	"github.com/nfsrdma/nfsrdma/internal/rpc/bufpool"
 	"github.com/nfsrdma/nfsrdma/internal/rpc/bulkhead"
-	"github.com/nfsrdma/nfsrdma/internal/xdr"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 // maxDatagram is the largest call and reply on UDP, as in the usual C library.

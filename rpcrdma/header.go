@@ -17,7 +17,7 @@ import (
 	"strconv"
 
 	"github.com/nfsrdma/nfsrdma/chunk"
-	"github.com/nfsrdma/nfsrdma/internal/xdr"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 // A Version is a version of the transport protocol.

@@ -6,7 +6,7 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/nfsrdma/nfsrdma/internal/seeded"
+	"github.com/nfsrdma/nfsrdma/internal/testing/seeded"
 )
 
 const (

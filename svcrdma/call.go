@@ -7,8 +7,8 @@ import (
 	"github.com/nfsrdma/nfsrdma/chunk"
 	"github.com/nfsrdma/nfsrdma/frmr"
 	"github.com/nfsrdma/nfsrdma/internal/rpc"
-	"github.com/nfsrdma/nfsrdma/internal/xdr"
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 // A call is the [rpc.Transfer] of RDMA. It carries one message at a time from its

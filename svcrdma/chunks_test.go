@@ -9,11 +9,11 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/chunk"
-	"github.com/nfsrdma/nfsrdma/internal/seeded"
-	"github.com/nfsrdma/nfsrdma/internal/xdr"
+	"github.com/nfsrdma/nfsrdma/internal/testing/seeded"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
 	"github.com/nfsrdma/nfsrdma/svcrdma"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 const mebibyte = 1 << 20

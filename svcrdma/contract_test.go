@@ -16,10 +16,10 @@ import (
 	"time"
 
 	"github.com/nfsrdma/nfsrdma/chunk"
-	"github.com/nfsrdma/nfsrdma/internal/xdr"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
 	"github.com/nfsrdma/nfsrdma/svcrdma"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 // This file shows one small program what package oncrpc promises, over soft and over TCP.

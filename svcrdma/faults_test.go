@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/nfsrdma/nfsrdma/backend"
-	"github.com/nfsrdma/nfsrdma/internal/faults"
+	"github.com/nfsrdma/nfsrdma/internal/testing/faults"
 	"github.com/nfsrdma/nfsrdma/svcrdma"
 )
 

@@ -7,9 +7,9 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/rpc"
 	"github.com/nfsrdma/nfsrdma/internal/rpc/bufpool"
 	"github.com/nfsrdma/nfsrdma/internal/rpc/bulkhead"
-	"github.com/nfsrdma/nfsrdma/internal/xdr"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 // minReply is the room that any RPC-level refusal fits in.

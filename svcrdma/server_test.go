@@ -14,10 +14,10 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/nfsrdma/nfsrdma/backend/soft"
-	"github.com/nfsrdma/nfsrdma/internal/faults"
-	"github.com/nfsrdma/nfsrdma/internal/xdr"
+	"github.com/nfsrdma/nfsrdma/internal/testing/faults"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/svcrdma"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }

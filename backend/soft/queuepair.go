@@ -10,7 +10,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/backend/internal/keys"
 	"github.com/nfsrdma/nfsrdma/backend/soft/internal/wire"
-	"github.com/nfsrdma/nfsrdma/internal/spin"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/spin"
 )
 
 // maxPollsUnread is how often Poll may return without a look at the socket, so

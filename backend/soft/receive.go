@@ -10,7 +10,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/backend/soft/internal/wire"
-	"github.com/nfsrdma/nfsrdma/internal/spin"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/spin"
 )
 
 const (

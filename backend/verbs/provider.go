@@ -13,7 +13,7 @@ import (
 	"sync/atomic"
 
 	"github.com/nfsrdma/nfsrdma/backend"
-	"github.com/nfsrdma/nfsrdma/internal/lograte"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/lograte"
 )
 
 // Built says whether this build can use RDMA devices.

@@ -8,7 +8,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/nfsrdma/nfsrdma/internal/servertest"
+	"github.com/nfsrdma/nfsrdma/internal/testing/servertest"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 

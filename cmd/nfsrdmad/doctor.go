@@ -17,8 +17,8 @@ import (
 	"golang.org/x/term"
 
 	"github.com/nfsrdma/nfsrdma/internal/client"
-	"github.com/nfsrdma/nfsrdma/internal/doctor"
-	"github.com/nfsrdma/nfsrdma/internal/portmap"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/portmap"
+	"github.com/nfsrdma/nfsrdma/internal/ops/doctor"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/nfsrdma/nfsrdma/internal/doctor"
+	"github.com/nfsrdma/nfsrdma/internal/ops/doctor"
 )
 
 // doctorArgs keeps doctor from this host's port mapper and devices.

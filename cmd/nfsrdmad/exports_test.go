@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/nfsrdma/nfsrdma/internal/exports"
+	"github.com/nfsrdma/nfsrdma/internal/export/exports"
 )
 
 // labResolver knows one host, and cannot answer for 10.9.9.9.

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/nfsrdma/nfsrdma/internal/nlm"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nlm"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 

@@ -14,14 +14,14 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/nfsrdma/nfsrdma/internal/admin"
-	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
-	"github.com/nfsrdma/nfsrdma/internal/nlm"
-	"github.com/nfsrdma/nfsrdma/internal/nsm"
-	"github.com/nfsrdma/nfsrdma/internal/nsm/nsmtest"
-	"github.com/nfsrdma/nfsrdma/internal/portmap"
-	"github.com/nfsrdma/nfsrdma/internal/xdr"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nlm"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nsm"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nsm/nsmtest"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/portmap"
+	"github.com/nfsrdma/nfsrdma/internal/ops/admin"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 // A lockSite is a served directory with the file "db", and two clients.

@@ -5,8 +5,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nfsrdma/nfsrdma/internal/admin"
-	"github.com/nfsrdma/nfsrdma/internal/state"
+	"github.com/nfsrdma/nfsrdma/internal/ops/admin"
+	"github.com/nfsrdma/nfsrdma/internal/storage/state"
 )
 
 func newReloadCommand() *cobra.Command {

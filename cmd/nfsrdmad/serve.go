@@ -19,14 +19,14 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/nfsrdma/nfsrdma/internal/activity"
 	"github.com/nfsrdma/nfsrdma/internal/export"
-	"github.com/nfsrdma/nfsrdma/internal/localfs"
-	"github.com/nfsrdma/nfsrdma/internal/mount"
-	"github.com/nfsrdma/nfsrdma/internal/nfs3"
-	"github.com/nfsrdma/nfsrdma/internal/nfsacl"
-	"github.com/nfsrdma/nfsrdma/internal/portmap"
-	"github.com/nfsrdma/nfsrdma/internal/state"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/mount"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs3"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsacl"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/portmap"
+	"github.com/nfsrdma/nfsrdma/internal/ops/activity"
+	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
+	"github.com/nfsrdma/nfsrdma/internal/storage/state"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 

@@ -15,9 +15,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nfsrdma/nfsrdma/internal/activity"
-	"github.com/nfsrdma/nfsrdma/internal/admin"
-	"github.com/nfsrdma/nfsrdma/internal/metrics"
+	"github.com/nfsrdma/nfsrdma/internal/ops/activity"
+	"github.com/nfsrdma/nfsrdma/internal/ops/admin"
+	"github.com/nfsrdma/nfsrdma/internal/ops/metrics"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 

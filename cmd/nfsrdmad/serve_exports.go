@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/nfsrdma/nfsrdma/internal/client"
-	"github.com/nfsrdma/nfsrdma/internal/exports"
+	"github.com/nfsrdma/nfsrdma/internal/export/exports"
 )
 
 // namesPatience is how long loading waits to hear of host names that admit nobody.

@@ -14,14 +14,14 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nfsrdma/nfsrdma/internal/admin"
 	"github.com/nfsrdma/nfsrdma/internal/export"
-	"github.com/nfsrdma/nfsrdma/internal/lockd"
-	"github.com/nfsrdma/nfsrdma/internal/locks"
-	"github.com/nfsrdma/nfsrdma/internal/nlm"
-	"github.com/nfsrdma/nfsrdma/internal/nsm"
-	"github.com/nfsrdma/nfsrdma/internal/portmap"
-	"github.com/nfsrdma/nfsrdma/internal/state"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/lockd"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nlm"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nsm"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/portmap"
+	"github.com/nfsrdma/nfsrdma/internal/ops/admin"
+	"github.com/nfsrdma/nfsrdma/internal/storage/locks"
+	"github.com/nfsrdma/nfsrdma/internal/storage/state"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 

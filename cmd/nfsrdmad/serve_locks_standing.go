@@ -6,10 +6,10 @@ import (
 	"slices"
 	"time"
 
-	"github.com/nfsrdma/nfsrdma/internal/lockd"
-	"github.com/nfsrdma/nfsrdma/internal/nlm"
-	"github.com/nfsrdma/nfsrdma/internal/nsm"
-	"github.com/nfsrdma/nfsrdma/internal/portmap"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/lockd"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nlm"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nsm"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/portmap"
 )
 
 const standingInterval = 3 * time.Second

@@ -5,7 +5,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/nfsrdma/nfsrdma/internal/servertest"
+	"github.com/nfsrdma/nfsrdma/internal/testing/servertest"
 )
 
 func TestLogOnATerminalIsTextThatNoClientControls(t *testing.T) {

@@ -12,7 +12,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nfsrdma/nfsrdma/internal/admin"
+	"github.com/nfsrdma/nfsrdma/internal/ops/admin"
 )
 
 // statusTimeout ends the wait for a server that is stopped, as by SIGSTOP.

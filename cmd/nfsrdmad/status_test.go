@@ -15,9 +15,9 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/backend/soft"
-	"github.com/nfsrdma/nfsrdma/internal/activity"
-	"github.com/nfsrdma/nfsrdma/internal/admin"
 	"github.com/nfsrdma/nfsrdma/internal/client"
+	"github.com/nfsrdma/nfsrdma/internal/ops/activity"
+	"github.com/nfsrdma/nfsrdma/internal/ops/admin"
 )
 
 func (s *server) status(t *testing.T) (status admin.Status) {

@@ -19,10 +19,10 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/nfsrdma/nfsrdma/internal/activity"
-	"github.com/nfsrdma/nfsrdma/internal/admin"
-	"github.com/nfsrdma/nfsrdma/internal/doctor"
-	"github.com/nfsrdma/nfsrdma/internal/metrics"
+	"github.com/nfsrdma/nfsrdma/internal/ops/activity"
+	"github.com/nfsrdma/nfsrdma/internal/ops/admin"
+	"github.com/nfsrdma/nfsrdma/internal/ops/doctor"
+	"github.com/nfsrdma/nfsrdma/internal/ops/metrics"
 )
 
 var recordSurface = flag.Bool("record", false, "add new names to "+surfaceFile)

@@ -11,9 +11,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nfsrdma/nfsrdma/internal/activity"
-	"github.com/nfsrdma/nfsrdma/internal/admin"
-	"github.com/nfsrdma/nfsrdma/internal/top"
+	"github.com/nfsrdma/nfsrdma/internal/ops/activity"
+	"github.com/nfsrdma/nfsrdma/internal/ops/admin"
+	"github.com/nfsrdma/nfsrdma/internal/ops/top"
 )
 
 type topOptions struct {

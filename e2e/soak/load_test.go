@@ -12,7 +12,7 @@ import (
 	"path/filepath"
 
 	"github.com/nfsrdma/nfsrdma/internal/client"
-	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 )
 
 const maxFile = 2 << 20

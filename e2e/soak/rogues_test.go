@@ -19,7 +19,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/backend/soft"
 	"github.com/nfsrdma/nfsrdma/chunk"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
-	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
 )

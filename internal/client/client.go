@@ -24,7 +24,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/internal/client/rdma"
-	"github.com/nfsrdma/nfsrdma/internal/portmap"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/portmap"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 

@@ -17,10 +17,10 @@ import (
 	"github.com/nfsrdma/nfsrdma/backend/soft"
 	"github.com/nfsrdma/nfsrdma/internal/client"
 	"github.com/nfsrdma/nfsrdma/internal/client/rdma"
-	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
-	"github.com/nfsrdma/nfsrdma/internal/servertest"
-	"github.com/nfsrdma/nfsrdma/internal/xdr"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
+	"github.com/nfsrdma/nfsrdma/internal/testing/servertest"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }

@@ -10,7 +10,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 )
 
 const (

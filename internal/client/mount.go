@@ -6,8 +6,8 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
-	"github.com/nfsrdma/nfsrdma/internal/portmap"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/portmap"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 

@@ -11,7 +11,7 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 )
 
 // A Volume is a mounted export, with the client that reaches it.

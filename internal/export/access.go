@@ -5,8 +5,8 @@ import (
 	"log/slog"
 	"syscall"
 
-	"github.com/nfsrdma/nfsrdma/internal/exports"
-	"github.com/nfsrdma/nfsrdma/internal/localfs"
+	"github.com/nfsrdma/nfsrdma/internal/export/exports"
+	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 

@@ -16,10 +16,10 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/internal/export"
 	"github.com/nfsrdma/nfsrdma/internal/export/exporttest"
-	"github.com/nfsrdma/nfsrdma/internal/localfs"
-	"github.com/nfsrdma/nfsrdma/internal/mount"
-	"github.com/nfsrdma/nfsrdma/internal/nfs3"
-	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/mount"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs3"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
+	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 

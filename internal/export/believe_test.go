@@ -6,9 +6,9 @@ import (
 	"testing"
 
 	"github.com/nfsrdma/nfsrdma/internal/export"
+	"github.com/nfsrdma/nfsrdma/internal/export/exports"
 	"github.com/nfsrdma/nfsrdma/internal/export/exporttest"
-	"github.com/nfsrdma/nfsrdma/internal/exports"
-	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 

@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/nfsrdma/nfsrdma/internal/exports"
+	"github.com/nfsrdma/nfsrdma/internal/export/exports"
 )
 
 // A path to mount may lead anywhere on this host, also to a dead NFS server or an

@@ -11,7 +11,7 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/nfsrdma/nfsrdma/internal/exports"
+	"github.com/nfsrdma/nfsrdma/internal/export/exports"
 )
 
 func TestHungPathsHoldBoundedThreads(t *testing.T) {

@@ -12,7 +12,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/nfsrdma/nfsrdma/internal/lograte"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/lograte"
 )
 
 // restrictedPerAddress bounds the connections of a peer that is not admitted.

@@ -10,7 +10,7 @@ import (
 	"sync/atomic"
 
 	"github.com/nfsrdma/nfsrdma/backend"
-	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
 )
 

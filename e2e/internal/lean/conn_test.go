@@ -8,8 +8,8 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/backend/soft"
 	"github.com/nfsrdma/nfsrdma/internal/client"
-	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
-	"github.com/nfsrdma/nfsrdma/internal/servertest"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
+	"github.com/nfsrdma/nfsrdma/internal/testing/servertest"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 

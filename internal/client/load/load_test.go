@@ -15,8 +15,8 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/nfsrdma/nfsrdma/internal/client"
-	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
-	"github.com/nfsrdma/nfsrdma/internal/servertest"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
+	"github.com/nfsrdma/nfsrdma/internal/testing/servertest"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 

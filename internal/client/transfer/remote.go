@@ -9,7 +9,7 @@ import (
 	"path"
 
 	"github.com/nfsrdma/nfsrdma/internal/client"
-	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 

@@ -1,4 +1,4 @@
-// Package gatetest runs RPC programs over a temporary directory, for their tests.
+// Package exporttest runs RPC programs over a temporary directory, for their tests.
 package exporttest
 
 import (
@@ -11,12 +11,12 @@ import (
 	"testing"
 
 	"github.com/nfsrdma/nfsrdma/internal/export"
-	"github.com/nfsrdma/nfsrdma/internal/exports"
-	"github.com/nfsrdma/nfsrdma/internal/localfs"
-	"github.com/nfsrdma/nfsrdma/internal/nfsproto"
+	"github.com/nfsrdma/nfsrdma/internal/export/exports"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
+	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
 	"github.com/nfsrdma/nfsrdma/internal/testing/direct"
-	"github.com/nfsrdma/nfsrdma/internal/xdr"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 // A Site is a directory with the subdirectories a and b, and a policy for it.

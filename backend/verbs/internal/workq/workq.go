@@ -16,7 +16,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/backend/internal/keys"
-	"github.com/nfsrdma/nfsrdma/internal/spin"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/spin"
 )
 
 // MaxBatch is the most transfers in one post to the device.

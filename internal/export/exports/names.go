@@ -1,0 +1,313 @@
+package exports
+
+import (
+	"context"
+	"errors"
+	"hash/maphash"
+	"log/slog"
+	"net"
+	"net/netip"
+	"path"
+	"slices"
+	"strings"
+	"sync/atomic"
+
+	"github.com/nfsrdma/nfsrdma/internal/rpc/lograte"
+)
+
+// ErrNoSuchName is a [Resolver]'s definite answer that there is no such host,
+// address or netgroup. Any other error is taken to be temporary.
+var ErrNoSuchName = errors.New("no such name")
+
+// A Resolver answers questions about names. It must return when ctx ends.
+type Resolver interface {
+	// Addresses returns a host's addresses.
+	Addresses(ctx context.Context, host string) ([]netip.Addr, error)
+	// Names returns the names that an address claims to have.
+	Names(ctx context.Context, addr netip.Addr) ([]string, error)
+	// Netgroup returns the host of each member, those of nested groups included.
+	Netgroup(ctx context.Context, group string) ([]string, error)
+}
+
+// systemResolver asks the name services that the host is configured with.
+type systemResolver struct{ netgroups }
+
+func (systemResolver) Addresses(ctx context.Context, host string) ([]netip.Addr, error) {
+	addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+	return addrs, definite(err)
+}
+
+func (systemResolver) Names(ctx context.Context, addr netip.Addr) ([]string, error) {
+	found, err := net.DefaultResolver.LookupAddr(ctx, addr.String())
+	if len(found) > 0 { // an error then only reports malformed names that were left out
+		return found, nil
+	}
+	return nil, definite(err)
+}
+
+func definite(err error) error {
+	if e, ok := errors.AsType[*net.DNSError](err); ok && e.IsNotFound {
+		return ErrNoSuchName
+	}
+	return err
+}
+
+// maxPeerNames bounds the look-ups that one address's reverse zone can cause.
+const maxPeerNames = 16
+
+// names holds one table's look-ups. The maps are fixed once the table is built.
+type names struct {
+	resolver Resolver
+	log      *lograte.Logger
+
+	hosts  map[string]*cell[[]netip.Addr]
+	groups map[string]*cell[members]
+	peers  peerCache
+
+	pendingPeers         atomic.Int32
+	fileTurns, peerTurns chan struct{}
+}
+
+func newNames(cfg Config) *names {
+	n := &names{
+		resolver:  cfg.Resolver,
+		log:       lograte.New(cfg.Logger),
+		hosts:     make(map[string]*cell[[]netip.Addr]),
+		groups:    make(map[string]*cell[members]),
+		fileTurns: make(chan struct{}, maxRunning),
+		peerTurns: make(chan struct{}, maxRunning),
+	}
+	n.peers.seed = maphash.MakeSeed()
+	if n.resolver == nil {
+		n.resolver = systemResolver{systemNetgroups()}
+	}
+	return n
+}
+
+// inherit takes over what an earlier table knew, so that a reload during an outage
+// costs no client its rights.
+func (n *names) inherit(old *names) {
+	for host, c := range n.hosts {
+		c.inherit(old.hosts[host])
+	}
+	for group, c := range n.groups {
+		c.inherit(old.groups[group])
+	}
+	for i := range peerSets * peerWays {
+		before := old.peers.sets[i/peerWays][i%peerWays].Load()
+		if before == nil {
+			continue
+		}
+		p := n.peers.find(before.addr, n.newPeer)
+		p.inherit(&before.cell)
+		if a := p.latest.Load(); a != nil {
+			a.value = slices.Clone(a.value)
+			for j, name := range a.value {
+				a.value[j].shortAddrs = n.newHost(name.short)
+				a.value[j].shortAddrs.inherit(name.shortAddrs)
+			}
+		}
+	}
+}
+
+// settle sorts out a resolver's error, and logs a failure.
+func (n *names) settle(name string, err error) (found bool, failure error) {
+	if err == nil || errors.Is(err, ErrNoSuchName) {
+		return err == nil, nil
+	}
+	n.log.Log(slog.LevelWarn, netip.Addr{}, "name look-up failed; clients that it has not yet identified wait, or get the lesser rights of another entry",
+		slog.String("name", name), slog.Any("error", err))
+	return false, err
+}
+
+func canonical(name string) string { return strings.ToLower(strings.TrimSuffix(name, ".")) }
+
+func (n *names) addresses(ctx context.Context, host string) ([]netip.Addr, bool, error) {
+	raw, err := n.resolver.Addresses(ctx, host)
+	addrs := make([]netip.Addr, len(raw))
+	for i, a := range raw {
+		addrs[i] = a.Unmap().WithZone("")
+	}
+	found, err := n.settle(host, err)
+	return addrs, found, err
+}
+
+// peerNames are the names of an address that resolve back to it. Whoever owns an
+// address can make it claim any name.
+type peerNames []peerName
+
+type peerName struct {
+	full  string
+	short string // the first label, which is how netgroups often list a host
+	// shortAddrs tells whether short means the same host here, and not its
+	// namesake in another domain. It is asked only when a netgroup lists short.
+	shortAddrs *cell[[]netip.Addr]
+}
+
+func (n *names) peer(addr netip.Addr) (*answer[peerNames], verdict) {
+	return n.peers.find(addr, n.newPeer).get(n)
+}
+
+func (n *names) newPeer(addr netip.Addr) *peer {
+	p := &peer{addr: addr}
+	p.backlog = &n.pendingPeers
+	p.ask = func(ctx context.Context) (peerNames, bool, error) {
+		fresh, found, err := n.identify(ctx, addr)
+		if old := p.latest.Load(); old != nil {
+			for i := range fresh { // an unchanged name keeps what is known about it
+				if j := slices.IndexFunc(old.value, func(o peerName) bool { return o.full == fresh[i].full }); j >= 0 {
+					fresh[i] = old.value[j]
+				}
+			}
+		}
+		return fresh, found, err
+	}
+	return p
+}
+
+func (n *names) identify(ctx context.Context, addr netip.Addr) (pn peerNames, found bool, err error) {
+	claimed, err := n.resolver.Names(ctx, addr)
+	if found, err := n.settle(addr.String(), err); !found {
+		return pn, false, err
+	}
+	for _, name := range claimed[:min(len(claimed), maxPeerNames)] {
+		if _, err := netip.ParseAddr(canonical(name)); err == nil {
+			continue // it would resolve to itself, and prove nothing
+		}
+		addrs, _, err := n.addresses(ctx, name)
+		if err != nil {
+			return nil, false, err
+		}
+		if slices.Contains(addrs, addr) {
+			short, _, _ := strings.Cut(canonical(name), ".")
+			pn = append(pn, peerName{canonical(name), short, n.newHost(short)})
+		}
+	}
+	return pn, len(pn) > 0, nil
+}
+
+func (n *names) newHost(host string) *cell[[]netip.Addr] {
+	return &cell[[]netip.Addr]{ask: func(ctx context.Context) ([]netip.Addr, bool, error) {
+		return n.addresses(ctx, host)
+	}}
+}
+
+type hostRule struct {
+	names *names
+	short string // the first label of the host's name
+	addrs *cell[[]netip.Addr]
+}
+
+func (n *names) hostRule(host string) *hostRule {
+	key := strings.ToLower(host)
+	if n.hosts[key] == nil {
+		n.hosts[key] = n.newHost(key)
+	}
+	short, _, _ := strings.Cut(key, ".")
+	return &hostRule{n, short, n.hosts[key]}
+}
+
+func (r *hostRule) test(addr netip.Addr) verdict {
+	addr = addr.WithZone("")
+	a, v := r.addrs.get(r.names)
+	if a != nil {
+		return decided(slices.Contains(a.value, addr))
+	}
+	if v.outcome != failed {
+		return v
+	}
+	p, v := r.names.peer(addr)
+	if p == nil {
+		if v.outcome == pending {
+			v.outcome = overdue // the name service has just failed
+		}
+		return v
+	}
+	if len(p.value) == 0 || slices.ContainsFunc(p.value, func(name peerName) bool { return name.short == r.short }) {
+		return verdict{outcome: failed}
+	}
+	return verdict{outcome: unlikely}
+}
+
+type wildcardRule struct {
+	names   *names
+	pattern string // for path.Match, in lower case
+}
+
+func (r *wildcardRule) test(addr netip.Addr) verdict {
+	p, v := r.names.peer(addr.WithZone(""))
+	if p == nil {
+		return v
+	}
+	return decided(slices.ContainsFunc(p.value, func(name peerName) bool {
+		match, _ := path.Match(r.pattern, name.full) // a malformed pattern matches nothing
+		return match
+	}))
+}
+
+// members are the hosts of a netgroup.
+type members struct {
+	names map[string]bool
+	addrs map[netip.Addr]bool
+}
+
+type netgroupRule struct {
+	names   *names
+	members *cell[members]
+}
+
+func (n *names) netgroupRule(group string) *netgroupRule {
+	if n.groups[group] == nil {
+		n.groups[group] = &cell[members]{ask: func(ctx context.Context) (members, bool, error) {
+			return n.members(ctx, group)
+		}}
+	}
+	return &netgroupRule{n, n.groups[group]}
+}
+
+func (n *names) members(ctx context.Context, group string) (members, bool, error) {
+	hosts, err := n.resolver.Netgroup(ctx, group)
+	m := members{make(map[string]bool), make(map[netip.Addr]bool)}
+	for _, host := range hosts {
+		if addr, err := netip.ParseAddr(host); err == nil {
+			m.addrs[addr.Unmap().WithZone("")] = true
+		} else if host != "" && host != "-" { // exports(5) ignores both
+			m.names[canonical(host)] = true
+		}
+	}
+	found, err := n.settle("@"+group, err)
+	return m, found, err
+}
+
+func (r *netgroupRule) test(addr netip.Addr) verdict {
+	addr = addr.WithZone("")
+	m, v := r.members.get(r.names)
+	if m == nil {
+		if v.outcome == pending {
+			r.names.peer(addr) // asked now, so that in an outage the two waits overlap
+		}
+		return v
+	}
+	if listed := m.value.addrs[addr]; listed || len(m.value.names) == 0 {
+		return decided(listed)
+	}
+	p, v := r.names.peer(addr)
+	if p == nil {
+		return v
+	}
+	result := decided(false)
+	for _, name := range p.value {
+		if m.value.names[name.full] {
+			return decided(true)
+		}
+		if !m.value.names[name.short] {
+			continue
+		}
+		if a, v := name.shortAddrs.get(r.names); a == nil {
+			result = v
+		} else if slices.Contains(a.value, addr) {
+			return decided(true)
+		}
+	}
+	return result
+}

@@ -1,0 +1,101 @@
+package nfs3
+
+import (
+	"encoding/binary"
+
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
+	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
+	"github.com/nfsrdma/nfsrdma/oncrpc"
+)
+
+// clamp cuts a count that the client asks for to the largest transfer.
+func clamp(count uint32) int { return int(min(count, nfsproto.MaxTransfer)) }
+
+func planRead(_ *Request, args *nfsproto.RangeArgs, plan *oncrpc.Plan) {
+	plan.Room.Bulk = clamp(args.Count)
+}
+
+func read(r *Request, args *nfsproto.RangeArgs) {
+	buf := r.Reply.Bulk[:clamp(args.Count)]
+	if r.Reply.CanSplice() && splice(r, args.Offset, len(buf)) {
+		return
+	}
+	// Success always comes with attributes. Linux's client learns from the first reply where
+	// the data starts, so one without them would make it corrupt the data of all later ones.
+	n, eof, attr, err := r.File.Read(&r.Call, args.Offset, buf)
+	r.Reply.Bulk = buf[:n]
+	res := nfsproto.ReadResult{Status: r.Status(err), Count: uint32(n), EOF: eof, Attr: PostOp(&attr)}
+	r.Reply.Results = res.Append(r.Reply.Results)
+}
+
+func readCached(r *Request, args *nfsproto.RangeArgs) bool {
+	buf := r.Reply.Bulk[:clamp(args.Count)]
+	n, eof, attr, ok := r.FS.CachedRead(&r.Call, &r.Handle, args.Offset, buf)
+	if ok {
+		res := nfsproto.ReadResult{Count: uint32(n), EOF: eof, Attr: PostOp(&attr)}
+		r.Reply.Results, r.Reply.Bulk = res.Append(r.Reply.Results), buf[:n]
+	}
+	return ok
+}
+
+// splice reads without a copy. It leaves every failure, and the end of the file,
+// to the ordinary way.
+func splice(r *Request, offset uint64, count int) bool {
+	file, err := r.File.Borrow(&r.Call)
+	if err != nil {
+		return false
+	}
+	defer file.Release()
+	attr, err := r.File.GetAttr()
+	if err != nil || offset >= attr.Size {
+		return false
+	}
+	// The attributes are older than the data, which must not go past their size.
+	n, err := r.Reply.ReadFile(file.Fd(), int64(offset), int(min(uint64(count), attr.Size-offset)))
+	if err != nil || n == 0 {
+		return false
+	}
+	res := nfsproto.ReadResult{Count: uint32(n), EOF: offset+uint64(n) == attr.Size, Attr: PostOp(&attr)}
+	r.Reply.Results = res.Append(r.Reply.Results)
+	return true
+}
+
+func planWrite(r *Request, args *nfsproto.WriteArgs, plan *oncrpc.Plan) {
+	if plan.BulkAt = args.Size(); args.Stable == nfsproto.Unstable {
+		r.Use = localfs.WritingUnstable
+	}
+}
+
+func write(r *Request, args *nfsproto.WriteArgs) {
+	w, err := r.File.Write(&r.Call, args.Offset, r.RPC.Bulk, localfs.Stability(args.Stable))
+	res := nfsproto.WriteResult{
+		Status: r.Status(err), WCC: nfsproto.WCC{After: PostOp(&w.After)},
+		Count: uint32(w.Count), Committed: nfsproto.Stability(w.Committed), Verifier: wireVerifier(w.Verifier),
+	}
+	r.Reply.Results = res.Append(r.Reply.Results)
+}
+
+// commit syncs the whole file whatever the range, as RFC 1813, 3.3.21 allows.
+func commit(r *Request, _ *nfsproto.RangeArgs) {
+	verifier, attr, err := r.File.Commit(&r.Call)
+	res := nfsproto.CommitResult{Status: r.Status(err), WCC: nfsproto.WCC{After: PostOp(&attr)}, Verifier: wireVerifier(verifier)}
+	r.Reply.Results = res.Append(r.Reply.Results)
+}
+
+func wireVerifier(v localfs.Verifier) nfsproto.Verifier {
+	return nfsproto.Verifier(binary.BigEndian.Uint64(v[:]))
+}
+
+func planReadlink(_ *Request, _ *nfsproto.HandleArgs, plan *oncrpc.Plan) {
+	plan.Room.Bulk = nfsproto.MaxPath
+}
+
+func readlink(r *Request, _ *nfsproto.HandleArgs) {
+	buf := r.Reply.Bulk[:nfsproto.MaxPath]
+	n, attr, err := r.File.Readlink(buf)
+	if err == nil {
+		r.Reply.Bulk = buf[:n]
+	}
+	res := nfsproto.ReadlinkResult{Status: r.Status(err), TargetLen: uint32(n), Attr: PostOp(&attr)}
+	r.Reply.Results = res.Append(r.Reply.Results)
+}

@@ -1,0 +1,267 @@
+// Package nsm is the status monitor that lets locks outlast a restart.
+//
+// Locks live in memory. What is stored is only who may hold any. After a restart
+// those clients are notified and, for a grace period, they alone may lock, and
+// only to reclaim what they had. A client that restarts notifies the server in
+// the same way, and its locks are released.
+//
+// A client is on record before it gets a lock, and is off it before anyone else
+// can get a lock that it failed to reclaim. So it cannot reclaim that lock at the
+// next restart, unless it has taken another and is on record again.
+package nsm
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/nfsrdma/nfsrdma/internal/rpc/lograte"
+	"github.com/nfsrdma/nfsrdma/internal/storage/locks"
+	"github.com/nfsrdma/nfsrdma/internal/storage/state"
+)
+
+const (
+	// DefaultGrace is the default of [Config.Grace].
+	DefaultGrace  = 45 * time.Second
+	defaultLinger = 30 * time.Second
+)
+
+// Config is what Open needs.
+type Config struct {
+	Store  Store
+	Table  *locks.Table
+	Dialer Dialer
+	// Statd is this host's own status monitor, if it can have one.
+	Statd *Statd
+	// Grace is how long clients have to reclaim.
+	Grace time.Duration
+	// Linger is how long at least a client without locks stays on record, so that
+	// one that locks now and then does not wait for the disk each time.
+	Linger time.Duration
+	Logger *slog.Logger
+}
+
+// A Monitor keeps the record of clients. Its methods are safe for concurrent use.
+type Monitor struct {
+	cfg     Config
+	limited *lograte.Logger
+	ctx     context.Context
+	stop    context.CancelFunc
+	running sync.WaitGroup
+	inGrace atomic.Bool
+
+	// The order is recovering, saving or a host's mu, mu.
+	recovering sync.Mutex // held to begin or end a grace period
+	grace      *grace     // guarded by recovering
+	saving     sync.Mutex
+	saved      atomic.Uint64 // the edition that is on disk
+
+	mu      sync.Mutex
+	state   State
+	edition uint64 // counts changes to the record
+	settled uint64 // the first edition without those who failed to reclaim
+	hosts   map[netip.Addr]*host
+}
+
+// A host is an address on record.
+type host struct {
+	// The monitor's mutex guards these.
+	servers []netip.Addr
+	edition uint64 // the first that has all of servers and states
+	calls   int    // that are about to lock
+	used    bool   // since the last sweep
+	awaited bool   // it may reclaim
+
+	// mu is held while locks are released, so that new ones come after.
+	mu sync.Mutex
+	// states goes by the name in calls. Changing it takes the monitor's mutex too.
+	states map[string]State
+	// strangers has the restarts that were announced under other names.
+	strangers map[string]State
+}
+
+// Open reads the record. If anyone is on it, the monitor is in its grace period,
+// whose time runs from Start.
+func Open(cfg Config) (*Monitor, error) {
+	cfg.Grace, cfg.Linger = cmp.Or(cfg.Grace, DefaultGrace), cmp.Or(cfg.Linger, defaultLinger)
+	cfg.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
+	r, err := load(cfg.Store)
+	if errors.Is(err, state.ErrDamaged) {
+		return nil, fmt.Errorf("%w; remove it to start anyway, and clients lose the locks that they hold", err)
+	} else if err != nil {
+		return nil, err
+	}
+	m := &Monitor{cfg: cfg, limited: lograte.New(cfg.Logger), state: r.state, hosts: make(map[netip.Addr]*host)}
+	if err := m.await(r); err != nil {
+		return nil, err
+	}
+	m.ctx, m.stop = context.WithCancel(context.Background())
+	return m, nil
+}
+
+// Start notifies the clients on record. They must be able to find the lock
+// manager by now.
+func (m *Monitor) Start() {
+	m.recovering.Lock()
+	defer m.recovering.Unlock()
+	if m.InGrace() {
+		m.beginGrace()
+	}
+	m.running.Go(func() {
+		for sleep(m.ctx, m.cfg.Linger) {
+			m.report(m.sweep(func(h *host) bool { return !h.awaited && !h.used }))
+		}
+	})
+}
+
+// Close takes the clients that have no locks off the record, so the table must
+// still be open. No call to Watch may run or follow.
+func (m *Monitor) Close() error {
+	m.recovering.Lock()
+	m.stop()
+	m.recovering.Unlock()
+	m.running.Wait()
+	return m.sweep(func(h *host) bool { return !h.awaited })
+}
+
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
+	}
+}
+
+// Watch runs lock once the client is durably on record. If the client's state
+// shows that it has restarted, its earlier locks are released first.
+func (m *Monitor) Watch(p Peer, name string, s State, lock func() error) error {
+	m.mu.Lock()
+	h := m.add(p)
+	h.calls++
+	m.mu.Unlock()
+	defer func() {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		h.calls, h.used = h.calls-1, true
+	}()
+	m.learn(h, boot{locks.Client{Addr: p.Client, Name: name}, s})
+	m.mu.Lock()
+	edition := max(h.edition, m.settled)
+	m.mu.Unlock()
+	if err := m.save(edition); err != nil {
+		return err
+	}
+	return lock()
+}
+
+// add needs m.mu.
+func (m *Monitor) add(p Peer) *host {
+	h := m.hosts[p.Client]
+	if h == nil {
+		h = &host{states: make(map[string]State), strangers: make(map[string]State)}
+		m.hosts[p.Client] = h
+	}
+	if !slices.Contains(h.servers, p.Server) {
+		m.edition++
+		h.servers, h.edition = append(h.servers, p.Server), m.edition
+	}
+	return h
+}
+
+// save returns once an edition, or a later one, is on disk. Those who wait for
+// one write share the next.
+func (m *Monitor) save(edition uint64) error {
+	if m.saved.Load() >= edition {
+		return nil
+	}
+	m.saving.Lock()
+	defer m.saving.Unlock()
+	if m.saved.Load() >= edition {
+		return nil
+	}
+	m.mu.Lock()
+	r, edition := m.record(func(*host) bool { return true }), m.edition
+	m.mu.Unlock()
+	if err := m.cfg.Store.Write(recordName, r.format()); err != nil {
+		return fmt.Errorf("%w: %w", ErrRecord, err)
+	}
+	m.saved.Store(edition)
+	return nil
+}
+
+// ErrRecord reports that the record could not be written.
+var ErrRecord = errors.New("cannot write the record of lock holders")
+
+// record needs m.mu.
+func (m *Monitor) record(include func(*host) bool) record {
+	r := record{state: m.state}
+	for client, h := range m.hosts {
+		if !include(h) {
+			continue
+		}
+		for _, server := range h.servers {
+			r.peers = append(r.peers, Peer{client, server})
+		}
+		for name, s := range h.states {
+			r.boots = append(r.boots, boot{locks.Client{Addr: client, Name: name}, s})
+		}
+	}
+	return r
+}
+
+// sweep takes hosts off the record that have no locks and that may go.
+func (m *Monitor) sweep(mayGo func(*host) bool) error {
+	m.mu.Lock()
+	for addr, h := range m.hosts {
+		if h.calls == 0 && !m.cfg.Table.Uses(addr) && mayGo(h) {
+			delete(m.hosts, addr)
+			m.edition++
+		}
+		h.used = false
+	}
+	edition := m.edition
+	m.mu.Unlock()
+	return m.save(edition)
+}
+
+func (m *Monitor) report(err error) {
+	if err != nil {
+		m.cfg.Logger.Error("the record of lock holders is out of date", "reason", err.Error())
+	}
+}
+
+// HasHolders reports whether any client has locks, or is yet to reclaim them.
+func (m *Monitor) HasHolders() bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for addr, h := range m.hosts {
+		if h.awaited || m.cfg.Table.Uses(addr) {
+			return true
+		}
+	}
+	return false
+}
+
+// Release frees all that the clients at addr hold or wait for, and stops waiting
+// for them to reclaim. It returns how many things it freed, and whether it knew
+// the address at all.
+func (m *Monitor) Release(addr netip.Addr) (items int, known bool, err error) {
+	m.mu.Lock()
+	gone := m.hosts[addr]
+	if gone != nil {
+		gone.awaited = false
+	}
+	m.mu.Unlock()
+	items = m.cfg.Table.Release(addr, func(locks.Client) bool { return true })
+	err = m.sweep(func(h *host) bool { return h == gone })
+	m.endGraceIfIdle()
+	return items, gone != nil || items > 0, err
+}

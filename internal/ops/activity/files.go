@@ -1,0 +1,62 @@
+package activity
+
+import (
+	"bytes"
+	"encoding/binary"
+
+	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
+)
+
+const (
+	fileSetBits = 6
+	fileWays    = 4
+)
+
+// A fileTable finds the busiest files in a fixed space. A new file takes the
+// place of the least busy one in its set, so a walk over a million files pushes
+// out only its own. A file's count may be too low, and is never too high.
+type fileTable [1 << fileSetBits][fileWays]fileEntry
+
+type fileEntry struct {
+	handle localfs.Handle
+	// served says that the filesystem took the handle, so it is not forged.
+	served bool
+	tally
+}
+
+// find returns the entry for a handle, or nil if it is malformed.
+func (t *fileTable) find(handle []byte) *fileEntry {
+	const macSize = 8 // a handle ends with its MAC, which is as good as a hash
+	if len(handle) < macSize {
+		return nil
+	}
+	set := &t[spread(binary.LittleEndian.Uint64(handle[len(handle)-macSize:]), fileSetBits)]
+	least := &set[0]
+	for i := range set {
+		if bytes.Equal(set[i].handle.Bytes(), handle) {
+			return &set[i]
+		}
+		if set[i].load() < least.load() {
+			least = &set[i]
+		}
+	}
+	parsed, err := localfs.ParseHandle(handle)
+	if err != nil {
+		return nil
+	}
+	*least = fileEntry{handle: parsed}
+	return least
+}
+
+// take appends the files that were served, and empties the table.
+func (t *fileTable) take(dst []fileEntry) []fileEntry {
+	for set := range t {
+		for i := range t[set] {
+			if t[set][i].served {
+				dst = append(dst, t[set][i])
+			}
+		}
+	}
+	clear(t[:])
+	return dst
+}

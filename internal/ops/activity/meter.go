@@ -1,0 +1,278 @@
+// Package activity counts what the RPC programs do, by wrapping their handlers.
+//
+// Calls, bytes and errors are counted exactly, in shards that are chosen by
+// connection. Latencies are sampled, since reading the clock can cost more than a
+// call. Clients, users, exports and files are told apart only while a [Watch] is
+// open. Counting allocates nothing, and all memory is bounded.
+//
+// Only calls that reach a handler are seen: not those that RPC refuses, nor
+// those that are answered from the reply cache.
+package activity
+
+import (
+	"encoding/binary"
+	"errors"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
+	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/xdr"
+)
+
+const (
+	shardBits  = 5
+	shardCount = 1 << shardBits
+	// transportCount covers the values of oncrpc.Transport, less one.
+	transportCount = int(oncrpc.RDMA)
+)
+
+// A Meter counts calls. Its methods are safe for concurrent use.
+type Meter struct {
+	clock func() time.Duration
+
+	mu         sync.Mutex
+	procedures []*procedure
+	// watches is replaced under mu, and is nil while there are none.
+	watches atomic.Pointer[[]*Watch]
+}
+
+// NewMeter returns a meter that has no programs yet.
+func NewMeter() *Meter {
+	start := time.Now()
+	return &Meter{clock: func() time.Duration { return time.Since(start) }}
+}
+
+// A shape says what the meter can read from a procedure's messages.
+type shape struct {
+	handle bool // the arguments start with a file handle
+	status bool // the results start with a status of NFS or MOUNT
+	reads  bool // the results end with the number of bytes read
+	writes bool // the bulk argument is written to a file
+}
+
+func shapeOf(program oncrpc.ProgramNumber, number oncrpc.ProcedureNumber) shape {
+	switch {
+	case number == nfsproto.ProcNull:
+	case program == nfsproto.Program:
+		return shape{handle: true, status: true, reads: number == nfsproto.ProcRead, writes: number == nfsproto.ProcWrite}
+	case program == nfsproto.ACLProgram:
+		return shape{handle: true, status: true}
+	case program == nfsproto.MountProgram:
+		return shape{status: number == nfsproto.MountProcMnt}
+	}
+	return shape{}
+}
+
+// A procedure is the counts of one procedure.
+type procedure struct {
+	meter         *Meter
+	index         uint16 // in meter.procedures
+	program, name string
+	shape
+	// by is indexed by transport less one. An entry is made by its first call.
+	by [transportCount]atomic.Pointer[series]
+}
+
+// A series is the counts of a procedure on a transport.
+type series struct {
+	shards  [shardCount]cell
+	latency histogram
+	errors  [faultCount]atomic.Uint64
+}
+
+// A cell fills a cache line.
+type cell struct {
+	calls, bytes atomic.Uint64
+	sampler      sampler
+	_            [32]byte
+}
+
+// Wrap returns programs that do what the given ones do, and are counted.
+// Versions of one program share their counts.
+func (m *Meter) Wrap(programs ...oncrpc.Program) []oncrpc.Program {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	programs = slices.Clone(programs)
+	for i := range programs {
+		program := &programs[i]
+		program.Procedures = slices.Clone(program.Procedures)
+		for number, declared := range program.Procedures {
+			newTask := declared.Tasks()
+			if newTask == nil {
+				continue
+			}
+			p := m.procedure(program.Name, declared.Name, shapeOf(program.Number, oncrpc.ProcedureNumber(number)))
+			program.Procedures[number].NewTask = func() oncrpc.Task { return &counted{procedure: p, Task: newTask()} }
+		}
+	}
+	return programs
+}
+
+// procedure finds or adds a procedure. The caller holds m.mu.
+func (m *Meter) procedure(program, name string, s shape) *procedure {
+	for _, p := range m.procedures {
+		if p.program == program && p.name == name {
+			return p
+		}
+	}
+	p := &procedure{meter: m, index: uint16(len(m.procedures)), program: program, name: name, shape: s}
+	m.procedures = append(m.procedures, p)
+	return p
+}
+
+type counted struct {
+	*procedure
+	oncrpc.Task
+	cache   oncrpc.Cache
+	refusal error // of the plan
+}
+
+// An event is a call that has run.
+type event struct {
+	fault fault
+	bytes uint64
+	// weight is the number of calls that took stands for, or 0 if none was timed.
+	weight uint64
+	took   time.Duration
+}
+
+func (p *counted) Plan(call *oncrpc.Call) (oncrpc.Plan, error) {
+	plan, err := p.Task.Plan(call)
+	if p.refusal = err; err != nil {
+		return oncrpc.Plan{TurnAway: err}, nil // so that it is counted
+	}
+	if p.cache = plan.Cache; plan.Cache != nil {
+		plan.Cache = p
+	}
+	return plan, nil
+}
+
+func (p *counted) Answer(call *oncrpc.Call, reply *oncrpc.Reply) (answered bool) {
+	_ = p.count(call, reply, func() (bool, error) {
+		answered = p.cache.Answer(call, reply)
+		return answered, nil
+	})
+	return answered
+}
+
+func (p *counted) ServeRPC(call *oncrpc.Call, reply *oncrpc.Reply) error {
+	return p.count(call, reply, func() (bool, error) {
+		if p.refusal != nil {
+			return true, p.refusal
+		}
+		return true, p.Task.ServeRPC(call, reply)
+	})
+}
+
+// count accounts for run, if that answers the call.
+func (p *counted) count(call *oncrpc.Call, reply *oncrpc.Reply, run func() (answered bool, err error)) error {
+	s := p.by[call.Transport-1].Load()
+	if s == nil {
+		s = p.firstCall(call.Transport)
+	}
+	// Clients choose their ports at random, so the port alone spreads connections.
+	shard := spread(uint64(call.Peer.Port()), shardBits)
+	c := &s.shards[shard]
+	var e event
+	var start time.Duration
+	if e.weight = c.sampler.draw(c.calls.Load() + uint64(call.XID)<<32); e.weight > 0 {
+		start = p.meter.clock()
+	}
+
+	answered, err := run()
+
+	switch results := reply.Results; {
+	case !answered:
+		return nil
+	case err != nil && !errors.Is(err, oncrpc.ErrNoReply):
+		e.fault = faultRPC
+	case err != nil, !p.status, len(results) < xdr.Unit:
+	case binary.BigEndian.Uint32(results) != uint32(nfsproto.OK):
+		e.fault = faultOf(nfsproto.Status(binary.BigEndian.Uint32(results)))
+	case p.reads: // reply.Bulk is empty when the data is spliced
+		e.bytes = uint64(binary.BigEndian.Uint32(results[len(results)-xdr.Unit:]))
+	case p.writes:
+		e.bytes = uint64(len(call.Bulk))
+	}
+	c.calls.Add(1)
+	if e.bytes > 0 {
+		c.bytes.Add(e.bytes)
+	}
+	if e.fault != noFault {
+		s.errors[e.fault].Add(1)
+	}
+	if e.weight > 0 {
+		end := p.meter.clock()
+		e.took = end - start + call.Waited
+		s.latency.add(e.took, e.weight)
+		c.sampler.adapt(end)
+	}
+	if watches := p.meter.watches.Load(); watches != nil {
+		for _, w := range *watches {
+			w.shards[shard].record(p.procedure, call, &e)
+		}
+	}
+	return err
+}
+
+func (p *procedure) firstCall(t oncrpc.Transport) *series {
+	p.by[t-1].CompareAndSwap(nil, new(series))
+	return p.by[t-1].Load()
+}
+
+// golden is 2⁶⁴ divided by the golden ratio.
+const golden = 0x9e3779b97f4a7c15
+
+// spread is Fibonacci hashing, to a number of the given bits.
+func spread(n uint64, bits int) int { return int(n * golden >> (64 - bits)) }
+
+// A Total is what a procedure has done on a transport since the start.
+type Total struct {
+	Program, Procedure string
+	Transport          oncrpc.Transport
+	Calls              uint64
+	// BytesRead and BytesWritten count the data of NFS's READ and WRITE.
+	BytesRead, BytesWritten uint64
+	// Errors is keyed by the status's name in RFC 1813, such as NOENT, or RPC for
+	// an answer of RPC's own. Errors that never happened are absent.
+	Errors  map[string]uint64
+	Latency Latencies
+}
+
+// Totals lists the procedures that were called, once for each transport.
+func (m *Meter) Totals() []Total {
+	var totals []Total
+	for _, p := range m.all() {
+		for i := range p.by {
+			s := p.by[i].Load()
+			if s == nil {
+				continue
+			}
+			t := Total{Program: p.program, Procedure: p.name, Transport: oncrpc.Transport(i + 1), Errors: map[string]uint64{}, Latency: s.latency.read()}
+			for shard := range s.shards {
+				t.Calls += s.shards[shard].calls.Load()
+				if bytes := s.shards[shard].bytes.Load(); p.reads {
+					t.BytesRead += bytes
+				} else {
+					t.BytesWritten += bytes
+				}
+			}
+			for f := range s.errors {
+				if n := s.errors[f].Load(); n > 0 {
+					t.Errors[fault(f).String()] = n
+				}
+			}
+			totals = append(totals, t)
+		}
+	}
+	return totals
+}
+
+func (m *Meter) all() []*procedure {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return slices.Clip(m.procedures)
+}
