@@ -128,41 +128,17 @@ func (cr *creation) split(root bool) (mode uint32, rest Change) {
 }
 
 func (f File) create(c *Call, name []byte, cr *creation) (Object, WCC, error) {
-	fs, dir := f.vol.fs, f.node
-	mode, rest := cr.split(fs.self.actor(&c.Cred) == 0)
-	since := dir.inode.flusher.mark()
+	mode, rest := cr.split(f.vol.fs.self.actor(&c.Cred) == 0)
+	since := f.inode.flusher.mark()
 	var n *node
-	wcc, err := dir.alter(c, func(parent *Attr) (err error) {
-		if err := cmp.Or(dir.mayAlterEntry(c, name, unix.EEXIST), rest.check()); err != nil {
-			return err
+	wcc, err := f.alter(c, func(dir *Attr) (err error) {
+		if err = cmp.Or(f.mayAlterEntry(c, name, unix.EEXIST), rest.check()); err == nil {
+			n, err = f.makeChild(c, dir, name, cr, mode)
 		}
-		creator := &c.Cred
-		if fs.mustRestoreSetID(creator) && mode&parent.Mode&unix.S_ISGID != 0 {
-			creator = &Cred{GID: parent.GID} // the file gets that group anyway; see asModeSetter
+		if err == nil && rest.Set != 0 {
+			err = n.complete(c, &rest)
 		}
-		var fd int
-		err = fs.as(creator, func() (err error) {
-			fd, err = cr.make(dir.fd, string(name), mode)
-			return err
-		})
-		if err != nil {
-			return err
-		}
-		if n, err = dir.adoptChild(&c.Cred, name, cr.typ, fd); transient(err) && !dir.unmake(&c.Cred, name, cr.typ) {
-			return unix.EIO
-		}
-		if err != nil || rest.Set == 0 {
-			return err
-		}
-		// A new directory's own lock would be out of order, and only a size needs it.
-		if cr.typ == Regular {
-			n.inode.change.Lock()
-			defer n.inode.change.Unlock()
-		}
-		if rest.Set&(setOwners|SetMode) != 0 {
-			defer n.inode.epoch.Add(1)
-		}
-		return n.apply(c, &rest)
+		return err
 	})
 	if n != nil {
 		defer n.release()
@@ -172,13 +148,45 @@ func (f File) create(c *Call, name []byte, cr *creation) (Object, WCC, error) {
 		err = n.flush(c, n.inode.flusher.mark())
 	}
 	if err == nil {
-		err = dir.flush(c, since)
+		err = f.flush(c, since)
 	}
 	if err != nil {
 		return Object{}, wcc, err
 	}
 	attr, _ := n.stat()
 	return Object{n.handle, attr}, wcc, nil
+}
+
+// makeChild makes a file in the directory n, whose attributes are dir and whose lock
+// the caller holds. It returns the file's node, for the caller to release.
+func (n *node) makeChild(c *Call, dir *Attr, name []byte, cr *creation, mode uint32) (child *node, err error) {
+	fs, creator, fd := n.vol.fs, &c.Cred, -1
+	if fs.mustRestoreSetID(creator) && mode&dir.Mode&unix.S_ISGID != 0 {
+		creator = &Cred{GID: dir.GID} // the file gets that group anyway; see asModeSetter
+	}
+	if err := fs.as(creator, func() (err error) {
+		fd, err = cr.make(n.fd, string(name), mode)
+		return err
+	}); err != nil {
+		return nil, err
+	}
+	if child, err = n.adoptChild(c, name, cr.typ, fd); transient(err) && !n.unmake(&c.Cred, name, cr.typ) {
+		return nil, unix.EIO
+	}
+	return child, err
+}
+
+// complete sets what a new file could not be made with.
+func (n *node) complete(c *Call, rest *Change) error {
+	// A new directory's own lock would be out of order, and only a size needs it.
+	if n.handle.fileType() == Regular {
+		n.inode.change.Lock()
+		defer n.inode.change.Unlock()
+	}
+	if rest.Set&(setOwners|SetMode) != 0 {
+		defer n.inode.epoch.Add(1)
+	}
+	return n.apply(c, rest)
 }
 
 // unmake removes a file that c has just made, and reports whether it could. The
@@ -198,13 +206,13 @@ func (n *node) unmake(c *Cred, name []byte, t Type) bool {
 
 // adoptChild returns the node of a file that c has just made, for the caller to
 // release. It takes over reader, unless that is -1.
-func (n *node) adoptChild(c *Cred, name []byte, t Type, reader int) (*node, error) {
+func (n *node) adoptChild(c *Call, name []byte, t Type, reader int) (*node, error) {
 	var f file
 	var err error
 	if reader >= 0 {
 		f, err = examine(n.vol.fs.proc.reopen(reader, unix.O_PATH))
 	} else {
-		f, err = n.openChild(&Call{Cred: *c}, name, false)
+		f, err = n.openChild(c, name, false)
 	}
 	var o Object
 	if err == nil {
@@ -225,7 +233,7 @@ func (n *node) adoptChild(c *Cred, name []byte, t Type, reader int) (*node, erro
 	}
 	child := n.vol.adopt(&o.Handle, f.fd, f.key, o.Attr.FSID)
 	if reader >= 0 {
-		child.keep(c, forReading, 0, reader, &o.Attr, child.stamp()).Release()
+		child.keep(&c.Cred, forReading, 0, reader, &o.Attr, child.stamp()).Release()
 	}
 	return child, nil
 }

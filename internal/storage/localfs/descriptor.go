@@ -118,7 +118,7 @@ func (n *node) authorize(c *Call, a access, size int, locked bool) (loan, error)
 		return n.authorize(c, a, size, true)
 	}
 	fd, err := n.open(&c.Cred, a, &attr)
-	if self := &n.vol.fs.self; errors.Is(err, unix.EACCES) && !self.impersonates && attr.UID == self.UID {
+	if errors.Is(err, unix.EACCES) && attr.UID == n.vol.fs.self.actor(&c.Cred) {
 		if l := n.renew(&c.Cred, a, size, &attr, asked); l.Descriptor != nil {
 			return l, nil
 		}
@@ -126,7 +126,7 @@ func (n *node) authorize(c *Call, a access, size int, locked bool) (loan, error)
 			n.inode.change.Lock()
 			defer n.inode.change.Unlock()
 		}
-		fd, err = n.openWidened(openFlags[a])
+		fd, err = n.openWidened(&c.Cred, openFlags[a])
 	}
 	if err != nil {
 		return loan{}, err
@@ -242,21 +242,24 @@ func (n *node) open(c *Cred, a access, attr *Attr) (fd int, err error) {
 	return fd, err
 }
 
-// openWidened lets a server without privileges open a file of its own whatever
-// the mode. The caller holds the inode's lock.
-func (n *node) openWidened(flags int) (int, error) {
+// openWidened lets the owner c open a file whatever its mode, where the server has no
+// privileges or the filesystem squashes them. The caller holds the inode's lock.
+func (n *node) openWidened(c *Cred, flags int) (fd int, err error) {
 	proc := n.vol.fs.proc
-	attr, err := attrOf(n.fd, 0)
-	if err != nil {
-		return -1, err
-	}
-	if err := proc.chmod(n.fd, attr.Mode|unix.S_IRUSR|unix.S_IWUSR); err != nil {
-		return -1, err
-	}
-	fd, err := proc.reopen(n.fd, flags)
-	if restored := proc.chmod(n.fd, attr.Mode); restored != nil && err == nil {
-		unix.Close(fd)
-		return -1, restored
-	}
+	err = n.vol.fs.as(c, func() error {
+		attr, err := attrOf(n.fd, 0)
+		if err != nil {
+			return err
+		}
+		if err := proc.chmod(n.fd, attr.Mode|unix.S_IRUSR|unix.S_IWUSR); err != nil {
+			return err
+		}
+		fd, err = proc.reopen(n.fd, flags)
+		if restored := proc.chmod(n.fd, attr.Mode); restored != nil && err == nil {
+			unix.Close(fd)
+			return restored
+		}
+		return err
+	})
 	return fd, err
 }

@@ -31,7 +31,9 @@ func (n *clusterNode) stored(name string) string {
 }
 
 // admits applies the read bits of the mode. A directory named "bob's" stands for one with an ACL for bob.
-func (n *clusterNode) admits(ctx context.Context) bool {
+func (n *clusterNode) admits(ctx context.Context) bool { return n.allows(ctx, unix.R_OK) }
+
+func (n *clusterNode) allows(ctx context.Context, access uint32) bool {
 	var st unix.Stat_t
 	caller, _ := fuse.FromContext(ctx)
 	switch {
@@ -41,11 +43,11 @@ func (n *clusterNode) admits(ctx context.Context) bool {
 	case caller.Uid == bob.UID && filepath.Base(n.stored("")) == "bob's":
 		return true
 	case caller.Uid == st.Uid:
-		return st.Mode&unix.S_IRUSR != 0
+		return st.Mode>>6&access != 0
 	case caller.Gid == st.Gid:
-		return st.Mode&unix.S_IRGRP != 0
+		return st.Mode>>3&access != 0
 	}
-	return st.Mode&unix.S_IROTH != 0
+	return st.Mode&access != 0
 }
 
 func (n *clusterNode) Access(context.Context, uint32) syscall.Errno { return 0 }
@@ -69,7 +71,7 @@ func (n *clusterNode) OpendirHandle(ctx context.Context, flags uint32) (fusefs.F
 }
 
 func (n *clusterNode) Open(ctx context.Context, flags uint32) (fusefs.FileHandle, uint32, syscall.Errno) {
-	if !n.admits(ctx) {
+	if !n.admits(ctx) || flags&unix.O_ACCMODE != unix.O_RDONLY && !n.allows(ctx, unix.W_OK) {
 		return nil, 0, unix.EACCES
 	}
 	return n.LoopbackNode.Open(ctx, flags)
@@ -170,6 +172,20 @@ func TestMountedFUSEHasNothingOpenAtARemoval(t *testing.T) {
 		must(t, second(s.Remove(s.c, s.root, []byte("kept"))))
 	}
 	equal(t, s.Stats().Scans, 0)
+}
+
+// That is how git and cp store a file that is read-only.
+func TestMountedFUSELetsTheOwnerWriteWhateverTheMode(t *testing.T) {
+	s := cluster(t)
+	before := s.Stats().Handoffs
+	dir, _, err := s.Mkdir(ann, s.root, []byte("d"), &Change{Set: SetMode, Mode: 0o755})
+	must(t, err)
+	h := new(s.create(ann, &dir.Handle, "f", 0o444).Handle)
+	must(t, s.write(ann, h, "data"))
+	equal(t, s.Stats().Handoffs-before, 3) // one for each call
+	s.holds(h, "data")
+	equal(t, s.stat("../store/d/f").Mode&modeBits, 0o444)
+	fails(t, s.write(bob, h, "x"), unix.EACCES)
 }
 
 func TestMountedFUSEThatSquashesRoot(t *testing.T) {

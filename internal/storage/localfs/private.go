@@ -77,7 +77,7 @@ func (n *node) openPrivate(c *Cred, write bool) (int, error) {
 	case !n.vol.fs.self.impersonates:
 		n.inode.change.Lock()
 		defer n.inode.change.Unlock()
-		if fd, err = n.openWidened(flags); !errors.Is(err, unix.EPERM) {
+		if fd, err = n.openWidened(c, flags); !errors.Is(err, unix.EPERM) {
 			return fd, err
 		}
 	}
