@@ -146,5 +146,6 @@ func (r *reader) onlyGo(ctx context.Context, commands []string) error {
 			return err
 		}
 	}
-	return errors.Join(expect(strings.Contains(last.Stdout(), " README.md\n"), "the listing is:\n%s", last.Stdout()), r.interruptAll())
+	_, err = r.Host.Run(ctx, "cmp", filepath.Join(r.clone, "README.md"), filepath.Join(home, "copy.md"))
+	return errors.Join(err, expect(strings.Contains(last.Stdout(), " README.md\n"), "the listing is:\n%s", last.Stdout()), r.interruptAll())
 }
