@@ -49,6 +49,9 @@ func (b *builder) parse(file, text string) {
 			b.incomplete = true
 			e.words = append(e.words, spoil(entries[0].words, b.checkPath(file, entries[0]))...)
 		}
+		if mistake == "" && !hasClient(e.words) && len(entries) > 0 && !isPath(unescape(entries[0].words[0].text)) {
+			mistake = "it has no client, and the next line has a mistake and may name them"
+		}
 		if mistake != "" {
 			b.salvage(file, e.words, mistake)
 		} else {
@@ -80,9 +83,14 @@ func (b *builder) checkPath(file string, e entry) (mistake string) {
 	return b.add(at, Error, fmt.Sprintf("%q is not an absolute path", name), `start it with /, or end the line before with \ if it is a client`)
 }
 
+// hasClient reports whether any word after the path may be one.
+func hasClient(words []word) bool {
+	return slices.ContainsFunc(words[1:], func(w word) bool { return !strings.HasPrefix(w.text, "-") || w.mistake != "" })
+}
+
 func (b *builder) parseExport(file string, words []word) {
 	at, name := Position{file, words[0].line}, path.Clean(unescape(words[0].text))
-	if !slices.ContainsFunc(words[1:], func(w word) bool { return !strings.HasPrefix(w.text, "-") || w.mistake != "" }) {
+	if !hasClient(words) {
 		b.warnOf(at, name, "name the clients, or write * if that is meant", "%s has no client, so everyone may use it")
 		words = append(words, word{text: "*", line: at.Line})
 	}
