@@ -151,6 +151,8 @@ func (b *builder) readClients(file string, words []word) []listing {
 		b.muted = w.mistake != ""
 		if list, ok := strings.CutPrefix(w.text, "-"); ok {
 			r.readDefaults(at, w, list, i == len(words)-1)
+		} else if w.mistake == "" && isLooseOptions(w.text) {
+			r.readLooseOptions(at, w.text)
 		} else {
 			r.readClient(at, w)
 		}

@@ -1,6 +1,8 @@
 package exports
 
 import (
+	"cmp"
+	"fmt"
 	"net/netip"
 	"path"
 	"regexp"
@@ -88,6 +90,33 @@ func (r *clientReader) readPieces(at Position, w word, mistake string) {
 		if _, isOption := keywords[strings.ToLower(piece)]; !isOption && piece != "" && !strings.Contains(piece, "=") {
 			r.list(at, piece, &s, mistake, true)
 		}
+	}
+}
+
+// wrongDashes are what a word processor makes of a hyphen.
+const wrongDashes = "‐‑–—−"
+
+// isLooseOptions reports whether text starts with an option and cannot be a client.
+// One option alone, such as ro, is a host's name to exportfs.
+func isLooseOptions(text string) bool {
+	first := strings.TrimLeft(text, wrongDashes+",")
+	if end := strings.IndexAny(first, ",=)"); end >= 0 {
+		first = first[:end]
+	}
+	_, isOption := keywords[strings.ToLower(first)]
+	return isOption && first != text && !strings.Contains(text, "(")
+}
+
+// readLooseOptions leaves out the clients that the options may be meant to restrict:
+// the rest of the line and, unless they start with a dash, the client before.
+func (r *clientReader) readLooseOptions(at Position, text string) {
+	mistake := r.add(at, Error, fmt.Sprintf("the options %+q stand where a client should", text),
+		"write CLIENT(OPTIONS), or -OPTIONS with a plain hyphen before the clients, and no spaces between options")
+	r.incomplete = r.incomplete || strings.Contains(text, "fsid")
+	r.defaults.mistake, r.bare = cmp.Or(r.defaults.mistake, mistake), nil
+	if len(r.listings) > 0 && strings.IndexAny(text, wrongDashes) != 0 {
+		c := r.listings[len(r.listings)-1].Client
+		c.LeftOut, c.unknownRights = cmp.Or(c.LeftOut, mistake), true
 	}
 }
 
