@@ -18,6 +18,10 @@ const (
 	statdTimeout = 10 * time.Second
 )
 
+// relayAddress is the source of the notices that are passed on. statd takes a notice
+// for the restart of its source too, so this must be an address that nobody mounts.
+var relayAddress = netip.AddrFrom4([4]byte{127, 100, 0, 24})
+
 var errNoStatd = errors.New("this host runs no rpc.statd")
 
 // Statd is this host's rpc.statd, which its own NFS mounts need.
@@ -85,7 +89,7 @@ func (s *Statd) forward(call *oncrpc.Call, notices ...notice) error {
 	ctx, cancel := context.WithTimeout(call.Context(), statdTimeout)
 	defer cancel()
 	loopback := netip.AddrFrom4([4]byte{127, 0, 0, 1})
-	c, err := s.dialer.Dial(ctx, Peer{loopback, loopback}, ProgramNumber, Version, oncrpc.TCP)
+	c, err := s.dialer.Dial(ctx, Peer{Client: loopback, Server: relayAddress}, ProgramNumber, Version, oncrpc.TCP)
 	if err == nil {
 		defer c.Close()
 		// Unlike statd, this server and any other nfsrdmad refuse NULL from loopback.

@@ -18,6 +18,7 @@ type fakeStatd struct {
 	unlisted bool
 	answers  map[oncrpc.ProcedureNumber]error
 	notices  []notice
+	source   netip.Addr // of the latest notice
 }
 
 func (f *fakeStatd) ServeRPC(call *oncrpc.Call, reply *oncrpc.Reply) error {
@@ -30,7 +31,7 @@ func (f *fakeStatd) ServeRPC(call *oncrpc.Call, reply *oncrpc.Reply) error {
 		reply.Results = xdr.AppendUint32(reply.Results, uint32(call.Local.Port()))
 	case call.Procedure != procNull:
 		n, _ := decodeNotice(call.Args)
-		f.notices = append(f.notices, n)
+		f.notices, f.source = append(f.notices, n), call.Peer.Addr()
 	}
 	return f.answers[call.Procedure]
 }
@@ -85,6 +86,9 @@ func TestSharesTheHostWithStatd(t *testing.T) {
 			}
 			c.statd.mu.Lock()
 			defer c.statd.mu.Unlock()
+			if c.statd.source == netip.MustParseAddr("127.0.0.1") {
+				t.Error("statd would take another host's restart for that of localhost")
+			}
 			if !slices.Equal(c.statd.notices, c.passedOn) {
 				t.Errorf("statd got %v, want %v", c.statd.notices, c.passedOn)
 			}
