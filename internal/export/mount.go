@@ -51,7 +51,7 @@ func (p *Policy) mount(call *oncrpc.Call, path string) (root localfs.Handle, err
 }
 
 func (p *Policy) choose(v *view, call *oncrpc.Call, path string) (exports.Place, *exports.Client, error) {
-	if p.Admits(call.Peer.Addr()) { // a stranger causes no look-up on disk
+	if !errors.Is(v.table.AdmitsNow(call.Peer.Addr()), exports.ErrRefused) { // a stranger causes no look-up on disk
 		path = p.links.resolve(call.Context(), v.table, path)
 	}
 	places := v.table.Covering(path)

@@ -81,6 +81,18 @@ func TestLinkIntoAnExportThatAppearsLate(t *testing.T) {
 	}
 }
 
+func TestAMistakeLetsNoStrangerCauseALookUp(t *testing.T) {
+	s := exporttest.NewSite(t, "", export.Config{})
+	s.Restart("$D/a 192.0.2.0/24(rw,anonuid=x)")
+	s.Policy.ReadLinksWith(func(name string) (string, error) {
+		t.Errorf("%s is read", name)
+		return os.Readlink(name)
+	})
+	if _, status := tryMount(s, from("198.51.100.1:700"), s.Path("out")); status != nfsproto.ErrAccess {
+		t.Errorf("got %q", status)
+	}
+}
+
 func TestHungPathOutsideStallsNoOtherMount(t *testing.T) {
 	s := linkedSite(t, export.Config{LinkPatience: time.Hour})
 	entered, disk, status := make(chan struct{}), make(chan struct{}), make(chan nfsproto.Status)
