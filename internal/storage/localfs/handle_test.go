@@ -45,7 +45,7 @@ func TestHandleFormatVersion1(t *testing.T) {
 	equal(t, fingerprint(&version1[0].id, 0), 0x8a6be4ad)
 	equal(t, fingerprint(&version1[3].id, 2), 0xb64a095f)
 	lustre, top := kernelHandle{size: 32, b: [128]byte{1, 7, 3, 8: 9}}, kernelHandle{size: 32, b: [128]byte{1, 2, 3}}
-	equal(t, hex.EncodeToString(lustre.pack(nil, &top)), "20408000000709")
+	equal(t, hex.EncodeToString(lustre.pack(nil, &top)), "20408000000709b342386a")
 	equal(t, fsidOf(Export{Path: "/srv/data"}.ID(), 0), 0x96ff123acb3b1053)
 }
 

@@ -47,6 +47,23 @@ func TestMountedLongHandlesOpenWithoutAScan(t *testing.T) {
 	}
 }
 
+// The first files of two new btrfs disks have handles that differ only where the roots' do.
+func TestMountedLongHandlesOfAReplacedChildAreStale(t *testing.T) {
+	s := mounter(t)
+	s.c.CrossMounts = true
+	s.attach("btrfs", 0, "../first")
+	s.attach("btrfs", 1, "../second")
+	s.put("../first/lower/f", "first", 0o644)
+	s.put("../second/lower/f", "second", 0o644)
+	s.overlay("m", "../first", "../first")
+	h := s.find("m/f")
+	equal(t, h.kind(), kindPacked)
+	s.unmount("m")
+	s.overlay("m", "../second", "../second")
+	s.restart()
+	s.is(h, unix.ESTALE)
+}
+
 // The handles of a lower layer on another disk have little in common with the root's.
 func TestMountedHandlesThatCannotFitAreReported(t *testing.T) {
 	s := mounter(t)

@@ -1,10 +1,15 @@
 package localfs
 
-import "golang.org/x/sys/unix"
+import (
+	"bytes"
+	"encoding/binary"
+
+	"golang.org/x/sys/unix"
+)
 
 // pack appends a proof of kindPacked: the size of h, one bit for each of its bytes,
-// set if that differs from base's, and the bytes that differ. The handles of one
-// filesystem have much in common, such as its UUID or the zeros of an unused field.
+// set if that differs from base's, the bytes that differ, and base's mark. The handles
+// of one filesystem have much in common, such as its UUID or the zeros of an unused field.
 func (h *kernelHandle) pack(proof []byte, base *kernelHandle) []byte {
 	proof = append(proof, uint8(h.size))
 	bitmap := len(proof)
@@ -17,11 +22,21 @@ func (h *kernelHandle) pack(proof []byte, base *kernelHandle) []byte {
 			proof = append(proof, b)
 		}
 	}
-	return proof
+	return base.appendMark(proof)
 }
 
-// unpack undoes pack, given the same base. proof is not empty.
+// appendMark ties a packed handle to its base. What is packed away is just what tells
+// one filesystem from another, so with another base it could name another file.
+func (h *kernelHandle) appendMark(proof []byte) []byte {
+	return binary.BigEndian.AppendUint32(proof, uint32(digest("base", string(h.b[:h.size]))))
+}
+
+// unpack undoes pack, and gives ESTALE for another base.
 func (h *kernelHandle) unpack(proof []byte, base *kernelHandle) error {
+	proof, ours := bytes.CutSuffix(proof, base.appendMark(nil))
+	if !ours || len(proof) == 0 {
+		return unix.ESTALE
+	}
 	size := int(proof[0])
 	head := 1 + (size+7)/8
 	if size > len(h.b) || head > len(proof) {
