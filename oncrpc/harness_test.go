@@ -2,6 +2,7 @@ package oncrpc
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/binary"
 	"encoding/hex"
@@ -20,6 +21,7 @@ import (
 
 	"go.uber.org/goleak"
 
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
@@ -198,30 +200,21 @@ func recordOf(msg []byte) []byte { return append(words(1<<31|uint32(len(msg))), 
 
 func filled(n int, fill byte) []byte { return xdr.AppendOpaque(nil, bytes.Repeat([]byte{fill}, n)) }
 
-func eventually(tb testing.TB, what string, holds func() bool) {
-	tb.Helper()
-	for deadline := time.Now().Add(patience); !holds(); time.Sleep(time.Millisecond) {
-		if time.Now().After(deadline) {
-			tb.Fatalf("gave up waiting until %s", what)
-		}
-	}
-}
-
-// A logBook collects log lines.
-type logBook struct {
+// A logBuffer collects log lines.
+type logBuffer struct {
 	mu   sync.Mutex
 	text bytes.Buffer
 }
 
-func (b *logBook) Write(p []byte) (int, error) {
+func (b *logBuffer) Write(p []byte) (int, error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.text.Write(p)
 }
 
-func (b *logBook) logger() *slog.Logger { return slog.New(slog.NewTextHandler(b, nil)) }
+func (b *logBuffer) logger() *slog.Logger { return slog.New(slog.NewTextHandler(b, nil)) }
 
-func (b *logBook) has(text string) bool {
+func (b *logBuffer) has(text string) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return strings.Contains(b.text.String(), text)
@@ -237,7 +230,7 @@ type rig struct {
 	addr   string
 	// accepted has the server's end of the first connection.
 	accepted chan *net.TCPConn
-	log      logBook
+	log      logBuffer
 }
 
 func newRig(tb testing.TB, cfg ServerConfig) *rig {
@@ -248,6 +241,7 @@ func newRig(tb testing.TB, cfg ServerConfig) *rig {
 	}
 	r := &rig{service: newService(), tb: tb, addr: l.Addr().String(), accepted: make(chan *net.TCPConn, 1)}
 	cfg.Logger = r.log.logger()
+	cfg.StallTimeout = cmp.Or(cfg.StallTimeout, time.Hour) // the default would drop a peer within wait.Patience
 	r.mux = MuxConfig{Logger: cfg.Logger}.NewMux(r.program())
 	r.server = NewServer(r.mux, cfg)
 	served := make(chan error, 1)
@@ -288,17 +282,17 @@ func (r *rig) shutdown() {
 
 func (r *rig) awaitLog(text string) {
 	r.tb.Helper()
-	eventually(r.tb, "the log says "+text, func() bool { return r.log.has(text) })
+	wait.Eventually(r.tb, "the log says "+text, func() bool { return r.log.has(text) })
 }
 
 func (r *rig) awaitHeld(n int32) {
 	r.tb.Helper()
-	eventually(r.tb, "the handlers are held", func() bool { return r.held.Load() == n })
+	wait.Eventually(r.tb, "the handlers are held", func() bool { return r.held.Load() == n })
 }
 
 func (r *rig) awaitOpen(n int) {
 	r.tb.Helper()
-	eventually(r.tb, "the number of connections is right", func() bool { return r.server.Stats().Open == n })
+	wait.Eventually(r.tb, "the number of connections is right", func() bool { return r.server.Stats().Open == n })
 }
 
 // A peer speaks raw records.

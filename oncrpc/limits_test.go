@@ -9,6 +9,8 @@ import (
 	"sync/atomic"
 	"testing"
 	"time"
+
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
 const shortTimeout = 400 * time.Millisecond
@@ -111,7 +113,7 @@ func TestRestrictedPeersThatConnectInALoopKeepNobodyOut(t *testing.T) {
 	for i := range loops {
 		r.dialFrom(byte(2 + i%2)).Close()
 	}
-	eventually(t, "all but the delayed ones have gone", func() bool {
+	wait.Eventually(t, "all but the delayed ones have gone", func() bool {
 		s := r.server.Stats()
 		return s.Accepted+s.Refused >= loops-16
 	})
@@ -139,7 +141,7 @@ func TestHangUpShowsBehindUnreadCalls(t *testing.T) {
 		t.Errorf("an open connection counts as closed: %v", err)
 	}
 	client.Close()
-	eventually(t, "the hang-up shows", func() bool { return (&tcpConn{socket: nc}).HungUp() })
+	wait.Eventually(t, "the hang-up shows", func() bool { return (&tcpConn{socket: nc}).HungUp() })
 }
 
 func TestPanicInAdmitRefusesThePeer(t *testing.T) {
@@ -173,7 +175,7 @@ func TestStalledAndTricklingPeersAreDropped(t *testing.T) {
 			r := newRig(t, ServerConfig{StallTimeout: shortTimeout})
 			p := r.dial()
 			p.write(c.start)
-			eventually(t, "the peer is dropped", func() bool {
+			wait.Eventually(t, "the peer is dropped", func() bool {
 				_, _ = p.Write(c.drip) // fails once it is
 				return r.log.has("stall timeout")
 			})
@@ -226,7 +228,7 @@ func TestStalledPeerLeavesMemoryToOthers(t *testing.T) {
 	for xid := range XID(64) {
 		hog.send(xid, procRead, words(maxTestBulk, 0))
 	}
-	eventually(t, "the hog waits for memory", func() bool { return r.server.Stats().MemoryWaits > 0 })
+	wait.Eventually(t, "the hog waits for memory", func() bool { return r.server.Stats().MemoryWaits > 0 })
 	p := r.dial()
 	for xid := range XID(8) {
 		p.send(xid, procRead, words(maxTestBulk, 3))

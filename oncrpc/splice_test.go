@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
@@ -130,7 +131,7 @@ func TestReadsBeyondThePipesAreCopied(t *testing.T) {
 	for range calls {
 		p.send(1, procFile, words(maxTestBulk, 0))
 	}
-	eventually(t, "all calls have begun", func() bool { return r.server.Stats().Calls == calls })
+	wait.Eventually(t, "all calls have begun", func() bool { return r.server.Stats().Calls == calls })
 	want := replyOf(1, xdr.AppendOpaque(nil, data))
 	for range calls {
 		p.expect(want)

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
@@ -120,7 +121,7 @@ func TestTCPKeepsPipelinedCallsApart(t *testing.T) {
 		})
 	}
 	all.Wait()
-	eventually(t, "nothing is on loan", func() bool { return r.server.Stats().OnLoan == 0 })
+	wait.Eventually(t, "nothing is on loan", func() bool { return r.server.Stats().OnLoan == 0 })
 	if calls := r.server.Stats().Calls; calls != 1200 {
 		t.Errorf("counted %d calls", calls)
 	}
@@ -176,7 +177,7 @@ func TestTCPOneWayCalls(t *testing.T) {
 	for i := range uint32(10) {
 		p.send(XID(i), procOneWay, words(i%2))
 	}
-	eventually(t, "all have run", func() bool { return r.runs.Load() == 10 })
+	wait.Eventually(t, "all have run", func() bool { return r.runs.Load() == 10 })
 	p.ping()
 }
 

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
 	"github.com/nfsrdma/nfsrdma/svcrdma"
 )
@@ -84,7 +85,7 @@ func TestClientMayAbandonAWholeWindow(t *testing.T) {
 				x.fillWindow(window)
 				x.abandonCalls()
 				x.fillWindow(window)
-				r.eventually("the calls have arrived", func() bool { return r.server.Stats().Calls == want })
+				wait.Eventually(r, "the calls have arrived", func() bool { return r.server.Stats().Calls == want })
 				for range 2 * credits {
 					r.proceed <- struct{}{}
 					x.awaitReply()

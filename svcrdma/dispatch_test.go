@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/nfsrdma/nfsrdma/backend"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/svcrdma"
 )
@@ -17,7 +18,7 @@ func TestOutstandingCallsRunAtOnce(t *testing.T) {
 	for range depth {
 		p.start(call{proc: procWait})
 	}
-	p.eventually("all handlers run", func() bool { return p.waiting.Load() == depth })
+	wait.Eventually(p, "all handlers run", func() bool { return p.waiting.Load() == depth })
 	p.release()
 	p.drain(depth)
 }
@@ -25,7 +26,7 @@ func TestOutstandingCallsRunAtOnce(t *testing.T) {
 func TestInvariant5BlockedCallHoldsUpNoOther(t *testing.T) {
 	p := start(t, svcrdma.Config{}).dial(linux)
 	p.start(call{proc: procWait})
-	p.eventually("the handler blocks", func() bool { return p.waiting.Load() == 1 })
+	wait.Eventually(p, "the handler blocks", func() bool { return p.waiting.Load() == 1 })
 	for _, c := range []call{{}, {proc: procWork, argument: mebibyte, read: []int{}}, {proc: procMiss, result: 9000, write: []int{9000}}} {
 		if a := p.do(c); a.XID == 1 {
 			t.Fatal("the blocked call was answered")
@@ -60,7 +61,7 @@ func TestInvariant5InlineOrDeferred(t *testing.T) {
 		for _, proc := range []oncrpc.ProcedureNumber{procWork, procSlowWork, procMiss} {
 			shape.call.proc = proc
 			p.do(shape.call) // registering its memory may block
-			p.eventually("its memory is back", idle)
+			wait.Eventually(p, "its memory is back", idle)
 			before := p.server.Stats().InlineCalls
 			p.do(shape.call)
 			if got, want := p.server.Stats().InlineCalls > before, shape.small && proc == procWork; got != want {
@@ -160,7 +161,7 @@ func TestShutdownAnswersRunningCalls(t *testing.T) {
 	busy, idle := r.dial(linux), r.dial(linux)
 	idle.do(call{})
 	busy.start(call{proc: procWait, result: mebibyte, write: []int{mebibyte}})
-	r.eventually("the handler runs", func() bool { return r.waiting.Load() == 1 })
+	wait.Eventually(r, "the handler runs", func() bool { return r.waiting.Load() == 1 })
 	done := make(chan error)
 	go func() { done <- r.server.Shutdown(t.Context()) }()
 	idle.wantClosed()
@@ -178,7 +179,7 @@ func TestShutdownAnswersRunningCalls(t *testing.T) {
 func TestShutdownGivesUpWithItsContext(t *testing.T) {
 	p := start(t, svcrdma.Config{}).dial(linux)
 	p.start(call{proc: procWait})
-	p.eventually("the handler runs", func() bool { return p.waiting.Load() == 1 })
+	wait.Eventually(p, "the handler runs", func() bool { return p.waiting.Load() == 1 })
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
 	if err := p.server.Shutdown(ctx); !errors.Is(err, context.Canceled) {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/internal/testing/faults"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/svcrdma"
 )
 
@@ -41,9 +42,9 @@ func TestFaultSchedules(t *testing.T) {
 		r.listener.Schedule(s)
 		r.suffer(s)
 		r.listener.Schedule(faults.Schedule{})
-		r.eventually("the connection is gone", func() bool { return r.listener.Ledger().QueuePairs == 1 })
+		wait.Eventually(r, "the connection is gone", func() bool { return r.listener.Ledger().QueuePairs == 1 })
 		warm()
-		r.eventually("nothing is on loan", func() bool { return r.server.Stats().Bulk.OnLoan == 0 })
+		wait.Eventually(r, "nothing is on loan", func() bool { return r.server.Stats().Bulk.OnLoan == 0 })
 		if misuse := r.listener.Ledger().Misuse; len(misuse) > 0 {
 			t.Fatalf("%+v: %q", s, misuse)
 		}

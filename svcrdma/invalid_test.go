@@ -8,6 +8,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/chunk"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
 	"github.com/nfsrdma/nfsrdma/svcrdma"
@@ -140,7 +141,7 @@ func TestFailedTransferCostsOnlyItsConnection(t *testing.T) {
 			c.proc = procWork
 			p.start(c)
 			p.wantClosed()
-			r.eventually("all is given back", func() bool { s := r.server.Stats(); return s.Open == 1 && s.Bulk.OnLoan == 0 })
+			wait.Eventually(r, "all is given back", func() bool { s := r.server.Stats(); return s.Open == 1 && s.Bulk.OnLoan == 0 })
 			if c.write == nil && r.worked.Load() > 0 {
 				t.Error("a call ran that had not arrived whole")
 			}

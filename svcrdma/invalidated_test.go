@@ -11,6 +11,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/internal/testing/faults"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
 	"github.com/nfsrdma/nfsrdma/svcrdma"
 )
@@ -37,7 +38,7 @@ func TestKeyInvalidatedUnderARead(t *testing.T) {
 
 				r.invalidateDuring(c, at.ird, at.pulled*segment+segment/2)
 
-				r.eventually("all is given back", func() bool {
+				wait.Eventually(r, "all is given back", func() bool {
 					s, now := r.server.Stats(), r.listener.Ledger()
 					return s.Open == 1 && s.Bulk.OnLoan == 0 && now.QueuePairs == before.QueuePairs
 				})
@@ -127,13 +128,13 @@ func (r *rig) holding(bytes int, held chan<- struct{}, proceed <-chan struct{}) 
 			_, _ = io.Copy(server, client)
 		}
 	})
-	return &rig{TB: r.TB, listener: faults.Wrap(detour{addr: l.Addr().(*net.TCPAddr).AddrPort()})}
+	return &rig{TB: r.TB, listener: faults.Wrap(addrListener{addr: l.Addr().(*net.TCPAddr).AddrPort()})}
 }
 
-// A detour is only an address to dial.
-type detour struct {
+// An addrListener is only an address to dial.
+type addrListener struct {
 	backend.Listener
 	addr netip.AddrPort
 }
 
-func (d detour) Addr() netip.AddrPort { return d.addr }
+func (l addrListener) Addr() netip.AddrPort { return l.addr }

@@ -12,29 +12,30 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/frmr"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/svcrdma"
 )
 
-// A journal collects a log.
-type journal struct {
+// A logBuffer collects a log.
+type logBuffer struct {
 	mu   sync.Mutex
 	text bytes.Buffer
 }
 
-func (j *journal) Write(p []byte) (int, error) {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	return j.text.Write(p)
+func (b *logBuffer) Write(p []byte) (int, error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.text.Write(p)
 }
 
-func (j *journal) logger() *slog.Logger { return slog.New(slog.NewTextHandler(j, nil)) }
+func (b *logBuffer) logger() *slog.Logger { return slog.New(slog.NewTextHandler(b, nil)) }
 
-func (j *journal) says(s string) func() bool {
+func (b *logBuffer) says(s string) func() bool {
 	return func() bool {
-		j.mu.Lock()
-		defer j.mu.Unlock()
-		return strings.Contains(j.text.String(), s)
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		return strings.Contains(b.text.String(), s)
 	}
 }
 
@@ -52,16 +53,16 @@ func TestConnectionLimits(t *testing.T) {
 		"bytes of receive memory":            {ReceiveMemory: 36 << 10},
 	} {
 		t.Run(says, func(t *testing.T) {
-			var log journal
+			var log logBuffer
 			cfg.Logger = log.logger()
 			r := start(t, cfg)
 			first := r.dial(linux)
 			first.do(call{})
 			r.dial(linux).do(call{})
 			r.wantRejected()
-			r.eventually("the log names the limit", log.says(says))
+			wait.Eventually(r, "the log names the limit", log.says(says))
 			first.close()
-			r.eventually("it has gone", func() bool { return r.server.Stats().Open == 1 })
+			wait.Eventually(r, "it has gone", func() bool { return r.server.Stats().Open == 1 })
 			r.dial(linux).do(call{})
 		})
 	}
@@ -98,7 +99,7 @@ func TestConnectionIsFreeOnceTheEndIsKnown(t *testing.T) {
 			defer close(log.proceed)
 			r := start(t, svcrdma.Config{MaxConns: 1, InlineSize: 4096, Logger: slog.New(slog.NewTextHandler(log, nil))})
 			end(r)
-			r.eventually("the end is logged", log.stuck.Load)
+			wait.Eventually(r, "the end is logged", log.stuck.Load)
 			if s := r.server.Stats(); s.Refused+s.Failed != 1 || s.ReceiveMemory != 0 {
 				t.Fatalf("%+v", s)
 			}
@@ -109,7 +110,7 @@ func TestConnectionIsFreeOnceTheEndIsKnown(t *testing.T) {
 
 // However few credits a client gets, it can use them all at once.
 func TestGrantNeverExceedsTheReceives(t *testing.T) {
-	var log journal
+	var log logBuffer
 	r := start(t, svcrdma.Config{ReceiveMemory: 3 * mebibyte, Logger: log.logger()})
 	var peers []*peer
 	var grants []int
@@ -125,8 +126,8 @@ func TestGrantNeverExceedsTheReceives(t *testing.T) {
 	if grants[0] != svcrdma.DefaultCredits || grants[7] >= grants[0] {
 		t.Errorf("the grants are %v, and should shrink with the memory", grants)
 	}
-	r.eventually("the log names the limit", log.says("fewer credits: the limit of receive memory"))
-	r.eventually("all handlers run", func() bool { return int(r.waiting.Load()) == total })
+	wait.Eventually(r, "the log names the limit", log.says("fewer credits: the limit of receive memory"))
+	wait.Eventually(r, "all handlers run", func() bool { return int(r.waiting.Load()) == total })
 	r.release()
 	for i, p := range peers {
 		p.drain(grants[i])
@@ -135,13 +136,13 @@ func TestGrantNeverExceedsTheReceives(t *testing.T) {
 
 func TestScarceBulkMemoryOnlySlowsDown(t *testing.T) {
 	const limit, depth = 3 * mebibyte, 12
-	var log journal
+	var log logBuffer
 	p := start(t, svcrdma.Config{Bulk: frmr.Config{Limit: limit, Share: limit}, Logger: log.logger()}).dial(linux)
 	for range depth {
 		p.start(call{proc: procWait, result: mebibyte, write: []int{mebibyte}})
 	}
-	p.eventually("the calls wait", func() bool { return p.server.Stats().Bulk.Waits == depth-2 })
-	p.eventually("the log names the limit", log.says("limit of bulk memory"))
+	wait.Eventually(p, "the calls wait", func() bool { return p.server.Stats().Bulk.Waits == depth-2 })
+	wait.Eventually(p, "the log names the limit", log.says("limit of bulk memory"))
 	p.do(call{proc: procWork})
 	if s := p.server.Stats().Bulk; s.OnLoan > limit || s.Registered > limit {
 		t.Errorf("%+v exceeds the limit", s)
@@ -156,13 +157,13 @@ func TestStalledPeerIsDropped(t *testing.T) {
 		"no reply completed":     {proc: procWork, result: mebibyte, write: []int{mebibyte}},
 	} {
 		t.Run(says, func(t *testing.T) {
-			var log journal
+			var log logBuffer
 			r := start(t, svcrdma.Config{StallTimeout: 500 * time.Millisecond, Logger: log.logger()})
 			stalled := r.dial(linux)
 			for range 32 { // more than the sockets hold
 				stalled.start(c)
 			}
-			r.eventually("the log names the limit", log.says(says))
+			wait.Eventually(r, "the log names the limit", log.says(says))
 			if s := r.server.Stats(); s.Open != 0 || s.Bulk.OnLoan != 0 || s.Failed != 1 {
 				t.Errorf("left behind: %+v", s)
 			}
@@ -241,7 +242,7 @@ func TestReadmitReachesAConnectionThatIsBeingAccepted(t *testing.T) {
 	}})
 	close(ready)
 	r.dial(linux)
-	r.eventually("it is closed", func() bool { s := r.server.Stats(); return s.Accepted == 1 && s.Open == 0 })
+	wait.Eventually(r, "it is closed", func() bool { s := r.server.Stats(); return s.Accepted == 1 && s.Open == 0 })
 }
 
 func TestInvariant7HungCallDoesNotLeaveOthersUnanswered(t *testing.T) {
@@ -251,7 +252,7 @@ func TestInvariant7HungCallDoesNotLeaveOthersUnanswered(t *testing.T) {
 	}})
 	p := r.dial(linux)
 	p.start(call{proc: procWait})
-	r.eventually("the handler hangs", func() bool { return r.waiting.Load() == 1 })
+	wait.Eventually(r, "the handler hangs", func() bool { return r.waiting.Load() == 1 })
 	admission.Store(uint32(oncrpc.Restricted))
 	r.server.Readmit()
 	p.start(call{})
@@ -272,7 +273,7 @@ func TestPanicInTheTransportLeaksNoMemory(t *testing.T) {
 	p := r.dial(linux)
 	p.start(call{proc: procWork, result: 5000, write: []int{4000}})
 	p.wantClosed()
-	r.eventually("all is given back", func() bool { s := r.server.Stats(); return s.Open == 0 && s.Bulk.OnLoan == 0 })
+	wait.Eventually(r, "all is given back", func() bool { s := r.server.Stats(); return s.Open == 0 && s.Bulk.OnLoan == 0 })
 }
 
 func TestPanicInAdmitRefusesThePeer(t *testing.T) {
@@ -291,5 +292,5 @@ func TestNegativeSettingsSelectTheDefaults(t *testing.T) {
 	for range 2 {
 		p.start(call{proc: procWait, result: 9000, write: []int{9000}})
 	}
-	p.eventually("both have memory", func() bool { return p.waiting.Load() == 2 })
+	wait.Eventually(p, "both have memory", func() bool { return p.waiting.Load() == 2 })
 }

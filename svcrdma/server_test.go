@@ -1,6 +1,7 @@
 package svcrdma_test
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -15,6 +16,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/backend/soft"
 	"github.com/nfsrdma/nfsrdma/internal/testing/faults"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/svcrdma"
 	"github.com/nfsrdma/nfsrdma/xdr"
@@ -23,7 +25,7 @@ import (
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 // patience bounds every wait.
-const patience = time.Minute
+const patience = wait.Patience
 
 const testProgram oncrpc.ProgramNumber = 0x20000099
 
@@ -90,6 +92,7 @@ func (r *rig) serve(program oncrpc.Program, cfg svcrdma.Config) {
 }
 
 func (r *rig) serveMux(mux *oncrpc.Mux, cfg svcrdma.Config) {
+	cfg.StallTimeout = cmp.Or(cfg.StallTimeout, time.Hour) // the default would drop a peer within wait.Patience
 	r.server = svcrdma.NewServer(mux, cfg)
 	go func() { r.served <- r.server.Serve(r.listener) }()
 	r.Cleanup(r.stop)
@@ -97,6 +100,9 @@ func (r *rig) serveMux(mux *oncrpc.Mux, cfg svcrdma.Config) {
 
 // stop checks that the server gives everything back.
 func (r *rig) stop() {
+	if r.Failed() {
+		r.Logf("the server at the end: %+v", r.server.Stats())
+	}
 	r.release()
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
@@ -111,15 +117,6 @@ func (r *rig) stop() {
 	}
 	if g := r.listener.Ledger(); g.QueuePairs != 0 || g.Memory != 0 || g.Regions != 0 || len(g.Misuse) > 0 {
 		r.Errorf("the provider's ledger after Shutdown: %+v", g)
-	}
-}
-
-func (r *rig) eventually(what string, holds func() bool) {
-	r.Helper()
-	for deadline := time.Now().Add(patience); !holds(); time.Sleep(200 * time.Microsecond) {
-		if time.Now().After(deadline) {
-			r.Fatalf("timed out waiting until %s; stats %+v", what, r.server.Stats())
-		}
 	}
 }
 

@@ -3,6 +3,7 @@ package svcrdma_test
 import (
 	"testing"
 
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
 	"github.com/nfsrdma/nfsrdma/svcrdma"
@@ -12,7 +13,7 @@ func TestConnsAndCompletionErrors(t *testing.T) {
 	r := start(t, svcrdma.Config{Credits: 8, InlineSize: 4096})
 	p := r.dial(rpcrdma.PrivateData{SendSize: 8192, RecvSize: 2048})
 	p.start(call{proc: procWait})
-	r.eventually("the call runs", func() bool { return r.waiting.Load() == 1 })
+	wait.Eventually(r, "the call runs", func() bool { return r.waiting.Load() == 1 })
 	conns := r.server.Conns()
 	if len(conns) != 1 {
 		t.Fatalf("got %+v", conns)
@@ -29,7 +30,7 @@ func TestConnsAndCompletionErrors(t *testing.T) {
 
 	p.start(call{proc: procWork, argument: 4096}) // too large for a receive
 	p.wantClosed()
-	r.eventually("the connection is gone", func() bool { return len(r.server.Conns()) == 0 })
+	wait.Eventually(r, "the connection is gone", func() bool { return len(r.server.Conns()) == 0 })
 	if got := r.server.Stats().CompletionErrors; got != 1 {
 		t.Errorf("%d completion errors", got)
 	}

@@ -16,6 +16,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/backend/soft/internal/wire"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
 var (
@@ -138,7 +139,7 @@ func TestBadRequests(t *testing.T) {
 			_ = p.conn.CloseWrite() // fails if the listener has hung up first
 			p.wantBytes(c.reply)
 			p.wantHangUp()
-			eventually(t, "the handshake to end", func() bool { s := provider.Stats(); return s.FailedHandshakes == 1 && s.Handshakes == 0 })
+			wait.Eventually(t, "the handshake ends", func() bool { s := provider.Stats(); return s.FailedHandshakes == 1 && s.Handshakes == 0 })
 			if !strings.Contains(log.String(), c.logged) {
 				t.Errorf("logged %q, want %q in it", &log, c.logged)
 			}
@@ -164,7 +165,7 @@ func TestSilentPeersAreDisplaced(t *testing.T) {
 	for _, p := range silent[:2*limit+1] {
 		p.wantHangUp()
 	}
-	eventually(t, "the newest handshakes alone", func() bool { return provider.Stats().Handshakes == limit-1 })
+	wait.Eventually(t, "only the newest handshakes are left", func() bool { return provider.Stats().Handshakes == limit-1 })
 	check(t, l.Close())
 	silent[len(silent)-1].wantHangUp()
 }

@@ -20,6 +20,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nfsrdma/nfsrdma/backend"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
 // patience bounds every wait.
@@ -59,15 +60,6 @@ func noise(n int) []byte {
 	b := make([]byte, n)
 	_, _ = rand.NewChaCha8([32]byte{byte(n), byte(n >> 8)}).Read(b) // never fails
 	return b
-}
-
-func eventually(tb testing.TB, what string, done func() bool) {
-	tb.Helper()
-	for start := time.Now(); !done(); time.Sleep(time.Millisecond) {
-		if time.Since(start) > patience {
-			tb.Fatalf("timed out waiting for %s", what)
-		}
-	}
 }
 
 // These build ULPDUs and FPDUs by hand, so that package wire is not its own judge.
@@ -283,7 +275,7 @@ func connectTo(tb testing.TB, l backend.Listener, mss int) (*end, *peer) {
 	p.wantBytes(mpaReply("50 02 0004 8004 8004"))
 	p.send(tagged(ctlWrite, 1, 0, nil))
 	p.wantNothingMore()
-	eventually(tb, "the writer to rest", func() bool {
+	wait.Eventually(tb, "the writer rests", func() bool {
 		e.qp.mu.Lock()
 		defer e.qp.mu.Unlock()
 		return !e.qp.writing

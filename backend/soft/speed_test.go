@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nfsrdma/nfsrdma/backend"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
 const (
@@ -216,7 +217,7 @@ func TestIdleConnectionIsSmall(t *testing.T) {
 	if each := (heap() - before) / (2 * pairs); each > limit {
 		t.Errorf("a connection takes %d bytes, want at most %d", each, limit)
 	}
-	eventually(t, "connections without goroutines", func() bool { return runtime.NumGoroutine() <= goroutines })
+	wait.Eventually(t, "the connections have no goroutines", func() bool { return runtime.NumGoroutine() <= goroutines })
 }
 
 // measure starts the clock, and returns a function that reports the processor

@@ -6,14 +6,13 @@ import (
 	"fmt"
 	"io"
 	"math"
-	"runtime"
 	"slices"
 	"testing"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/nfsrdma/nfsrdma/backend"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
 // trickle has e read each piece by itself.
@@ -23,11 +22,7 @@ func (e *end) trickle(p *peer, pieces ...[]byte) {
 	for _, piece := range pieces {
 		want := received.Load() + uint64(len(piece))
 		p.write(piece)
-		for start := time.Now(); received.Load() < want; runtime.Gosched() {
-			if time.Since(start) > patience {
-				e.Fatal("timed out waiting for a read")
-			}
-		}
+		wait.Eventually(e, "the piece is read", func() bool { return received.Load() >= want })
 	}
 }
 
@@ -180,7 +175,7 @@ func connectNarrow(t *testing.T) (*end, *peer) {
 
 func (e *end) awaitStall() {
 	e.Helper()
-	eventually(e, "the socket to fill", func() bool { return e.qp.provider.Stats().Stalls > 0 })
+	wait.Eventually(e, "the socket is full", func() bool { return e.qp.provider.Stats().Stalls > 0 })
 }
 
 // While the peer does not read, posts return and the reader goes on.
@@ -281,7 +276,7 @@ func TestLingeringIsBounded(t *testing.T) {
 	}
 	provider.lingering.mu.Unlock()
 	for i, e := range ends[:extra] {
-		eventually(t, "a displaced socket to close", func() bool { return e.qp.sock.raw.Control(func(uintptr) {}) != nil })
+		wait.Eventually(t, "a displaced socket is closed", func() bool { return e.qp.sock.raw.Control(func(uintptr) {}) != nil })
 		if _, err := io.Copy(io.Discard, peers[i].conn); !errors.Is(err, unix.ECONNRESET) {
 			t.Errorf("a displaced peer got %v, want a reset", err)
 		}

@@ -25,18 +25,6 @@ func must(t *testing.T, err error) {
 	}
 }
 
-// eventually calls try until it succeeds.
-func eventually(t *testing.T, try func() error) {
-	t.Helper()
-	deadline := time.Now().Add(patience)
-	for err := try(); err != nil; err = try() {
-		if time.Now().After(deadline) {
-			t.Fatal(err)
-		}
-		time.Sleep(100 * time.Millisecond)
-	}
-}
-
 func listen(t *testing.T, p *verbs.Provider, addr netip.Addr) backend.Listener {
 	t.Helper()
 	l, err := p.Listen(netip.AddrPortFrom(addr, 0))

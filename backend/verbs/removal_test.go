@@ -15,6 +15,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/backend/verbs"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
 // A link is the arguments of the `rdma link add` that made the only device.
@@ -55,7 +56,7 @@ func rdmaLink(t *testing.T, args ...string) {
 // reconnect waits for l to listen again. A refusal leaves nothing to accept.
 func reconnect(t *testing.T, p *verbs.Provider, l backend.Listener, addr netip.Addr) *pair {
 	t.Helper()
-	eventually(t, func() error {
+	wait.NoError(t, func() error {
 		if s := p.Stats(); s.WaitingListeners > 0 {
 			return errors.New("the listener has no device")
 		}
@@ -103,7 +104,7 @@ func TestDeviceReturns(t *testing.T) {
 			link.add(t)
 			c = reconnect(t, p, l, addr)
 			defer c.close()
-			eventually(t, func() error {
+			wait.NoError(t, func() error {
 				if after := held(t); after != before {
 					return fmt.Errorf("holding %+v, and %+v before", after, before)
 				}

@@ -11,6 +11,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/client"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/internal/testing/servertest"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
@@ -77,11 +78,14 @@ func TestCallOutlastsADowntime(t *testing.T) {
 	servertest.Each(t, func(t *testing.T, s *servertest.Server) {
 		v := s.Open(client.Config{})
 		s.Stop()
-		var restart sync.WaitGroup
-		defer restart.Wait()
-		restart.Go(func() { time.Sleep(100 * time.Millisecond); s.Restart() })
-		_, err := v.Getattr(t.Context(), v.Root.Handle)
-		must(t, err)
+		done := make(chan error, 1)
+		go func() {
+			_, err := v.Getattr(t.Context(), v.Root.Handle)
+			done <- err
+		}()
+		wait.Eventually(t, "the client pauses after a failed attempt", func() bool { return len(done) > 0 || wait.Blocked("client.sleep") })
+		s.Restart()
+		must(t, <-done)
 	})
 }
 

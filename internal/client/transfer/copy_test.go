@@ -243,6 +243,7 @@ func TestInterruptDuringASlowCreate(t *testing.T) {
 		s.Hook(nfsproto.ProcCreate, func(call *oncrpc.Call, reply *oncrpc.Reply, next oncrpc.Handler) error {
 			defer close(ran)
 			cancel()
+			// The pause is the input. A correct client does nothing during it, so there is no event to wait for.
 			time.Sleep(300 * time.Millisecond)
 			return next.ServeRPC(call, reply)
 		})

@@ -19,6 +19,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/export/exporttest"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs3"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/svcrdma"
 )
@@ -132,10 +133,10 @@ func (w *hungServer) serve(mux *oncrpc.Mux, l limits) (stop func() (onLoan int, 
 
 func (w *hungServer) await(what string, done func() bool) {
 	w.t.Helper()
-	for end := time.Now().Add(patience); !done(); time.Sleep(time.Millisecond) {
-		if time.Now().After(end) {
-			w.t.Fatalf("waiting until %s: %d calls hang, and %d were told to try again", what, w.stuck.Load(), w.refused.Load())
-		}
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	if wait.Until(ctx, time.Millisecond, done) != nil {
+		w.t.Fatalf("waiting until %s: %d calls hang, and %d were told to try again", what, w.stuck.Load(), w.refused.Load())
 	}
 }
 

@@ -9,6 +9,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
 // mounter returns a site in a mount namespace that ends with the process.
@@ -35,7 +37,7 @@ func (s *site) tmpfs(name string) { s.mountAt(name, "none", "tmpfs", 0, "") }
 // unmount proves that an idle server keeps no filesystem busy.
 func (s *site) unmount(name string) {
 	s.forget()
-	eventually(s.t, "the filesystem is free", func() bool { return unix.Unmount(s.path(name), 0) == nil })
+	wait.Eventually(s.t, "the filesystem is free", func() bool { return unix.Unmount(s.path(name), 0) == nil })
 }
 
 func TestMountedFilesystemsLookEmpty(t *testing.T) {
@@ -148,8 +150,8 @@ func TestMountedThenDetachedIsLetGo(t *testing.T) {
 		h := s.find(path)
 		must(t, s.write(s.c, h, "x"))
 		must(t, unix.Unmount(s.path("m"), unix.MNT_DETACH))
-		eventually(t, "the cache stops answering", func() bool { _, ok := s.CachedAttr(s.c, h); return !ok })
-		eventually(t, "writes end", func() bool { return s.write(s.c, h, "x") != nil })
+		wait.Eventually(t, "the cache stops answering", func() bool { _, ok := s.CachedAttr(s.c, h); return !ok })
+		wait.Eventually(t, "writes end", func() bool { return s.write(s.c, h, "x") != nil })
 		fails(t, s.write(s.c, h, "x"), want)
 	}
 }

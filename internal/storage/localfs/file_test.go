@@ -13,6 +13,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
 func TestDataMatchesAModel(t *testing.T) {
@@ -77,7 +79,7 @@ func TestCachedAnswersOpenNothing(t *testing.T) {
 	}
 	equal(t, s.Stats().Descriptors, 0)
 	if s.traits().local {
-		eventually(t, "a cached file needs no wait", func() bool {
+		wait.Eventually(t, "a cached file needs no wait", func() bool {
 			s.rights(s.c, h)
 			attr, access, _ := answers()
 			return attr && access
@@ -104,7 +106,7 @@ func TestIdleDescriptorsClose(t *testing.T) {
 	must(t, errors.Join(s.write(s.c, polled, "x"), s.write(s.c, idle, "x"), second(s.read(s.c, idle))))
 	must(t, errors.Join(third(s.Commit(s.c, polled)), third(s.Commit(s.c, idle))))
 	// A client that only asks for attributes must not keep a program from running.
-	eventually(t, "only the polled file and the root are open", func() bool {
+	wait.Eventually(t, "only the polled file and the root are open", func() bool {
 		s.is(polled, nil)
 		return s.Stats().Descriptors == 1 && s.openHere() == 2
 	})

@@ -10,6 +10,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
 var (
@@ -196,7 +198,7 @@ func TestRightsAreWithdrawn(t *testing.T) {
 	must(t, second(s.read(bob, h)))
 	must(t, unix.Chmod(s.path("f"), 0o600))
 	equal(t, s.rights(bob, h), 0)
-	eventually(t, "a chmod on the server counts", func() bool { return errors.Is(second(s.read(bob, h)), unix.EACCES) })
+	wait.Eventually(t, "a chmod on the server counts", func() bool { return errors.Is(second(s.read(bob, h)), unix.EACCES) })
 }
 
 func TestNoThreadKeepsACallersIdentity(t *testing.T) {
@@ -215,7 +217,7 @@ func TestNoThreadKeepsACallersIdentity(t *testing.T) {
 	}
 	calls.Wait()
 	s.stop()
-	eventually(t, "those threads end", func() bool {
+	wait.Eventually(t, "those threads end", func() bool {
 		tasks, _ := filepath.Glob("/proc/self/task/*/status")
 		for _, task := range tasks {
 			if text, _ := os.ReadFile(task); strings.Contains(string(text), "Uid:\t0\t0\t0\t50") {

@@ -10,9 +10,10 @@ import (
 	"strings"
 	"sync"
 	"testing"
-	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
 // A site is an FS that exports one temporary directory.
@@ -100,7 +101,7 @@ func (s *site) restart() {
 // forget closes what is idle, as two seconds would.
 func (s *site) forget() {
 	s.sweep(forever)
-	eventually(s.t, "descriptors close", func() bool { return s.nodes.open.Load() == s.nodes.private.Load() })
+	wait.Eventually(s.t, "descriptors close", func() bool { return s.nodes.open.Load() == s.nodes.private.Load() })
 }
 
 func (s *site) mount(export int) *Handle {
@@ -150,7 +151,7 @@ func (s *site) create(c *Call, dir *Handle, name string, mode uint32) Object {
 
 // attr waits as a client does.
 func (s *site) attr(h *Handle) (attr Attr, err error) {
-	eventually(s.t, "the search ends", func() bool {
+	wait.Eventually(s.t, "the search ends", func() bool {
 		attr, err = s.GetAttr(s.c, h)
 		return !errors.Is(err, unix.EAGAIN)
 	})
@@ -238,15 +239,6 @@ func equal[T comparable](t testing.TB, got, want T) {
 	t.Helper()
 	if got != want {
 		t.Errorf("got %+v, want %+v", got, want)
-	}
-}
-
-func eventually(t testing.TB, what string, holds func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(time.Minute); !holds(); time.Sleep(2 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("timed out before %s", what)
-		}
 	}
 }
 

@@ -12,6 +12,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
 func hotCalls(tb testing.TB) (*site, *Call, map[string]func()) {
@@ -111,7 +113,7 @@ func TestUnstableWritesToAFileRunInTurn(t *testing.T) {
 	h, proceed := s.file("f", "", 0o644), make(chan struct{})
 	var order []int
 	var writes sync.WaitGroup
-	eventually(t, "a write is queued", func() bool {
+	wait.Eventually(t, "a write is queued", func() bool {
 		must(t, s.write(s.c, h, "x"))
 		return s.Go(with(s.c, func(*Call) {}), h, WritingUnstable, func() { <-proceed })
 	})

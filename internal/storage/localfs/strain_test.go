@@ -8,6 +8,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
 // A disk that is failing is also slow, so this is when the report matters.
@@ -37,9 +39,9 @@ func TestASlowWriteIsFlushedBeforeItsFileCloses(t *testing.T) {
 			var writer sync.WaitGroup
 			n.inode.change.Lock()
 			writer.Go(func() { fails(t, s.write(s.c, h, "x"), nil) })
-			eventually(t, "the write has its descriptor", func() bool { return d.refs.Load() == 2 })
+			wait.Eventually(t, "the write has its descriptor", func() bool { return d.refs.Load() == 2 })
 			meanwhile(s, h)
-			eventually(t, "the sweep ends", func() bool { return n.refs.Load() == 3 })
+			wait.Eventually(t, "the sweep ends", func() bool { return n.refs.Load() == 3 })
 			broken.Store(true)
 			n.inode.change.Unlock()
 			writer.Wait()
@@ -65,9 +67,9 @@ func TestACallNeverClosesAFileItself(t *testing.T) {
 	go func() { n.release(); returned.Store(true) }()
 	func() {
 		defer shard.mu.Unlock()
-		eventually(t, "the call returns", returned.Load)
+		wait.Eventually(t, "the call returns", returned.Load)
 	}()
-	eventually(t, "the file is closed", func() bool { return s.Stats().Descriptors == 1 })
+	wait.Eventually(t, "the file is closed", func() bool { return s.Stats().Descriptors == 1 })
 }
 
 // withDescriptors runs f while the process can open only that many more.

@@ -7,6 +7,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
 // watchCloses returns a function that counts the IN_CLOSE_WRITE events in a
@@ -33,7 +35,7 @@ func (s *site) pause(h *Handle) {
 	n.inode.epoch.Add(1)
 	n.release()
 	s.sweep(now() + 1)
-	eventually(s.t, "the sweep ends", func() bool { return n.refs.Load() == 0 || n.refs.Load() == 1 && s.nodes.holds(n) })
+	wait.Eventually(s.t, "the sweep ends", func() bool { return n.refs.Load() == 0 || n.refs.Load() == 1 && s.nodes.holds(n) })
 }
 
 func (t *nodeTable) holds(n *node) bool {
@@ -77,7 +79,7 @@ func TestWatchersSeeOneCloseWhenAFileIsComplete(t *testing.T) {
 			must(t, third(s.Commit(c, h)))
 			s.pause(h)
 			seen := 0
-			eventually(t, "the file is closed", func() bool { seen += closes(); return seen > 0 })
+			wait.Eventually(t, "the file is closed", func() bool { seen += closes(); return seen > 0 })
 			equal(t, seen, 1)
 		})
 	}
