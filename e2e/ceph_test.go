@@ -4,7 +4,6 @@ package e2e
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net/netip"
 	"os"
@@ -19,6 +18,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/e2e/internal/kernel"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/sandbox"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/vm"
 )
 
@@ -92,7 +92,7 @@ func startCeph(ctx context.Context, host *rig.Node) error {
 		"mon data = " + dir + "/mon", "osd data = " + dir + "/osd", "mds data = " + dir + "/mds", "mon data avail crit = 1",
 		"osd objectstore = memstore", "memstore device bytes = 4G", "osd pool default size = 1", "osd crush chooseleaf type = 0", "",
 	}, "\n")
-	if err := errors.Join(os.MkdirAll(dir+"/osd", 0o755), os.Mkdir(dir+"/mds", 0o755), os.WriteFile(dir+"/conf", []byte(config), 0o644)); err != nil {
+	if err := trace.Join(os.MkdirAll(dir+"/osd", 0o755), os.Mkdir(dir+"/mds", 0o755), os.WriteFile(dir+"/conf", []byte(config), 0o644)); err != nil {
 		return err
 	}
 	p, err := host.Start(ctx, agent.Command{Env: []string{"CEPH_CONF=" + dir + "/conf"}, Args: []string{"sh", "-ec", `
@@ -127,7 +127,7 @@ func (c *cluster) coherence(ctx context.Context) (err error) {
 			return fmt.Errorf("turn %d: %w", turn, err)
 		}
 	}
-	return errors.Join(mounts[0].Unmount(ctx), mounts[1].Unmount(ctx))
+	return trace.Join(mounts[0].Unmount(ctx), mounts[1].Unmount(ctx))
 }
 
 // failover kills one server during a copy, and gives its address to the other.
@@ -137,7 +137,7 @@ func (c *cluster) failover(ctx context.Context) error {
 		_, err := d.Node.Run(ctx, "ip", "addr", verb, netip.PrefixFrom(floatingAddr, sandbox.Subnet.Bits()).String(), "dev", "eth0")
 		return err
 	}
-	if err := errors.Join(address(first, "add"), work(ctx, first.Node, "copy-source", cephExport)); err != nil {
+	if err := trace.Join(address(first, "add"), work(ctx, first.Node, "copy-source", cephExport)); err != nil {
 		return err
 	}
 	e := first.Export()
@@ -154,15 +154,15 @@ func (c *cluster) failover(ctx context.Context) error {
 	if err := copying.Until(ctx, func() bool { return finished() >= 2 }); err != nil {
 		return err
 	}
-	if err := errors.Join(first.Kill(ctx), address(first, "del"), address(second, "add")); err != nil {
+	if err := trace.Join(first.Kill(ctx), address(first, "del"), address(second, "add")); err != nil {
 		return err
 	}
 	// A cluster manager would announce the move by ARP.
 	if _, err := c.client.Run(ctx, "ip", "neigh", "flush", "all"); err != nil {
 		return err
 	}
-	if err := errors.Join(copying.Signal(ctx, syscall.SIGUSR1), copying.Wait(ctx)); err != nil {
+	if err := trace.Join(copying.Signal(ctx, syscall.SIGUSR1), copying.Wait(ctx)); err != nil {
 		return err
 	}
-	return errors.Join(work(ctx, second.Node, "copy-check", cephExport, finished()), m.Unmount(ctx))
+	return trace.Join(work(ctx, second.Node, "copy-check", cephExport, finished()), m.Unmount(ctx))
 }

@@ -4,7 +4,6 @@ package e2e
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"math/rand/v2"
 	"path/filepath"
@@ -17,10 +16,11 @@ import (
 	"github.com/nfsrdma/nfsrdma/e2e/internal/agent"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/kernel"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 )
 
 // kill sends SIGKILL to a busy server.
-func (s *site) kill(ctx context.Context) error {
+func (s *pairCheck) kill(ctx context.Context) error {
 	m, err := s.share(ctx, trusting)
 	if err != nil {
 		return err
@@ -31,7 +31,7 @@ func (s *site) kill(ctx context.Context) error {
 // crashUnderLoad calls crash at random moments while the client creates, writes,
 // renames and removes files. Each time, before the server starts again, its
 // disk must hold all that it has acknowledged.
-func (s *site) crashUnderLoad(ctx context.Context, m *rig.Mount, crashes int, crash func(context.Context) error) error {
+func (s *pairCheck) crashUnderLoad(ctx context.Context, m *rig.Mount, crashes int, crash func(context.Context) error) error {
 	load, err := startWork(ctx, s.Client, "ledger", m.Dir)
 	if err != nil {
 		return err
@@ -45,7 +45,7 @@ func (s *site) crashUnderLoad(ctx context.Context, m *rig.Mount, crashes int, cr
 		if err := progress(30 + random.IntN(60)); err != nil {
 			return err
 		}
-		time.Sleep(time.Duration(random.Int64N(int64(20 * time.Millisecond))))
+		time.Sleep(time.Duration(random.Int64N(int64(20 * time.Millisecond)))) // varies where in a call the crash falls
 		if err := crash(ctx); err != nil {
 			return err
 		}
@@ -67,7 +67,7 @@ func (s *site) crashUnderLoad(ctx context.Context, m *rig.Mount, crashes int, cr
 
 // audit checks the server's disk against the load's ledger, which is complete
 // once the load has answered a signal.
-func (s *site) audit(ctx context.Context, load *agent.Process, sig syscall.Signal) error {
+func (s *pairCheck) audit(ctx context.Context, load *agent.Process, sig syscall.Signal) error {
 	marks := func() int { return strings.Count(load.Stdout(), "mark") }
 	before := marks()
 	if err := load.Signal(ctx, sig); err != nil {
@@ -86,20 +86,20 @@ func (s *site) audit(ctx context.Context, load *agent.Process, sig syscall.Signa
 	return work(ctx, s.ServerNode, "audit", s.dir)
 }
 
-// A lastWord is one change on a filesystem of its own. On a shared one, any
+// A finalChange is one change on a filesystem of its own. On a shared one, any
 // later sync would make up for a missing one.
-type lastWord struct {
+type finalChange struct {
 	change, exportOptions string
 	lasts                 bool
 }
 
-func lastWords() []lastWord {
+func finalChanges() []finalChange {
 	// An async export shows that the power cut does lose what was not synced.
-	words := []lastWord{{"commit", "async", false}}
+	changes := []finalChange{{"commit", "async", false}}
 	for _, change := range append(slices.Clone(notIdempotent), "commit") {
-		words = append(words, lastWord{change, "sync", true})
+		changes = append(changes, finalChange{change, "sync", true})
 	}
-	return words
+	return changes
 }
 
 // TestPowerCut cuts the power of the server's guest, which loses its page cache.
@@ -108,7 +108,7 @@ func TestPowerCut(t *testing.T) {
 	for _, fs := range filesystems[:scale(1, 2)] {
 		t.Run(fs.name, func(t *testing.T) {
 			s := newSession(t, false, func(ctx context.Context, r *rig.Rig) (_ *rig.Pair, err error) {
-				disks := make([]string, len(lastWords()))
+				disks := make([]string, len(finalChanges()))
 				for i := range disks {
 					if disks[i], err = r.NewDisk(smallDiskMiB, fs.mkfs); err != nil {
 						return nil, err
@@ -116,23 +116,23 @@ func TestPowerCut(t *testing.T) {
 				}
 				return r.Pair(ctx, rig.OverRXE, kernel.Linux612, disks...)
 			})
-			run := siteRunner(t, s)
-			run("each-procedure", func(s *site, ctx context.Context) error { return s.eachProcedure(ctx, fs.name, fs.options) })
+			run := pairCheckRunner(t, s)
+			run("each-procedure", func(s *pairCheck, ctx context.Context) error { return s.eachProcedure(ctx, fs.name, fs.options) })
 			if fs.name == "ext4" {
-				run("under-load", (*site).powerCutUnderLoad)
+				run("under-load", (*pairCheck).powerCutUnderLoad)
 			}
 		})
 	}
 }
 
-func (s *site) powerCycle(ctx context.Context) error {
+func (s *pairCheck) powerCycle(ctx context.Context) error {
 	if err := s.ServerNode.Reboot(ctx); err != nil {
 		return err
 	}
 	return s.ServerNode.MountLocal(ctx, "ext4", "/dev/vda", rig.DiskDir)
 }
 
-func (s *site) powerCutUnderLoad(ctx context.Context) error {
+func (s *pairCheck) powerCutUnderLoad(ctx context.Context) error {
 	// The dead server closes no connection, so the client must time out.
 	m, err := s.share(ctx, trusting, "timeo=100")
 	if err != nil {
@@ -146,11 +146,11 @@ func (s *site) powerCutUnderLoad(ctx context.Context) error {
 }
 
 // eachProcedure makes each change that must be stable, and then cuts the power.
-func (s *site) eachProcedure(ctx context.Context, fs, options string) error {
-	words := lastWords()
+func (s *pairCheck) eachProcedure(ctx context.Context, fs, options string) error {
+	changes := finalChanges()
 	root := func(i int) string { return fmt.Sprint("/mnt/fs", i) }
 	mountAll := func() error {
-		for i := range words {
+		for i := range changes {
 			if err := s.ServerNode.Mkdir(ctx, root(i)); err != nil {
 				return err
 			}
@@ -164,9 +164,9 @@ func (s *site) eachProcedure(ctx context.Context, fs, options string) error {
 		return err
 	}
 	var exports string
-	for i, w := range words {
+	for i, w := range changes {
 		dir := filepath.Join(root(i), w.change)
-		if err := errors.Join(s.ServerNode.Mkdir(ctx, dir), work(ctx, s.ServerNode, "change-prepare", dir)); err != nil {
+		if err := trace.Join(s.ServerNode.Mkdir(ctx, dir), work(ctx, s.ServerNode, "change-prepare", dir)); err != nil {
 			return err
 		}
 		exports += rig.Line(root(i), trusting+","+w.exportOptions)
@@ -181,12 +181,12 @@ func (s *site) eachProcedure(ctx context.Context, fs, options string) error {
 	if err != nil {
 		return err
 	}
-	for i, w := range words {
+	for i, w := range changes {
 		m, err := s.MountAt(ctx, root(i))
 		if err != nil {
 			return err
 		}
-		if err := errors.Join(work(ctx, s.Client, "change", filepath.Join(m.Dir, w.change)), m.Unmount(ctx)); err != nil {
+		if err := trace.Join(work(ctx, s.Client, "change", filepath.Join(m.Dir, w.change)), m.Unmount(ctx)); err != nil {
 			return err
 		}
 	}
@@ -198,7 +198,7 @@ func (s *site) eachProcedure(ctx context.Context, fs, options string) error {
 		return err
 	}
 	var errs []error
-	for i, w := range words {
+	for i, w := range changes {
 		err := work(ctx, s.ServerNode, "change-check", filepath.Join(root(i), w.change))
 		if w.lasts {
 			errs = append(errs, err)
@@ -206,5 +206,5 @@ func (s *site) eachProcedure(ctx context.Context, fs, options string) error {
 			errs = append(errs, expect(err != nil, "the power cut lost nothing of an async export, so it proves nothing"))
 		}
 	}
-	return errors.Join(append(errs, s.Server.Start(ctx))...)
+	return trace.Join(append(errs, s.Server.Start(ctx))...)
 }

@@ -4,7 +4,6 @@ package e2e
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -14,13 +13,14 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 )
 
 // differential does the same random operations through nfsrdmad, through the
 // kernel's server and in a local directory, all on one ext4. Every result and
 // the final trees must agree. The client caches as usual, so wrong attributes
 // in a reply show too.
-func (s *site) differential(ctx context.Context) error {
+func (s *pairCheck) differential(ctx context.Context) error {
 	if err := s.Serve(ctx, "", "--portmap", "off"); err != nil {
 		return err
 	}
@@ -46,7 +46,7 @@ func (s *site) differential(ctx context.Context) error {
 	return s.truncateSetuid(ctx, subject.Dir)
 }
 
-func (s *site) throwDice(ctx context.Context, seed int, subject, reference string) error {
+func (s *pairCheck) throwDice(ctx context.Context, seed int, subject, reference string) error {
 	runs := []struct {
 		name          string
 		node          *rig.Node
@@ -80,14 +80,14 @@ func (s *site) throwDice(ctx context.Context, seed int, subject, reference strin
 		if other.name == "local" {
 			want = asThroughNFS(want, runs[0].results)
 		}
-		if err := errors.Join(sameLines(runs[0].results, want), sameLines(runs[0].tree, other.tree)); err != nil {
+		if err := trace.Join(sameLines(runs[0].results, want), sameLines(runs[0].tree, other.tree)); err != nil {
 			errs = append(errs, fmt.Errorf("nfsrdmad against %s: %w", other.name, err))
 		}
 	}
 	for _, outcome := range []string{"ok", "EACCES", "EPERM", "EEXIST", "ENOENT", "ENOTDIR", "EISDIR"} {
 		errs = append(errs, expect(strings.Contains(runs[0].results, " "+outcome+" uid="), "no operation ended with %s", outcome))
 	}
-	return errors.Join(errs...)
+	return trace.Join(errs...)
 }
 
 var (
@@ -110,11 +110,11 @@ func asThroughNFS(local, remote string) string {
 
 // truncateSetuid does what the random operations leave out. Here nfsrdmad sides
 // with the local filesystem.
-func (s *site) truncateSetuid(ctx context.Context, mounted string) error {
+func (s *pairCheck) truncateSetuid(ctx context.Context, mounted string) error {
 	_, err := s.Client.Shell(ctx, `echo data >$1; chmod 6777 $1; setpriv --reuid=1000 --regid=1000 --clear-groups truncate -s 1 $1`, mounted+"/setuid")
 	if err != nil {
 		return err
 	}
 	mode, err := s.ServerNode.Run(ctx, "stat", "--printf=%a", s.dir+"/setuid")
-	return errors.Join(err, expect(mode == "777" || !ours(), "a user's truncate leaves the mode %s", mode))
+	return trace.Join(err, expect(mode == "777" || !ours(), "a user's truncate leaves the mode %s", mode))
 }

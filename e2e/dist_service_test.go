@@ -4,13 +4,14 @@ package e2e
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"strings"
 	"time"
 
 	"github.com/nfsrdma/nfsrdma/e2e/internal/agent"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
 // A packageFormat holds scripts, which get a release's directory as $1.
@@ -41,7 +42,7 @@ const deviceDelay = 30 * time.Second
 
 // A service is nfsrdmad.service in the server guest.
 type service struct {
-	*premises
+	*installRig
 	format  packageFormat
 	export  rig.Export
 	started time.Time
@@ -50,8 +51,8 @@ type service struct {
 }
 
 // lifeOf follows a package from its installation to its removal.
-func (p *premises) lifeOf(ctx context.Context, format packageFormat) error {
-	s := &service{premises: p, format: format, export: (&rig.Daemon{Node: p.server, Dir: servedDir}).Export()}
+func (p *installRig) lifeOf(ctx context.Context, format packageFormat) error {
+	s := &service{installRig: p, format: format, export: (&rig.Daemon{Node: p.server, Dir: servedDir}).Export()}
 	for _, step := range []func(context.Context) error{
 		s.install, s.start, s.verify, s.reload, s.lateDevice, s.twoUsers, s.altersNothing, s.upgrade, s.watchdog, s.purge,
 	} {
@@ -81,16 +82,16 @@ func (s *service) property(ctx context.Context, name string) (string, error) {
 
 // await waits until the unit's property is as wanted.
 func (s *service) await(ctx context.Context, name string, wanted func(value string) bool) error {
-	for {
-		value, err := s.property(ctx, name)
-		if err != nil {
-			return fmt.Errorf("waiting on %s: %w", name, err)
-		}
-		if wanted(value) {
-			return nil
-		}
-		time.Sleep(time.Second) // systemctl is costly here
+	var value string
+	var err error
+	late := wait.Until(ctx, time.Second, func() bool { // systemctl is costly here
+		value, err = s.property(ctx, name)
+		return err != nil || wanted(value)
+	})
+	if err := trace.Join(late, err); err != nil {
+		return fmt.Errorf("waiting on %s: %w", name, err)
 	}
+	return nil
 }
 
 func (s *service) writeExports(ctx context.Context, options string) error {
@@ -100,7 +101,7 @@ func (s *service) writeExports(ctx context.Context, options string) error {
 // install must export nothing, even with an exports file in place.
 func (s *service) install(ctx context.Context) error {
 	release, err := firstRelease()
-	if err := errors.Join(err, s.equip(ctx, rig.NoDevice, s.server), s.writeExports(ctx, "ro")); err != nil {
+	if err := trace.Join(err, s.equip(ctx, rig.NoDevice, s.server), s.writeExports(ctx, "ro")); err != nil {
 		return err
 	}
 	return s.says(ctx, "disabled inactive", `{ `+s.format.prepare+`; `+s.format.install+`; } >&2
@@ -145,11 +146,11 @@ func (s *service) reload(ctx context.Context) error {
 	if err := s.says(ctx, "refused", `echo '/srv/data *(nonsense' >/etc/exports; systemctl reload nfsrdmad || echo refused`); err != nil {
 		return err
 	}
-	if err := errors.Join(s.writeExports(ctx, "rw,no_root_squash,crossmnt"), s.says(ctx, "", `systemctl reload nfsrdmad`)); err != nil {
+	if err := trace.Join(s.writeExports(ctx, "rw,no_root_squash,crossmnt"), s.says(ctx, "", `systemctl reload nfsrdmad`)); err != nil {
 		return err
 	}
 	_, err = s.client.Shell(ctx, `mkdir $1/reloaded; rmdir $1/reloaded`, m.Dir)
-	return errors.Join(err, m.Unmount(ctx))
+	return trace.Join(err, m.Unmount(ctx))
 }
 
 // lateDevice also shows that one process has lasted so far, and has fed the watchdog.
@@ -162,7 +163,7 @@ func (s *service) lateDevice(ctx context.Context) (err error) {
 		return err
 	}
 	time.Sleep(time.Until(s.started.Add(deviceDelay)))
-	err = inTurn(
+	err = trace.InTurn(
 		func() error { return s.equip(ctx, rig.RXE, s.server) },
 		func() error {
 			return s.await(ctx, "StatusText", func(text string) bool { return strings.HasPrefix(text, "RDMA on ") })
@@ -228,7 +229,7 @@ func (s *service) upgrade(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(carries(ctx, s.mount, s.server, servedDir), s.mount.Unmount(ctx))
+	return trace.Join(carries(ctx, s.mount, s.server, servedDir), s.mount.Unmount(ctx))
 }
 
 // watchdog freezes the server, which systemd must then replace.
@@ -244,7 +245,7 @@ func (s *service) watchdog(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return inTurn(
+	return trace.InTurn(
 		func() error { return s.await(ctx, "NRestarts", func(n string) bool { return n != "0" }) },
 		func() error { return s.await(ctx, "SubState", func(state string) bool { return state == "running" }) },
 		func() error {

@@ -4,7 +4,6 @@ package e2e
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"path/filepath"
 	"sync"
@@ -14,6 +13,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/e2e/internal/kernel"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/vm"
 )
 
@@ -32,17 +32,17 @@ func TestInstall(t *testing.T) {
 		}
 	})
 
-	s := newSession(t, true, bootPremises)
-	run := func(name string, step func(*premises, context.Context) error) {
-		s.run(t, name, func(ctx context.Context, p *premises) error { return step(p, ctx) })
+	s := newSession(t, true, bootInstallRig)
+	run := func(name string, step func(*installRig, context.Context) error) {
+		s.run(t, name, func(ctx context.Context, p *installRig) error { return step(p, ctx) })
 	}
-	run("deb", func(p *premises, ctx context.Context) error { return p.lifeOf(ctx, debFormat) })
+	run("deb", func(p *installRig, ctx context.Context) error { return p.lifeOf(ctx, debFormat) })
 	if long() {
-		run("rpm", func(p *premises, ctx context.Context) error { return p.lifeOf(ctx, rpmFormat) })
+		run("rpm", func(p *installRig, ctx context.Context) error { return p.lifeOf(ctx, rpmFormat) })
 	}
-	run("go-install", (*premises).goInstall)
-	run("readme", (*premises).readme)
-	run("static", (*premises).static)
+	run("go-install", (*installRig).goInstall)
+	run("readme", (*installRig).readme)
+	run("static", (*installRig).static)
 	t.Run("files", checkReleaseFiles)
 	t.Run("library", checkLibrary)
 }
@@ -50,19 +50,19 @@ func TestInstall(t *testing.T) {
 // servedDir is where the server has its disk.
 const servedDir = "/srv/data"
 
-// premises are a server under systemd, and a client.
-type premises struct {
+// An installRig is a server under systemd, and a client.
+type installRig struct {
 	*rig.Rig
 	server, client *rig.Node
 	devices        map[*rig.Node]rig.Device
 }
 
-func bootPremises(ctx context.Context, r *rig.Rig) (*premises, error) {
+func bootInstallRig(ctx context.Context, r *rig.Rig) (*installRig, error) {
 	disk, err := r.NewDisk(256, rig.Ext4)
 	if err != nil {
 		return nil, err
 	}
-	p := &premises{Rig: r, devices: map[*rig.Node]rig.Device{}}
+	p := &installRig{Rig: r, devices: map[*rig.Node]rig.Device{}}
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() (err error) {
 		p.client, err = r.BootClient(ctx, vm.Config{Name: "client", Kernel: kernel.Linux612}, rig.NoDevice)
@@ -73,13 +73,13 @@ func bootPremises(ctx context.Context, r *rig.Rig) (*premises, error) {
 		if err != nil {
 			return err
 		}
-		return errors.Join(p.server.MountLocal(ctx, "ext4", "/dev/vda", servedDir), p.server.Mkdir(ctx, servedDir))
+		return trace.Join(p.server.MountLocal(ctx, "ext4", "/dev/vda", servedDir), p.server.Mkdir(ctx, servedDir))
 	})
 	return p, group.Wait()
 }
 
 // equip gives the nodes that kind of device, unless they have it.
-func (p *premises) equip(ctx context.Context, device rig.Device, nodes ...*rig.Node) error {
+func (p *installRig) equip(ctx context.Context, device rig.Device, nodes ...*rig.Node) error {
 	for _, n := range nodes {
 		if p.devices[n] == device {
 			continue
@@ -110,13 +110,13 @@ func carries(ctx context.Context, m *rig.Mount, server *rig.Node, dir string) er
 		return err
 	}
 	_, err = m.Node.Run(ctx, "rm", filepath.Join(m.Dir, "carried"))
-	return errors.Join(err,
+	return trace.Join(err,
 		expect(stored == sent, "the client wrote %q, and the server has %q", sent, stored),
 		expect(transports[0].ReadChunks > 0 && transports[0].WriteChunks > 0, "the data did not go in chunks: %+v", transports))
 }
 
 // mainJob starts d, and has the client use it.
-func (p *premises) mainJob(ctx context.Context, d *rig.Daemon) error {
+func (p *installRig) mainJob(ctx context.Context, d *rig.Daemon) error {
 	if err := d.Start(ctx); err != nil {
 		return err
 	}
@@ -127,21 +127,21 @@ func (p *premises) mainJob(ctx context.Context, d *rig.Daemon) error {
 	if err := carries(ctx, m, d.Node, d.Dir); err != nil {
 		return err
 	}
-	return errors.Join(m.Unmount(ctx), d.Stop(ctx))
+	return trace.Join(m.Unmount(ctx), d.Stop(ctx))
 }
 
-func (p *premises) goInstall(ctx context.Context) error {
+func (p *installRig) goInstall(ctx context.Context) error {
 	program, err := goInstalled()
-	if err := errors.Join(err, p.equip(ctx, rig.RXE, p.server, p.client)); err != nil {
+	if err := trace.Join(err, p.equip(ctx, rig.RXE, p.server, p.client)); err != nil {
 		return err
 	}
 	return p.mainJob(ctx, &rig.Daemon{Node: p.server, Program: program, Dir: servedDir, Backend: "verbs"})
 }
 
-func (p *premises) static(ctx context.Context) error {
+func (p *installRig) static(ctx context.Context) error {
 	release, err := firstRelease()
 	dir := filepath.Join(p.Host.Dir, "export")
-	if err := errors.Join(err, p.Host.Mkdir(ctx, dir), p.equip(ctx, rig.SIW, p.client)); err != nil {
+	if err := trace.Join(err, p.Host.Mkdir(ctx, dir), p.equip(ctx, rig.SIW, p.client)); err != nil {
 		return err
 	}
 	return p.mainJob(ctx, &rig.Daemon{Node: p.Host, Program: staticBinary(release, "amd64"), Dir: dir, Backend: "soft"})

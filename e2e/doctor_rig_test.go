@@ -13,20 +13,21 @@ import (
 	"github.com/nfsrdma/nfsrdma/e2e/internal/agent"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/sandbox"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 	"github.com/nfsrdma/nfsrdma/internal/ops/doctor"
 )
 
-// A clinic is a healthy pair, and each check leaves its server running.
-type clinic struct {
+// A doctorRig is a healthy pair, and each check leaves its server running.
+type doctorRig struct {
 	*rig.Pair
 	dir, server string
 }
 
-// An exam is a way to run doctor.
-type exam struct {
+// A doctorRun is a way to run doctor.
+type doctorRun struct {
 	node *rig.Node
 	args []string
-	// setup is a script that runs first, in a mount namespace of the exam's own.
+	// setup is a script that runs first, in a mount namespace of its own.
 	setup   string
 	user    int
 	program sandbox.Program
@@ -39,15 +40,17 @@ const (
 	briefWait    = "--timeout=8s"
 )
 
-func (c *clinic) onServer(args ...string) exam {
-	return exam{node: c.ServerNode, args: append([]string{"--state-dir", c.Daemon.StateDir}, args...)}
+func (c *doctorRig) onServer(args ...string) doctorRun {
+	return doctorRun{node: c.ServerNode, args: append([]string{"--state-dir", c.Daemon.StateDir}, args...)}
 }
 
-func (c *clinic) fromClient(args ...string) exam { return exam{node: c.Client, args: args} }
+func (c *doctorRig) fromClient(args ...string) doctorRun {
+	return doctorRun{node: c.Client, args: args}
+}
 
-func (v exam) after(setup string) exam { v.setup = setup; return v }
+func (v doctorRun) after(setup string) doctorRun { v.setup = setup; return v }
 
-func (v exam) run(ctx context.Context, format ...string) (string, error) {
+func (v doctorRun) run(ctx context.Context, format ...string) (string, error) {
 	if v.program == nil {
 		v.program = rig.Binary
 	}
@@ -66,65 +69,65 @@ func (v exam) run(ctx context.Context, format ...string) (string, error) {
 const guestModules = "/run/kernel/lib/modules"
 
 // without hides a module from the list of those that are installed.
-func (v exam) without(module string) exam {
+func (v doctorRun) without(module string) doctorRun {
 	return v.after(fmt.Sprintf(`dep=%s/$(uname -r)/modules.dep; sed '/%s.ko:/d' $dep >/tmp/dep; mount --bind /tmp/dep $dep`, guestModules, module))
 }
 
 // finds expects exactly these findings, and the exit status that goes with them.
-func (v exam) finds(ctx context.Context, want ...doctor.ID) (*doctor.Report, error) {
+func (v doctorRun) finds(ctx context.Context, want ...doctor.ID) (*doctor.Report, error) {
 	out, err := v.run(ctx, "--json", "--strict")
 	exit, _ := errors.AsType[*agent.ExitError](err)
 	var report doctor.Report
 	if bad := json.Unmarshal([]byte(out), &report); bad != nil || err != nil && exit == nil {
-		return nil, errors.Join(err, bad)
+		return nil, trace.Join(err, bad)
 	}
 	var got []doctor.ID
 	for _, f := range report.Findings {
 		got = append(got, f.ID)
 	}
-	return &report, errors.Join(
+	return &report, trace.Join(
 		expect(slices.Equal(got, want), "doctor %q finds %v, want %v:\n%s", v.args, got, want, out),
 		expect(len(got) == 0 && exit == nil || len(got) > 0 && exit != nil && exit.How == "exit status 2", "doctor %q finds %v, and ends with %v", v.args, got, exit),
 	)
 }
 
-// cured is a step that expects one finding, runs the commands of one of its
+// fixStep is a step that expects one finding, runs the commands of one of its
 // fixes, and then expects none.
-func (v exam) cured(ctx context.Context, id doctor.ID, fix int) func() error {
-	return func() error {
+func (v doctorRun) fixStep(ctx context.Context, id doctor.ID, fix int) func() error {
+	return trace.Step(func() error {
 		report, err := v.finds(ctx, id)
 		if err != nil {
 			return err
 		}
 		v.args = append(slices.Clip(v.args), generousWait)
-		return inTurn(shellStep(ctx, v.node, strings.Join(report.Findings[0].Fixes[fix].Commands, "\n")), v.step(ctx))
-	}
+		return trace.InTurn(shellStep(ctx, v.node, strings.Join(report.Findings[0].Fixes[fix].Commands, "\n")), v.step(ctx))
+	})
 }
 
 // passes expects no finding, and that no check was skipped.
-func (v exam) passes(ctx context.Context) (*doctor.Report, error) {
+func (v doctorRun) passes(ctx context.Context) (*doctor.Report, error) {
 	report, err := v.finds(ctx)
 	if err != nil {
 		return nil, err
 	}
 	for _, check := range report.Checks {
-		err = errors.Join(err, expect(check.Status == doctor.OK, "doctor %q has %+v", v.args, check))
+		err = trace.Join(err, expect(check.Status == doctor.OK, "doctor %q has %+v", v.args, check))
 	}
 	return report, err
 }
 
 func shellStep(ctx context.Context, n *rig.Node, script string, args ...string) func() error {
-	return func() error {
+	return trace.Step(func() error {
 		_, err := n.Shell(ctx, script, args...)
 		return err
-	}
+	})
 }
 
-func (v exam) step(ctx context.Context, want ...doctor.ID) func() error {
-	return func() error {
+func (v doctorRun) step(ctx context.Context, want ...doctor.ID) func() error {
+	return trace.Step(func() error {
 		_, err := v.finds(ctx, want...)
 		return err
-	}
+	})
 }
 
 // unchanged expects a script to print the same before and after f.
@@ -137,18 +140,18 @@ func unchanged(ctx context.Context, n *rig.Node, script string, f func() error) 
 		return err
 	}
 	after, err := n.Shell(ctx, script)
-	return errors.Join(err, expect(before == after, "doctor has changed\n%s\nto\n%s", before, after))
+	return trace.Join(err, expect(before == after, "doctor has changed\n%s\nto\n%s", before, after))
 }
 
 const listModules = "cut -d' ' -f1 /proc/modules"
 
 // stopped runs steps while the server is not running.
-func (c *clinic) stopped(ctx context.Context, steps ...func() error) error {
-	return inTurn(slices.Concat([]func() error{func() error { return c.Daemon.Stop(ctx) }}, steps, []func() error{func() error { return c.Daemon.Start(ctx) }})...)
+func (c *doctorRig) stopped(ctx context.Context, steps ...func() error) error {
+	return trace.InTurn(slices.Concat([]func() error{func() error { return c.Daemon.Stop(ctx) }}, steps, []func() error{func() error { return c.Daemon.Start(ctx) }})...)
 }
 
 // during runs steps while a script, which gets the binary as $1, is a server on the server's guest.
-func (c *clinic) during(ctx context.Context, script string, steps ...func() error) error {
+func (c *doctorRig) during(ctx context.Context, script string, steps ...func() error) error {
 	binary, err := rig.Binary()
 	if err != nil {
 		return err
@@ -160,7 +163,7 @@ func (c *clinic) during(ctx context.Context, script string, steps ...func() erro
 	if err := p.Until(ctx, func() bool { return strings.Contains(p.Stdout(), "ready") }); err != nil {
 		return err
 	}
-	return inTurn(append(steps, func() error { return p.Kill(ctx) })...)
+	return trace.InTurn(append(steps, func() error { return p.Kill(ctx) })...)
 }
 
 // What a second server on the guest has for its own.
@@ -171,17 +174,17 @@ const (
 )
 
 // beside runs steps while a second server runs, with these arguments of serve.
-func (c *clinic) beside(ctx context.Context, args string, steps ...func() error) error {
+func (c *doctorRig) beside(ctx context.Context, args string, steps ...func() error) error {
 	const script = `exec "$1" serve --portmap off --state-dir %s --rdma-port %d --tcp-port %d %s`
 	return c.during(ctx, fmt.Sprintf(script, secondState, secondRDMAPort, secondTCPPort, args), steps...)
 }
 
-func (c *clinic) onSecond() exam {
-	return exam{node: c.ServerNode, args: []string{"--state-dir", secondState, "--portmap", "off"}}
+func (c *doctorRig) onSecond() doctorRun {
+	return doctorRun{node: c.ServerNode, args: []string{"--state-dir", secondState, "--portmap", "off"}}
 }
 
 // url names the server's guest, and leaves it to doctor to choose an export.
-func (c *clinic) url(rdmaPort, mountPort int) string {
+func (c *doctorRig) url(rdmaPort, mountPort int) string {
 	return fmt.Sprintf("nfs+rdma://%s:%d/?mountport=%d", c.server, rdmaPort, mountPort)
 }
 

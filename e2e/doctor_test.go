@@ -4,13 +4,13 @@ package e2e
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"strings"
 	"testing"
 
 	"github.com/nfsrdma/nfsrdma/e2e/internal/kernel"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 )
 
 // TestDoctor causes faults, and expects doctor to name them and nothing else.
@@ -19,7 +19,7 @@ func TestDoctor(t *testing.T) {
 	if !ours() {
 		t.Skip("is about nfsrdmad's own commands")
 	}
-	s := newSession(t, true, func(ctx context.Context, r *rig.Rig) (*clinic, error) {
+	s := newSession(t, true, func(ctx context.Context, r *rig.Rig) (*doctorRig, error) {
 		spare, err := r.NewDisk(spareDiskMiB, rig.Ext4)
 		if err != nil {
 			return nil, err
@@ -28,40 +28,40 @@ func TestDoctor(t *testing.T) {
 		if err != nil {
 			return nil, err
 		}
-		c := &clinic{Pair: p, dir: p.Daemon.Dir, server: p.ServerNode.Addr.String()}
+		c := &doctorRig{Pair: p, dir: p.Daemon.Dir, server: p.ServerNode.Addr.String()}
 		return c, p.ServerNode.WriteFile(ctx, c.dir+"/sample", string(randomBytes(mib)))
 	})
 	for _, check := range []struct {
 		name string
-		run  func(*clinic, context.Context) error
+		run  func(*doctorRig, context.Context) error
 	}{
-		{"healthy", (*clinic).healthy},
-		{"tcp-mount", (*clinic).tcpMount},
-		{"rpcrdma", (*clinic).rpcrdma},
-		{"switch-mtu", (*clinic).switchMTU},
-		{"server-mtu", (*clinic).serverMTU},
-		{"dead-link", (*clinic).deadLink},
-		{"lost-calls", (*clinic).lostCalls},
-		{"lost-bursts", (*clinic).lostBursts},
-		{"hung-disk", (*clinic).hungDisk},
-		{"wrong-names", (*clinic).wrongNames},
-		{"second-server", (*clinic).secondServer},
-		{"full-server", (*clinic).fullServer},
-		{"stopped-server", (*clinic).stoppedServer},
-		{"unwilling-server", (*clinic).unwillingServer},
-		{"device-access", (*clinic).deviceAccess},
-		{"storage", (*clinic).storage},
-		{"other-servers", (*clinic).otherServers},
-		{"roce-filtered", (*clinic).roceFiltered},
-		{"fabrics", (*clinic).fabrics},
-		{"locks", (*clinic).besideLockd},
-		{"no-device", (*clinic).loseDevice},
+		{"healthy", (*doctorRig).healthy},
+		{"tcp-mount", (*doctorRig).tcpMount},
+		{"rpcrdma", (*doctorRig).rpcrdma},
+		{"switch-mtu", (*doctorRig).switchMTU},
+		{"server-mtu", (*doctorRig).serverMTU},
+		{"dead-link", (*doctorRig).deadLink},
+		{"lost-calls", (*doctorRig).lostCalls},
+		{"lost-bursts", (*doctorRig).lostBursts},
+		{"hung-disk", (*doctorRig).hungDisk},
+		{"wrong-names", (*doctorRig).wrongNames},
+		{"second-server", (*doctorRig).secondServer},
+		{"full-server", (*doctorRig).fullServer},
+		{"stopped-server", (*doctorRig).stoppedServer},
+		{"unwilling-server", (*doctorRig).unwillingServer},
+		{"device-access", (*doctorRig).deviceAccess},
+		{"storage", (*doctorRig).storage},
+		{"other-servers", (*doctorRig).otherServers},
+		{"roce-filtered", (*doctorRig).roceFiltered},
+		{"fabrics", (*doctorRig).fabrics},
+		{"locks", (*doctorRig).besideLockd},
+		{"no-device", (*doctorRig).loseDevice},
 	} {
-		s.run(t, check.name, func(ctx context.Context, c *clinic) error { return check.run(c, ctx) })
+		s.run(t, check.name, func(ctx context.Context, c *doctorRig) error { return check.run(c, ctx) })
 	}
 }
 
-func (c *clinic) healthy(ctx context.Context) error {
+func (c *doctorRig) healthy(ctx context.Context) error {
 	const state = "find " + rig.DiskDir + ` -printf '%p %s %m %T@ %C@\n'; showmount -a 127.0.0.1; ` + listModules
 	return unchanged(ctx, c.ServerNode, state, func() error {
 		if _, err := c.onServer().passes(ctx); err != nil {
@@ -72,11 +72,11 @@ func (c *clinic) healthy(ctx context.Context) error {
 			return err
 		}
 		counters, err := c.Daemon.Counters(ctx)
-		return errors.Join(err,
+		return trace.Join(err,
 			expect(counters.ReadChunks > 0 && counters.WriteChunks > 0 && counters.Errors == 0, "the server's counters are %+v", counters),
 			expect(strings.Count(fmt.Sprint(report.Checks), "1 MiB") == 2, "1 MiB did not go each way: %+v", report.Checks),
 			// Nor is the server a clash for a user who cannot ask it, or see its sockets.
-			exam{node: c.ServerNode, args: []string{"--state-dir", "/tmp/elsewhere"}, user: 1000}.step(ctx)(),
+			doctorRun{node: c.ServerNode, args: []string{"--state-dir", "/tmp/elsewhere"}, user: 1000}.step(ctx)(),
 		)
 	})
 }

@@ -4,33 +4,33 @@ package e2e
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"strings"
 
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/sandbox"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 )
 
 // The faults on the way from a client to a server.
 
-func (c *clinic) tcpMount(ctx context.Context) error {
+func (c *doctorRig) tcpMount(ctx context.Context) error {
 	m, err := c.Client.Mount(ctx, c.Server.Export(), rig.TCP, "ro", "nosuid", "rsize=65536")
 	if err != nil {
 		return err
 	}
-	return inTurn(
-		c.fromClient(c.server).cured(ctx, "tcp-mount", 0),
+	return trace.InTurn(
+		c.fromClient(c.server).fixStep(ctx, "tcp-mount", 0),
 		func() error { return m.Expect(ctx, "proto=rdma", "ro", "nosuid", "rsize=65536", "nolock") },
 		func() error { return m.Unmount(ctx) },
 	)
 }
 
 // rpcrdma has the server's guest be the client, as it has not loaded that module.
-func (c *clinic) rpcrdma(ctx context.Context) error {
-	v := exam{node: c.ServerNode, args: []string{c.server}}
+func (c *doctorRig) rpcrdma(ctx context.Context) error {
+	v := doctorRun{node: c.ServerNode, args: []string{c.server}}
 	return unchanged(ctx, c.ServerNode, listModules, func() error {
-		return inTurn(
+		return trace.InTurn(
 			v.step(ctx),
 			v.without("rpcrdma").step(ctx, "rpcrdma-missing"),
 			v.after(`echo O >/tmp/taint; mount --bind /tmp/taint /sys/module/ib_core/taint`).step(ctx, "rpcrdma-mismatch"),
@@ -40,7 +40,7 @@ func (c *clinic) rpcrdma(ctx context.Context) error {
 }
 
 // setSwitch changes every port of the bridge, of which the guests learn nothing.
-func (c *clinic) setSwitch(ctx context.Context, setting string) func() error {
+func (c *doctorRig) setSwitch(ctx context.Context, setting string) func() error {
 	return shellStep(ctx, c.Host, `for tap in $(ip -brief link show master "$1" | cut -d' ' -f1); do ip link set $tap $2; done`, sandbox.Bridge, setting)
 }
 
@@ -48,16 +48,16 @@ func setMTU(ctx context.Context, n *rig.Node, mtu int) func() error {
 	return shellStep(ctx, n, fmt.Sprint("ip link set eth0 mtu ", mtu))
 }
 
-func (c *clinic) switchMTU(ctx context.Context) error {
-	return inTurn(
-		c.setSwitch(ctx, "mtu 1500"), c.fromClient(briefWait, c.server).cured(ctx, "mtu", 1),
+func (c *doctorRig) switchMTU(ctx context.Context) error {
+	return trace.InTurn(
+		c.setSwitch(ctx, "mtu 1500"), c.fromClient(briefWait, c.server).fixStep(ctx, "mtu", 1),
 		c.setSwitch(ctx, fmt.Sprint("mtu ", sandbox.MTU)), setMTU(ctx, c.Client, sandbox.MTU),
 	)
 }
 
 // serverMTU leaves doctor nothing to read, though only the server's packets may be too large.
-func (c *clinic) serverMTU(ctx context.Context) error {
-	return inTurn(
+func (c *doctorRig) serverMTU(ctx context.Context) error {
+	return trace.InTurn(
 		shellStep(ctx, c.ServerNode, `mkdir -p "$1"/empty`, c.dir), setMTU(ctx, c.ServerNode, 1500),
 		func() error {
 			report, err := c.fromClient(briefWait, c.server+":"+c.dir+"/empty").finds(ctx, "mtu")
@@ -70,14 +70,14 @@ func (c *clinic) serverMTU(ctx context.Context) error {
 	)
 }
 
-func (c *clinic) deadLink(ctx context.Context) error {
-	err := inTurn(c.setSwitch(ctx, "type bridge_slave isolated on"), c.fromClient("--timeout=1s", c.server).step(ctx, "host-unreachable"))
-	return errors.Join(err, c.setSwitch(ctx, "type bridge_slave isolated off")())
+func (c *doctorRig) deadLink(ctx context.Context) error {
+	err := trace.InTurn(c.setSwitch(ctx, "type bridge_slave isolated on"), c.fromClient("--timeout=1s", c.server).step(ctx, "host-unreachable"))
+	return trace.Join(err, c.setSwitch(ctx, "type bridge_slave isolated off")())
 }
 
-func (c *clinic) unwillingServer(ctx context.Context) error {
+func (c *doctorRig) unwillingServer(ctx context.Context) error {
 	d := &rig.Daemon{Node: c.ServerNode, Exports: "/tmp/exports", Backend: "off", Flags: []string{"--portmap", "off"}, StateDir: c.Daemon.StateDir}
-	return inTurn(c.fromClient(c.server+":/nowhere").step(ctx, "not-exported"), func() error {
+	return trace.InTurn(c.fromClient(c.server+":/nowhere").step(ctx, "not-exported"), func() error {
 		return c.stopped(ctx,
 			func() error { return c.ServerNode.WriteFile(ctx, d.Exports, c.dir+" 198.51.100.0/24(rw)\n") },
 			func() error { return d.Start(ctx) },
@@ -90,35 +90,35 @@ func (c *clinic) unwillingServer(ctx context.Context) error {
 }
 
 // onHost runs steps while the host, which has no device, serves with a backend.
-func (c *clinic) onHost(ctx context.Context, backend string, steps ...func() error) error {
+func (c *doctorRig) onHost(ctx context.Context, backend string, steps ...func() error) error {
 	d := &rig.Daemon{Node: c.Host, Dir: c.Host.Dir + "/export", Backend: backend}
-	if err := inTurn(func() error { return c.Host.Mkdir(ctx, d.Dir) }, func() error { return d.Start(ctx) }); err != nil {
+	if err := trace.InTurn(func() error { return c.Host.Mkdir(ctx, d.Dir) }, func() error { return d.Start(ctx) }); err != nil {
 		return err
 	}
-	return errors.Join(inTurn(steps...), d.Stop(ctx))
+	return trace.Join(trace.InTurn(steps...), d.Stop(ctx))
 }
 
 // filtered runs a step while the server's guest treats RoCE packets by the rest of a u32 filter.
-func (c *clinic) filtered(ctx context.Context, rule string, step func() error) error {
+func (c *doctorRig) filtered(ctx context.Context, rule string, step func() error) error {
 	const filter = "tc qdisc add dev eth0 ingress; tc filter add dev eth0 ingress protocol ip u32 match ip dport 4791 0xffff "
-	return inTurn(shellStep(ctx, c.ServerNode, filter+rule), step, shellStep(ctx, c.ServerNode, "tc qdisc del dev eth0 ingress"))
+	return trace.InTurn(shellStep(ctx, c.ServerNode, filter+rule), step, shellStep(ctx, c.ServerNode, "tc qdisc del dev eth0 ingress"))
 }
 
-func (c *clinic) roceFiltered(ctx context.Context) error {
+func (c *doctorRig) roceFiltered(ctx context.Context) error {
 	return c.filtered(ctx, "action drop", c.fromClient(briefWait, c.server).step(ctx, "rdma-silent"))
 }
 
 // lostCalls lets the datagrams through that make a connection, and drops the packets
 // on it. Their opcodes, in the first byte after the UDP header, are below 0x20.
-func (c *clinic) lostCalls(ctx context.Context) error {
+func (c *doctorRig) lostCalls(ctx context.Context) error {
 	return c.filtered(ctx, "match u8 0 0xe0 at 28 action drop", c.fromClient(briefWait, c.server).step(ctx, "link-dead"))
 }
 
 // lostBursts passes 128 KiB of full packets, and then so few that 1 MiB would take
 // 90 s. An empty directory leaves doctor nothing to read in a brief wait.
-func (c *clinic) lostBursts(ctx context.Context) error {
+func (c *doctorRig) lostBursts(ctx context.Context) error {
 	const police = "match u16 0x1000 0xf000 at 2 action police rate 80kbit burst 128k mtu 16k conform-exceed drop"
-	return inTurn(shellStep(ctx, c.ServerNode, `mkdir -p "$1"/empty`, c.dir), func() error {
+	return trace.InTurn(shellStep(ctx, c.ServerNode, `mkdir -p "$1"/empty`, c.dir), func() error {
 		return c.filtered(ctx, police, c.fromClient(briefWait, c.server+":"+c.dir+"/empty").step(ctx, "large-transfer-lost"))
 	})
 }
@@ -127,13 +127,13 @@ func (c *clinic) lostBursts(ctx context.Context) error {
 const spareDiskMiB = 32
 
 // hungDisk suspends a disk whose one file is not in the cache.
-func (c *clinic) hungDisk(ctx context.Context) error {
+func (c *doctorRig) hungDisk(ctx context.Context) error {
 	const dir = "/mnt/hung"
 	const prepare = `modprobe dm-mod; dmsetup --noudevsync create hung --table "0 $(blockdev --getsz /dev/vdb) linear /dev/vdb 0"
 		mkdir "$1"; mount -o noatime /dev/dm-0 "$1"
 		dd if=/dev/zero of="$1"/file bs=1M count=1 oflag=direct conv=fsync`
 	n := c.ServerNode
-	return inTurn(shellStep(ctx, n, prepare, dir), func() error {
+	return trace.InTurn(shellStep(ctx, n, prepare, dir), func() error {
 		return c.beside(ctx, "--backend verbs "+admitting(dir),
 			shellStep(ctx, n, "dmsetup --noudevsync --nolockfs suspend hung"),
 			c.fromClient(briefWait, c.url(secondRDMAPort, secondTCPPort)).step(ctx, "filesystem-slow"),
@@ -142,27 +142,27 @@ func (c *clinic) hungDisk(ctx context.Context) error {
 	})
 }
 
-func (c *clinic) wrongNames(ctx context.Context) error {
+func (c *doctorRig) wrongNames(ctx context.Context) error {
 	// Without dns in nsswitch.conf, no name server is asked.
 	const onlyFiles = "echo 'hosts: files' >/tmp/nsswitch; mount --bind /tmp/nsswitch /etc/nsswitch.conf"
 	// The server has this address on an interface without a device.
 	const aside = "192.0.2.254"
-	return inTurn(
+	return trace.InTurn(
 		c.fromClient("nowhere.invalid").after(onlyFiles).step(ctx, "host-unknown"),
 		c.fromClient(c.server+":"+c.dir+"/"+strings.Repeat("x", 300)).step(ctx, "call-failed"),
 		shellStep(ctx, c.ServerNode, `ip addr add "$1"/32 dev lo`, aside),
-		exam{node: c.ServerNode, args: []string{aside}}.step(ctx, "route-no-device"),
+		doctorRun{node: c.ServerNode, args: []string{aside}}.step(ctx, "route-no-device"),
 		shellStep(ctx, c.ServerNode, `ip addr del "$1"/32 dev lo`, aside),
 	)
 }
 
 // secondServer has MOUNT answered by a server with other exports and another key.
-func (c *clinic) secondServer(ctx context.Context) error {
+func (c *doctorRig) secondServer(ctx context.Context) error {
 	const file = "/tmp/second.exports"
 	n, root := c.ServerNode, c.fromClient(c.url(rig.RDMAPort, secondTCPPort))
 	user := root.after("ulimit -l unlimited; chmod 666 /dev/infiniband/*")
 	user.user = 1000
-	return inTurn(func() error { return n.WriteFile(ctx, file, fmt.Sprintf("%s %s(rw,secure)\n", c.dir, sandbox.Subnet)) }, func() error {
+	return trace.InTurn(func() error { return n.WriteFile(ctx, file, fmt.Sprintf("%s %s(rw,secure)\n", c.dir, sandbox.Subnet)) }, func() error {
 		return c.beside(ctx, "--backend soft --exports "+file,
 			c.onSecond().step(ctx, "soft-beside-device"),
 			root.step(ctx, "two-servers"),
@@ -179,7 +179,7 @@ func (c *clinic) secondServer(ctx context.Context) error {
 
 // fullServer has a mount take the one connection that the client may have. The first
 // server, which has the same key and no such limit, answers MOUNT.
-func (c *clinic) fullServer(ctx context.Context) error {
+func (c *doctorRig) fullServer(ctx context.Context) error {
 	e := c.Server.Export()
 	e.RDMAPort = secondRDMAPort
 	var m *rig.Mount
@@ -193,12 +193,12 @@ func (c *clinic) fullServer(ctx context.Context) error {
 	)
 }
 
-func (c *clinic) fabrics(ctx context.Context) error {
+func (c *doctorRig) fabrics(ctx context.Context) error {
 	host := c.fromClient(briefWait, c.Host.Addr.String())
-	return inTurn(
+	return trace.InTurn(
 		func() error { return c.onHost(ctx, "off", host.step(ctx, "server-no-device")) },
 		// The fix puts siw in place of rdma_rxe, which turns the mismatch round.
-		func() error { return c.onHost(ctx, "soft", host.cured(ctx, "fabric-mismatch", 1)) },
+		func() error { return c.onHost(ctx, "soft", host.fixStep(ctx, "fabric-mismatch", 1)) },
 		c.fromClient(c.server).step(ctx, "fabric-mismatch"),
 	)
 }

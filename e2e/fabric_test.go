@@ -17,6 +17,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/e2e/internal/kernel"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/sandbox"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 )
 
 // TestFabric breaks the fabric under a copy, and serves with little memory.
@@ -31,30 +32,30 @@ func TestFabric(t *testing.T) {
 		}
 		return p, netem(ctx, p, "add", "0%")
 	})
-	run := siteRunner(t, s)
-	run("memlock", (*site).smallMemlock)
-	run("cgroup", (*site).smallCgroup)
-	run("no-relaxed-ordering", (*site).noRelaxedOrdering)
-	run("late-device", (*site).lateDevice)
-	run("device-removed", copyThrough((*ordeal).deviceRemoved))
-	run("packet-loss", copyThrough((*ordeal).packetLoss))
-	run("link-down", copyThrough((*ordeal).carrierLost, (*ordeal).interfaceDown))
-	run("power-cut", copyThrough((*ordeal).powerCut))
-	run("upgrade", (*site).upgrade)
+	run := pairCheckRunner(t, s)
+	run("memlock", (*pairCheck).smallMemlock)
+	run("cgroup", (*pairCheck).smallCgroup)
+	run("no-relaxed-ordering", (*pairCheck).noRelaxedOrdering)
+	run("late-device", (*pairCheck).lateDevice)
+	run("device-removed", copyThrough((*watchedServer).deviceRemoved))
+	run("packet-loss", copyThrough((*watchedServer).packetLoss))
+	run("link-down", copyThrough((*watchedServer).carrierLost, (*watchedServer).interfaceDown))
+	run("power-cut", copyThrough((*watchedServer).powerCut))
+	run("upgrade", (*pairCheck).upgrade)
 	// Last, because it takes rdma_rxe away for good.
 	s.siw = true
-	run("link-down-soft", func(s *site, ctx context.Context) error {
+	run("link-down-soft", func(s *pairCheck, ctx context.Context) error {
 		s.Fabric = rig.OverSoft
-		if err := errors.Join(s.ServerNode.ReplaceDevice(ctx, s.Fabric.Server), s.Client.ReplaceDevice(ctx, s.Fabric.Client)); err != nil {
+		if err := trace.Join(s.ServerNode.ReplaceDevice(ctx, s.Fabric.Server), s.Client.ReplaceDevice(ctx, s.Fabric.Client)); err != nil {
 			return err
 		}
-		return copyThrough((*ordeal).carrierLost, (*ordeal).interfaceDown)(s, ctx)
+		return copyThrough((*watchedServer).carrierLost, (*watchedServer).interfaceDown)(s, ctx)
 	})
 }
 
-// An ordeal is a server that is watched from outside, and a copy through it.
-type ordeal struct {
-	*site
+// A watchedServer is a server that is watched from outside, and a copy through it.
+type watchedServer struct {
+	*pairCheck
 	pid, ready  string
 	descriptors int // of the server when it has no client
 	mount       *rig.Mount
@@ -62,7 +63,7 @@ type ordeal struct {
 }
 
 // launch replaces the server. The shell runs setup, and then the server as user.
-func (s *site) launch(ctx context.Context, setup string, user int, flags ...string) (*ordeal, error) {
+func (s *pairCheck) launch(ctx context.Context, setup string, user int, flags ...string) (*watchedServer, error) {
 	binary, err := rig.Binary()
 	if err != nil {
 		return nil, err
@@ -80,15 +81,15 @@ func (s *site) launch(ctx context.Context, setup string, user int, flags ...stri
 	if err := p.Until(ctx, func() bool { return strings.Count(p.Stdout(), "\n") >= 2 }); err != nil {
 		return nil, err
 	}
-	o := &ordeal{site: s}
+	o := &watchedServer{pairCheck: s}
 	o.pid, o.ready, _ = strings.Cut(p.Stdout(), "\n")
 	return o, nil
 }
 
 // until waits for check to pass, and otherwise returns its last failure. It gives
 // up at once if the server has gone.
-func (o *ordeal) until(ctx context.Context, check func() error) (err error) {
-	late := eventually(ctx, func() bool {
+func (o *watchedServer) until(ctx context.Context, check func() error) (err error) {
+	late := waitUntil(ctx, func() bool {
 		if now := check(); ctx.Err() == nil {
 			err = now
 		}
@@ -98,18 +99,18 @@ func (o *ordeal) until(ctx context.Context, check func() error) (err error) {
 		_, gone := o.ServerNode.ReadFile(ctx, "/proc/"+o.pid+"/stat")
 		return gone != nil
 	})
-	return errors.Join(late, err)
+	return trace.Join(late, err)
 }
 
 var nothingPinned = regexp.MustCompile(`VmPin:\s+0 kB`)
 
 // unused waits until the server holds no memory for a client and none of the
 // copy's files, and has at most limit descriptors. It returns their number.
-func (o *ordeal) unused(ctx context.Context, limit int) (descriptors int, err error) {
+func (o *watchedServer) unused(ctx context.Context, limit int) (descriptors int, err error) {
 	err = o.until(ctx, func() error {
 		status, err := o.ServerNode.ReadFile(ctx, "/proc/"+o.pid+"/status")
 		if err != nil || !nothingPinned.MatchString(status) {
-			return errors.Join(errors.New("memory is still pinned"), err)
+			return trace.Join(errors.New("memory is still pinned"), err)
 		}
 		open, err := o.ServerNode.Run(ctx, "find", "/proc/"+o.pid+"/fd", "-type", "l", "-printf", `%l\n`)
 		if err != nil {
@@ -134,15 +135,15 @@ func (o *ordeal) unused(ctx context.Context, limit int) (descriptors int, err er
 	return descriptors, err
 }
 
-func (o *ordeal) awaitUnused(ctx context.Context) error {
+func (o *watchedServer) awaitUnused(ctx context.Context) error {
 	_, err := o.unused(ctx, o.descriptors)
 	return err
 }
 
 // copyThrough strikes a copy with one fault after another. The copy must see no error
 // and arrive whole, and the server must end up with what it had.
-func copyThrough(faults ...func(*ordeal, context.Context) error) func(*site, context.Context) error {
-	return func(s *site, ctx context.Context) error {
+func copyThrough(faults ...func(*watchedServer, context.Context) error) func(*pairCheck, context.Context) error {
+	return func(s *pairCheck, ctx context.Context) error {
 		o, err := s.idleServer(ctx)
 		if err != nil {
 			return err
@@ -163,7 +164,7 @@ func copyThrough(faults ...func(*ordeal, context.Context) error) func(*site, con
 }
 
 // idleServer starts a server, and counts its descriptors.
-func (s *site) idleServer(ctx context.Context) (*ordeal, error) {
+func (s *pairCheck) idleServer(ctx context.Context) (*watchedServer, error) {
 	// Short timeouts, at both ends, only make the test quicker.
 	o, err := s.launch(ctx, ":", 0, "--stall-timeout", "5s", "--idle-timeout", "5s")
 	if err != nil {
@@ -173,14 +174,14 @@ func (s *site) idleServer(ctx context.Context) (*ordeal, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := errors.Join(m.Unmount(ctx), work(ctx, s.ServerNode, "copy-source", s.dir)); err != nil {
+	if err := trace.Join(m.Unmount(ctx), work(ctx, s.ServerNode, "copy-source", s.dir)); err != nil {
 		return nil, err
 	}
 	o.descriptors, err = o.unused(ctx, 100)
 	return o, err
 }
 
-func (o *ordeal) startCopy(ctx context.Context) (err error) {
+func (o *watchedServer) startCopy(ctx context.Context) (err error) {
 	if o.mount, err = o.MountAt(ctx, o.dir, "timeo=100"); err != nil {
 		return err
 	}
@@ -190,22 +191,22 @@ func (o *ordeal) startCopy(ctx context.Context) (err error) {
 	return awaitLine(ctx, o.copying)
 }
 
-func (o *ordeal) finishCopy(ctx context.Context) error {
-	if err := errors.Join(o.copying.Signal(ctx, syscall.SIGUSR1), o.copying.Wait(ctx)); err != nil {
+func (o *watchedServer) finishCopy(ctx context.Context) error {
+	if err := trace.Join(o.copying.Signal(ctx, syscall.SIGUSR1), o.copying.Wait(ctx)); err != nil {
 		return err
 	}
-	return errors.Join(work(ctx, o.ServerNode, "copy-check", o.dir, lineCount(o.copying)), o.mount.Unmount(ctx))
+	return trace.Join(work(ctx, o.ServerNode, "copy-check", o.dir, lineCount(o.copying)), o.mount.Unmount(ctx))
 }
 
 // deviceRemoved also checks that the client, which reconnects at once, is not let
 // back onto a device that is being removed.
-func (o *ordeal) deviceRemoved(ctx context.Context) error {
-	if err := errors.Join(o.ServerNode.DeleteDevice(ctx), o.awaitUnused(ctx)); err != nil {
+func (o *watchedServer) deviceRemoved(ctx context.Context) error {
+	if err := trace.Join(o.ServerNode.DeleteDevice(ctx), o.awaitUnused(ctx)); err != nil {
 		return err
 	}
 	drops := strings.Count(o.Daemon.Process.Stderr(), "the RDMA device was removed")
 	c, err := o.Daemon.Counters(ctx)
-	return errors.Join(err, expect(drops > 0 && c.Connections < 5, "%d drops were logged, and the counters are %+v", drops, c), o.ServerNode.AddDevice(ctx))
+	return trace.Join(err, expect(drops > 0 && c.Connections < 5, "%d drops were logged, and the counters are %+v", drops, c), o.ServerNode.AddDevice(ctx))
 }
 
 // netem sets the loss at both ends. The queue is added once, before any traffic, and
@@ -214,29 +215,29 @@ func netem(ctx context.Context, p *rig.Pair, verb, loss string) error {
 	const script = "modprobe sch_netem; tc qdisc $1 dev eth0 root netem limit 100000 loss $2"
 	_, serverErr := p.ServerNode.Shell(ctx, script, verb, loss)
 	_, clientErr := p.Client.Shell(ctx, script, verb, loss)
-	return errors.Join(serverErr, clientErr)
+	return trace.Join(serverErr, clientErr)
 }
 
 // packetLoss lasts until the server has lost some packets.
-func (o *ordeal) packetLoss(ctx context.Context) error {
+func (o *watchedServer) packetLoss(ctx context.Context) error {
 	if err := netem(ctx, o.Pair, "change", "0.5%"); err != nil {
 		return err
 	}
 	several := regexp.MustCompile(`dropped \d\d+,`)
 	err := o.until(ctx, func() error {
 		stats, err := o.ServerNode.Shell(ctx, "sleep 1; tc -s qdisc show dev eth0")
-		return errors.Join(err, expect(several.MatchString(stats), "too few packets were lost:\n%s", stats))
+		return trace.Join(err, expect(several.MatchString(stats), "too few packets were lost:\n%s", stats))
 	})
-	return errors.Join(err, netem(ctx, o.Pair, "change", "0%"))
+	return trace.Join(err, netem(ctx, o.Pair, "change", "0%"))
 }
 
 // carrierLost pulls the server's cable.
-func (o *ordeal) carrierLost(ctx context.Context) error {
+func (o *watchedServer) carrierLost(ctx context.Context) error {
 	return o.outage(ctx, func(up bool) error { return o.ServerNode.SetCarrier(ctx, up) })
 }
 
 // interfaceDown switches the server's interface off.
-func (o *ordeal) interfaceDown(ctx context.Context) error {
+func (o *watchedServer) interfaceDown(ctx context.Context) error {
 	return o.outage(ctx, func(up bool) error {
 		_, err := o.ServerNode.Run(ctx, "ip", "link", "set", "eth0", map[bool]string{true: "up", false: "down"}[up])
 		return err
@@ -245,9 +246,9 @@ func (o *ordeal) interfaceDown(ctx context.Context) error {
 
 // outage keeps the link down until the server has given up the connection, and returns
 // when the copy has gone on.
-func (o *ordeal) outage(ctx context.Context, setLink func(up bool) error) error {
+func (o *watchedServer) outage(ctx context.Context, setLink func(up bool) error) error {
 	var before rig.Counters
-	return inTurn(
+	return trace.InTurn(
 		func() error { return setLink(false) },
 		func() error { return o.awaitUnused(ctx) },
 		func() (err error) { before, err = o.Daemon.Counters(ctx); return err },
@@ -258,7 +259,7 @@ func (o *ordeal) outage(ctx context.Context, setLink func(up bool) error) error 
 				if err != nil || now.Calls > before.Calls {
 					return err
 				}
-				return errors.Join(errors.New("the client has not come back"), o.reviveRXE(ctx))
+				return trace.Join(errors.New("the client has not come back"), o.reviveRXE(ctx))
 			})
 		},
 	)
@@ -267,7 +268,7 @@ func (o *ordeal) outage(ctx context.Context, setLink func(up bool) error) error 
 // reviveRXE applies the remedy of docs/backends.md if the kernel can make no more
 // connections. That is certain after the interface was down, and possible after any
 // packet that the interface refused. The kernel's server needs it too.
-func (o *ordeal) reviveRXE(ctx context.Context) error {
+func (o *watchedServer) reviveRXE(ctx context.Context) error {
 	state, err := o.ServerNode.Run(ctx, "rdma", "resource", "show", "qp")
 	if err != nil || !strings.Contains(state, "GSI state ERR") {
 		return err
@@ -276,7 +277,7 @@ func (o *ordeal) reviveRXE(ctx context.Context) error {
 }
 
 // powerCut ends the copy with its client, which then starts it anew.
-func (o *ordeal) powerCut(ctx context.Context) error {
+func (o *watchedServer) powerCut(ctx context.Context) error {
 	if err := o.Client.Reboot(ctx); err != nil {
 		return err
 	}
@@ -286,7 +287,7 @@ func (o *ordeal) powerCut(ctx context.Context) error {
 	return o.startCopy(ctx)
 }
 
-func (s *site) lateDevice(ctx context.Context) error {
+func (s *pairCheck) lateDevice(ctx context.Context) error {
 	if err := s.ServerNode.DeleteDevice(ctx); err != nil {
 		return err
 	}
@@ -294,7 +295,7 @@ func (s *site) lateDevice(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(expect(strings.Contains(o.ready, "rdma=none"), "without a device: %s", o.ready), s.ServerNode.AddDevice(ctx)); err != nil {
+	if err := trace.Join(expect(strings.Contains(o.ready, "rdma=none"), "without a device: %s", o.ready), s.ServerNode.AddDevice(ctx)); err != nil {
 		return err
 	}
 	p := s.Daemon.Process
@@ -306,7 +307,7 @@ func (s *site) lateDevice(ctx context.Context) error {
 
 // flood writes some MiB at once and reads them back. A shortage, which the server
 // has announced, may slow that down but not cost a connection.
-func (o *ordeal) flood(ctx context.Context, mebibytes int, announced string) error {
+func (o *watchedServer) flood(ctx context.Context, mebibytes int, announced string) error {
 	m, err := o.MountAt(ctx, o.dir)
 	if err != nil {
 		return err
@@ -323,21 +324,21 @@ func (o *ordeal) flood(ctx context.Context, mebibytes int, announced string) err
 		return err
 	}
 	log := o.Daemon.Process.Stderr()
-	return errors.Join(
+	return trace.Join(
 		expect(c.Connections == 1 && c.Errors == 0 && c.Bundles >= int64(mebibytes), "the counters are %+v", c),
 		expect(strings.Contains(log, announced), "the server did not say %q:\n%s", announced, log),
 		m.Unmount(ctx),
 	)
 }
 
-func (s *site) smallMemlock(ctx context.Context) error {
+func (s *pairCheck) smallMemlock(ctx context.Context) error {
 	const user = 1000
 	if err := s.ServerNode.RunAll(ctx, []string{"install", "-d", "-m", "700", "-o", fmt.Sprint(user), s.dir + ".state"}); err != nil {
 		return err
 	}
 	_, err := s.launch(ctx, "ulimit -l 64", user)
 	if said := s.Daemon.Process.Stderr(); err == nil || !strings.Contains(said, "RLIMIT_MEMLOCK") || !strings.Contains(said, "ulimit -l") {
-		return errors.Join(fmt.Errorf("with 64 KiB the server must stop and say what to raise, but said:\n%s", said), err)
+		return trace.Join(fmt.Errorf("with 64 KiB the server must stop and say what to raise, but said:\n%s", said), err)
 	}
 	for _, flags := range [][]string{nil, {"--strict-registration"}} {
 		o, err := s.launch(ctx, "ulimit -l 8192", user, flags...)
@@ -351,7 +352,7 @@ func (s *site) smallMemlock(ctx context.Context) error {
 	return nil
 }
 
-func (s *site) smallCgroup(ctx context.Context) error {
+func (s *pairCheck) smallCgroup(ctx context.Context) error {
 	const setup = `cd /sys/fs/cgroup; mount -t cgroup2 none "$PWD"; cd "$PWD"
 		echo +memory >cgroup.subtree_control; mkdir small; echo 128M >small/memory.max; echo $$ >small/cgroup.procs`
 	o, err := s.launch(ctx, setup, 0)

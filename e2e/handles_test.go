@@ -4,13 +4,13 @@ package e2e
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"path/filepath"
 	"slices"
 	"strings"
 
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 )
 
 // In the order in which the client's glob finds them.
@@ -25,7 +25,7 @@ const mountFilesystems = `
 
 // handles keeps files open on the client while all else changes. The server
 // runs as uid. Without root it cannot open a handle, and must find the file.
-func (s *site) handles(ctx context.Context, uid uint32) error {
+func (s *pairCheck) handles(ctx context.Context, uid uint32) error {
 	mountArgs := func(options string) []string {
 		return []string{s.dir, options, furtherDisk(btrfsDisk), furtherDisk(ext4Disk), furtherDisk(xfsDisk)}
 	}
@@ -62,7 +62,7 @@ func (s *site) handles(ctx context.Context, uid uint32) error {
 	for i, fs := range handleFilesystems {
 		mounts[i] = rig.Mount{Node: s.Client, Dir: filepath.Join("/mnt", s.name, fs)}
 		export := s.Server.Export().At(filepath.Join(s.dir, fs, s.name))
-		if err := errors.Join(s.Client.Mkdir(ctx, mounts[i].Dir), mounts[i].Attach(ctx, export, s.Fabric.Proto)); err != nil {
+		if err := trace.Join(s.Client.Mkdir(ctx, mounts[i].Dir), mounts[i].Attach(ctx, export, s.Fabric.Proto)); err != nil {
 			return err
 		}
 	}
@@ -96,7 +96,7 @@ func (s *site) handles(ctx context.Context, uid uint32) error {
 	if err := s.whileDown(ctx, reuse); err != nil {
 		return err
 	}
-	if err := errors.Join(h.reads(ctx, "after delete and create", strings.Join(afterDelete, " ")), h.Kill(ctx)); err != nil {
+	if err := trace.Join(h.reads(ctx, "after delete and create", strings.Join(afterDelete, " ")), h.Kill(ctx)); err != nil {
 		return err
 	}
 	for _, m := range mounts {
@@ -108,13 +108,13 @@ func (s *site) handles(ctx context.Context, uid uint32) error {
 		return err
 	}
 	_, err = s.ServerNode.Shell(ctx, unmount, s.dir)
-	return errors.Join(err, s.Server.Start(ctx))
+	return trace.Join(err, s.Server.Start(ctx))
 }
 
 // lateMount starts the server before its filesystems are mounted, as a boot
 // may. Clients must wait: ESTALE would end their jobs. One export is a bare
 // mount point then, one has the option mountpoint, and one does not exist.
-func (s *site) lateMount(ctx context.Context) error {
+func (s *pairCheck) lateMount(ctx context.Context) error {
 	const mount = `cd $1; mount $2 bare; mount $3 option; mount $4 beneath`
 	args := []string{s.dir, furtherDisk(ext4Disk), furtherDisk(xfsDisk), furtherDisk(btrfsDisk)}
 	exports := []struct{ dir, options string }{{"bare", trusting}, {"option", trusting + ",mountpoint"}, {"beneath/dir", trusting}}
@@ -149,18 +149,18 @@ func (s *site) lateMount(ctx context.Context) error {
 	}
 	// Go on when each READ has come twice, or when one has wrongly ended.
 	var counters rig.Counters
-	waited := eventually(ctx, func() bool {
+	waited := waitUntil(ctx, func() bool {
 		counters, err = s.Daemon.Counters(ctx)
 		return err != nil || counters.Calls >= int64(2*len(holders)) || slices.ContainsFunc(holders, (*holder).answered)
 	})
-	if err := errors.Join(waited, err); err != nil {
+	if err := trace.Join(waited, err); err != nil {
 		return err
 	}
 	if _, err := s.ServerNode.Shell(ctx, mount, args...); err != nil {
 		return err
 	}
 	for i, h := range holders {
-		if err := errors.Join(h.answer(ctx, "once "+exports[i].dir+" is mounted", "late"), h.Kill(ctx), mounts[i].Unmount(ctx)); err != nil {
+		if err := trace.Join(h.answer(ctx, "once "+exports[i].dir+" is mounted", "late"), h.Kill(ctx), mounts[i].Unmount(ctx)); err != nil {
 			return err
 		}
 	}

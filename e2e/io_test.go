@@ -29,7 +29,7 @@ func around(reach int, centres ...int) []int {
 
 // sizes does direct and buffered I/O at the sizes where the way of the data
 // changes. 128 KiB is one segment on rdma_rxe.
-func (j *job) sizes(ctx context.Context) error {
+func (j *workloadRun) sizes(ctx context.Context) error {
 	if !j.full {
 		return j.matrix(ctx, 4*kib, 2, slices.Concat(around(2, 1, 4*kib), around(1, mib)))
 	}
@@ -39,7 +39,7 @@ func (j *job) sizes(ctx context.Context) error {
 
 // sizesSmallInline makes the client offer the protocol's smallest inline size.
 // A reply that ignores the offer breaks the connection.
-func (j *job) sizesSmallInline(ctx context.Context) error {
+func (j *workloadRun) sizesSmallInline(ctx context.Context) error {
 	setInline := func(size int) error {
 		for _, name := range []string{"rdma_max_inline_read", "rdma_max_inline_write"} {
 			if err := j.Client.WriteFile(ctx, "/proc/sys/sunrpc/"+name, fmt.Sprint(size)); err != nil {
@@ -60,8 +60,8 @@ func (j *job) sizesSmallInline(ctx context.Context) error {
 // matrix writes a file of each size, and of each within reach of the mount's
 // two inline thresholds. It checks them on the server's disk, and reads them
 // back through a fresh mount.
-func (j *job) matrix(ctx context.Context, inline, reach int, sizes []int) error {
-	err := j.mounted(ctx, visit{uses: readChunks}, func(dir string) error {
+func (j *workloadRun) matrix(ctx context.Context, inline, reach int, sizes []int) error {
+	err := j.mounted(ctx, mountSpec{uses: readChunks}, func(dir string) error {
 		if j.rdma() {
 			out, err := workOutput(ctx, j.Client, "thresholds", filepath.Dir(dir))
 			if err != nil {
@@ -87,14 +87,14 @@ func (j *job) matrix(ctx context.Context, inline, reach int, sizes []int) error 
 	if err := work(ctx, j.ServerNode, "matrix-stored", j.stored, sizes...); err != nil {
 		return err
 	}
-	return j.mounted(ctx, visit{uses: writeChunks}, func(dir string) error {
+	return j.mounted(ctx, mountSpec{uses: writeChunks}, func(dir string) error {
 		return work(ctx, j.Client, "matrix-read", dir, sizes...)
 	})
 }
 
 // fio writes at random with many calls in flight, and verifies through a fresh
 // mount.
-func (j *job) fio(ctx context.Context) error {
+func (j *workloadRun) fio(ctx context.Context) error {
 	run := func(phase string) func(string) error {
 		return func(dir string) error {
 			out, err := j.Client.Run(ctx, "fio", "--thread", "--directory="+dir, "--fallocate=none", "--randseed=1",
@@ -109,16 +109,16 @@ func (j *job) fio(ctx context.Context) error {
 			return expect(phase != "--verify_only" || strings.Count(out, " read: IOPS=") == 4, "fio did not verify every job:\n%s", out)
 		}
 	}
-	if err := j.mounted(ctx, visit{uses: readChunks}, run("--do_verify=0")); err != nil {
+	if err := j.mounted(ctx, mountSpec{uses: readChunks}, run("--do_verify=0")); err != nil {
 		return err
 	}
-	return j.mounted(ctx, visit{uses: writeChunks}, run("--verify_only"))
+	return j.mounted(ctx, mountSpec{uses: writeChunks}, run("--verify_only"))
 }
 
 // window checks that the client's window, which starts small, opens to all 64
 // credits. The client counts it in 256ths of a call.
-func (j *job) window(ctx context.Context) error {
-	return j.mounted(ctx, visit{}, func(dir string) error {
+func (j *workloadRun) window(ctx context.Context) error {
+	return j.mounted(ctx, mountSpec{}, func(dir string) error {
 		const script = `
 			dd if=/dev/zero of="$1/file" bs=512 count=80 oflag=direct
 			cat /sys/kernel/sunrpc/xprt-switches/*/xprt-*-rdma/xprt_info`
@@ -132,9 +132,9 @@ func (j *job) window(ctx context.Context) error {
 
 // nconnect spreads calls over four connections, each of which must carry
 // chunks. The client takes them in turn, so a WRITE and its COMMIT part ways.
-func (j *job) nconnect(ctx context.Context) error {
+func (j *workloadRun) nconnect(ctx context.Context) error {
 	sizes := append(around(4, 32*kib), mib+1)
-	v := visit{options: []string{"nconnect=4"}, conns: 4, uses: readChunks}
+	v := mountSpec{options: []string{"nconnect=4"}, conns: 4, uses: readChunks}
 	if err := j.mounted(ctx, v, func(dir string) error { return work(ctx, j.Client, "matrix-write", dir, sizes...) }); err != nil {
 		return err
 	}
@@ -147,12 +147,12 @@ func (j *job) nconnect(ctx context.Context) error {
 
 // restart kills the server during a copy. The copy must go on with its open
 // files, see no error, and arrive whole.
-func (j *job) restart(ctx context.Context) error {
+func (j *workloadRun) restart(ctx context.Context) error {
 	if err := work(ctx, j.ServerNode, "copy-source", j.stored); err != nil {
 		return err
 	}
 	var passes int
-	err := j.mounted(ctx, visit{uses: readChunks | writeChunks, breaks: true}, func(dir string) error {
+	err := j.mounted(ctx, mountSpec{uses: readChunks | writeChunks, breaks: true}, func(dir string) error {
 		copying, err := startWork(ctx, j.Client, "copy", dir)
 		if err != nil {
 			return err

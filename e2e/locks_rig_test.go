@@ -19,6 +19,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/e2e/internal/kernel"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/sandbox"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/vm"
 	"github.com/nfsrdma/nfsrdma/internal/ops/admin"
 )
@@ -33,19 +34,19 @@ const (
 // A lockRig is a server on the host, and two clients that mount it with locks.
 type lockRig struct {
 	*rig.Pair
-	a, b, server *party
+	a, b, server *lockNode
 }
 
-// A party is a machine, and where it sees the export.
-type party struct {
+// A lockNode is a machine, and where it sees the export.
+type lockNode struct {
 	*rig.Node
 	name, dir string
 }
 
 func bootLockRig(ctx context.Context, r *rig.Rig) (*lockRig, error) {
-	c := &lockRig{a: &party{name: "alpha"}, b: &party{name: "beta"}}
+	c := &lockRig{a: &lockNode{name: "alpha"}, b: &lockNode{name: "beta"}}
 	group, booting := errgroup.WithContext(ctx)
-	for _, m := range []*party{c.a, c.b} {
+	for _, m := range []*lockNode{c.a, c.b} {
 		group.Go(func() error {
 			disk, err := r.NewDisk(16, rig.Ext4)
 			if err != nil {
@@ -62,29 +63,29 @@ func bootLockRig(ctx context.Context, r *rig.Rig) (*lockRig, error) {
 			return err
 		}
 		_, err = lockerProgram()
-		return errors.Join(err, c.Serve(booting, "", "--grace-period", lockGrace.String()))
+		return trace.Join(err, c.Serve(booting, "", "--grace-period", lockGrace.String()))
 	})
 	if err := group.Wait(); err != nil {
 		return nil, err
 	}
-	c.server = &party{Node: c.ServerNode, name: "server", dir: c.Server.Export().Dir}
+	c.server = &lockNode{Node: c.ServerNode, name: "server", dir: c.Server.Export().Dir}
 	return c, nil
 }
 
 // prepare gives a guest that has just booted a name, and a disk for its statd.
-func (m *party) prepare(ctx context.Context) error {
+func (m *lockNode) prepare(ctx context.Context) error {
 	m.dir = ""
 	_, err := m.Shell(ctx, `
 		echo "$1" >/proc/sys/kernel/hostname
 		modprobe -a nfsv3 rpcrdma
 		mount -t ext4 /dev/vda /var/lib/nfs
 		mkdir -p /var/lib/nfs/sm /var/lib/nfs/sm.bak`, m.name)
-	return errors.Join(err, m.StartRPCBind(ctx))
+	return trace.Join(err, m.StartRPCBind(ctx))
 }
 
 // powerCycle restarts a guest without a word to its peers.
-func (m *party) powerCycle(ctx context.Context) error {
-	return inTurn(
+func (m *lockNode) powerCycle(ctx context.Context) error {
+	return trace.InTurn(
 		func() error { return m.RunAll(ctx, []string{"sync", "-f", "/var/lib/nfs"}) },
 		func() error { return m.Reboot(ctx) },
 		func() error { return m.prepare(ctx) },
@@ -92,7 +93,7 @@ func (m *party) powerCycle(ctx context.Context) error {
 }
 
 // mount leaves it to mount.nfs to start statd, as it does on any host.
-func (c *lockRig) mount(ctx context.Context, m *party) error {
+func (c *lockRig) mount(ctx context.Context, m *lockNode) error {
 	if m.dir != "" {
 		return nil
 	}
@@ -105,9 +106,9 @@ func (c *lockRig) mount(ctx context.Context, m *party) error {
 }
 
 // both runs f for the two clients at once.
-func (c *lockRig) both(ctx context.Context, f func(context.Context, *party) error) error {
+func (c *lockRig) both(ctx context.Context, f func(context.Context, *lockNode) error) error {
 	group, ctx := errgroup.WithContext(ctx)
-	for _, m := range []*party{c.a, c.b} {
+	for _, m := range []*lockNode{c.a, c.b} {
 		group.Go(func() error { return f(ctx, m) })
 	}
 	return group.Wait()
@@ -127,7 +128,7 @@ func (c *lockRig) lists(ctx context.Context, want ...string) error {
 	ctx, cancel := context.WithTimeout(ctx, lockLimit)
 	defer cancel()
 	var got []string
-	err := eventually(ctx, func() bool {
+	err := waitUntil(ctx, func() bool {
 		r, err := c.report(ctx)
 		if err != nil {
 			return false
@@ -149,7 +150,7 @@ var lockerProgram = sandbox.Build("locker", "build", "-ldflags=-s", sandbox.Modu
 // A locker is a running internal/cmd/locker.
 type locker struct{ *agent.Process }
 
-func (m *party) locker(ctx context.Context, command, call, file string, more ...string) (locker, error) {
+func (m *lockNode) locker(ctx context.Context, command, call, file string, more ...string) (locker, error) {
 	program, err := lockerProgram()
 	if err != nil {
 		return locker{}, err
@@ -159,7 +160,7 @@ func (m *party) locker(ctx context.Context, command, call, file string, more ...
 }
 
 // finds runs "try" or "test", which must print want.
-func (m *party) finds(ctx context.Context, want, command, call, file string) error {
+func (m *lockNode) finds(ctx context.Context, want, command, call, file string) error {
 	l, err := m.locker(ctx, command, call, file)
 	if err == nil {
 		err = l.Wait(ctx)
@@ -170,7 +171,7 @@ func (m *party) finds(ctx context.Context, want, command, call, file string) err
 	return expect(l.Stdout() == want+"\n", "%s, by %s %s, finds %s %q, want %s", m.name, command, call, file, l.Stdout(), want)
 }
 
-func (m *party) holds(ctx context.Context, call, file string) (locker, error) {
+func (m *lockNode) holds(ctx context.Context, call, file string) (locker, error) {
 	l, err := m.locker(ctx, "hold", call, file)
 	if err != nil {
 		return l, err
@@ -187,11 +188,11 @@ func (l locker) acquires(ctx context.Context) error {
 }
 
 func (l locker) release(ctx context.Context) error {
-	return errors.Join(l.Signal(ctx, syscall.SIGUSR1), l.Wait(ctx))
+	return trace.Join(l.Signal(ctx, syscall.SIGUSR1), l.Wait(ctx))
 }
 
-// contend has one party hold the file f, and a client wait for it.
-func (c *lockRig) contend(ctx context.Context, first, second *party, call string) (holder, waiter locker, err error) {
+// contend has one machine hold the file f, and a client wait for it.
+func (c *lockRig) contend(ctx context.Context, first, second *lockNode, call string) (holder, waiter locker, err error) {
 	const file = "f"
 	if holder, err = first.holds(ctx, call, file); err != nil {
 		return holder, waiter, err
@@ -204,14 +205,4 @@ func (c *lockRig) contend(ctx context.Context, first, second *party, call string
 		want = want[1:]
 	}
 	return holder, waiter, c.lists(ctx, want...)
-}
-
-// inTurn runs steps up to the first that fails.
-func inTurn(steps ...func() error) error {
-	for _, step := range steps {
-		if err := step(); err != nil {
-			return err
-		}
-	}
-	return nil
 }

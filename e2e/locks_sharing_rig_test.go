@@ -16,6 +16,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/e2e/internal/agent"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/kernel"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/vm"
 )
 
@@ -24,8 +25,8 @@ import (
 type sharingRig struct {
 	// The embedded rig's server is the guest as it sees its export, and a the client.
 	*lockRig
-	nas  *party
-	user *party // the server's guest as it sees the homes
+	nas  *lockNode
+	user *lockNode // the server's guest as it sees the homes
 	host *rig.Node
 
 	automount *agent.Process
@@ -46,9 +47,9 @@ const (
 )
 
 func bootSharingRig(ctx context.Context, r *rig.Rig) (*sharingRig, error) {
-	c := &sharingRig{lockRig: &lockRig{a: &party{name: "client"}, server: &party{name: "server"}}, nas: &party{name: "nas"}, host: r.Host}
+	c := &sharingRig{lockRig: &lockRig{a: &lockNode{name: "client"}, server: &lockNode{name: "server"}}, nas: &lockNode{name: "nas"}, host: r.Host}
 	group, booting := errgroup.WithContext(ctx)
-	for _, m := range []*party{c.a, c.server, c.nas} {
+	for _, m := range []*lockNode{c.a, c.server, c.nas} {
 		group.Go(func() error {
 			disk, err := r.NewDisk(16, rig.Ext4)
 			if err != nil {
@@ -65,10 +66,10 @@ func bootSharingRig(ctx context.Context, r *rig.Rig) (*sharingRig, error) {
 		return nil, err
 	}
 	c.server.dir = "/tmp/served"
-	c.user = &party{Node: c.server.Node, name: "a user of the server", dir: autoHomes}
+	c.user = &lockNode{Node: c.server.Node, name: "a user of the server", dir: autoHomes}
 	c.Pair = &rig.Pair{Daemon: c.newDaemon()}
 	c.Server = c.Daemon
-	return c, inTurn(
+	return c, trace.InTurn(
 		func() error { return c.startNAS(ctx) },
 		func() error { return c.endGraceOfNAS(ctx) },
 		shellStep(ctx, c.server.Node, `
@@ -96,7 +97,7 @@ func (c *sharingRig) newDaemon(flags ...string) *rig.Daemon {
 // startNAS leaves the NAS in a grace period that only endGraceOfNAS ends in time.
 func (c *sharingRig) startNAS(ctx context.Context) error {
 	c.nas.dir = homesOnNAS
-	return inTurn(
+	return trace.InTurn(
 		shellStep(ctx, c.nas.Node, `mkdir -p "$1"; rm -f /var/lib/nfs/etab; echo 240 >/proc/sys/fs/nfs/nlm_grace_period`, homesOnNAS),
 		func() error {
 			return (&rig.KernelServer{Node: c.nas.Node, Dir: homesOnNAS, RDMAPort: rig.RDMAPort, TCPPort: rig.TCPPort}).Start(ctx)
@@ -106,19 +107,19 @@ func (c *sharingRig) startNAS(ctx context.Context) error {
 }
 
 func (c *sharingRig) endGraceOfNAS(ctx context.Context) error {
-	return errors.Join(c.nas.WriteFile(ctx, "/proc/fs/nfsd/v4_end_grace", "Y\n"), c.nas.WriteFile(ctx, "/proc/fs/lockd/nlm_end_grace", "Y\n"))
+	return trace.Join(c.nas.WriteFile(ctx, "/proc/fs/nfsd/v4_end_grace", "Y\n"), c.nas.WriteFile(ctx, "/proc/fs/lockd/nlm_end_grace", "Y\n"))
 }
 
 // awaitShell is a step that waits until a script succeeds.
 func awaitShell(ctx context.Context, n *rig.Node, what, script string, args ...string) func() error {
-	return func() error {
+	return trace.Step(func() error {
 		ctx, cancel := context.WithTimeout(ctx, lockLimit)
 		defer cancel()
-		if eventually(ctx, func() bool { _, err := n.Shell(ctx, script, args...); return err == nil }) != nil {
+		if waitUntil(ctx, func() bool { _, err := n.Shell(ctx, script, args...); return err == nil }) != nil {
 			return fmt.Errorf("still waiting until %s", what)
 		}
 		return nil
-	}
+	})
 }
 
 // arrange starts the server, and rpc.statd and lockd by a mount, in the given order.
@@ -131,14 +132,14 @@ func (c *sharingRig) arrange(ctx context.Context, order startOrder) error {
 	if order == mountFirst {
 		first, second = mount, start
 	}
-	err := inTurn(func() error { return c.stopAll(ctx) }, first, second, c.serverHasEntries(ctx), func() error { return c.mountClient(ctx) })
+	err := trace.InTurn(func() error { return c.stopAll(ctx) }, first, second, c.serverHasEntries(ctx), func() error { return c.mountClient(ctx) })
 	c.order = order
 	return err
 }
 
 // stopAll leaves the server's guest with only rpcbind and autofs.
 func (c *sharingRig) stopAll(ctx context.Context) error {
-	return inTurn(
+	return trace.InTurn(
 		func() error {
 			if c.a.dir == "" {
 				return nil
@@ -180,7 +181,7 @@ func (c *sharingRig) mountHomes(ctx context.Context) error {
 func (c *sharingRig) expireHomes(ctx context.Context) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, lockLimit, errors.New("the homes do not expire, or lockd stays"))
 	defer cancel()
-	return eventually(ctx, func() bool {
+	return waitUntil(ctx, func() bool {
 		_ = c.automount.Signal(ctx, syscall.SIGUSR1) // a failure shows in the next line
 		_, err := c.server.Shell(ctx, `! rpcinfo -p | grep -q '^ *100021  *3 '`)
 		return err == nil
@@ -199,7 +200,7 @@ func (c *sharingRig) health(ctx context.Context, status int, text string) error 
 	ctx, cancel := context.WithTimeout(ctx, lockLimit)
 	defer cancel()
 	var last string
-	err := eventually(ctx, func() bool {
+	err := waitUntil(ctx, func() bool {
 		req, _ := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+c.server.Addr.String()+":"+metricsPort+"/healthz", nil)
 		req.Close = true
 		res, err := new(http.Transport).RoundTrip(req) // the default one would use a proxy

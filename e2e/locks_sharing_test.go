@@ -4,7 +4,6 @@ package e2e
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net/http"
 	"path/filepath"
@@ -14,6 +13,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/e2e/internal/agent"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 )
 
 // TestLocksBesideLockd runs the server on a host that is also an NFSv3 client, and so
@@ -25,7 +25,7 @@ func TestLocksBesideLockd(t *testing.T) {
 	s := newSession(t, false, bootSharingRig)
 	run := func(order startOrder, name string, check func(*sharingRig, context.Context) error) {
 		s.run(t, string(order)+"/"+name, func(ctx context.Context, c *sharingRig) error {
-			return inTurn(func() error { return c.arrange(ctx, order) }, func() error { return check(c, ctx) })
+			return trace.InTurn(func() error { return c.arrange(ctx, order) }, func() error { return check(c, ctx) })
 		})
 	}
 	for _, order := range []startOrder{serverFirst, mountFirst} {
@@ -44,7 +44,7 @@ func TestLocksBesideLockd(t *testing.T) {
 }
 
 func (c *sharingRig) bothLock(ctx context.Context) error {
-	return inTurn(
+	return trace.InTurn(
 		func() error { return c.clientWaits(ctx) },
 		func() error { return c.userWaits(ctx) },
 		func() error { return c.health(ctx, http.StatusOK, "ok\n") },
@@ -57,7 +57,7 @@ func (c *sharingRig) doctorSays(ctx context.Context, want string) error {
 	return c.a.doctorSays(ctx, want, c.server.Addr.String())
 }
 
-func (m *party) doctorSays(ctx context.Context, want string, args ...string) error {
+func (m *lockNode) doctorSays(ctx context.Context, want string, args ...string) error {
 	// It also fails for the lack of RDMA.
 	out, _ := m.Nfsrdmad(ctx, append([]string{"doctor", "--module-dir", guestModules, briefWait}, args...)...)
 	return expect(strings.Contains(strings.Join(strings.Fields(out), " "), want), "doctor does not say %q:\n%s", want, out)
@@ -68,8 +68,8 @@ func (c *sharingRig) clientWaits(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return inTurn(
-		func() error { return errors.Join(holder.release(ctx), waiter.acquires(ctx)) },
+	return trace.InTurn(
+		func() error { return trace.Join(holder.release(ctx), waiter.acquires(ctx)) },
 		func() error { return c.server.finds(ctx, "taken", "try", "fcntl", "f") },
 		func() error { return waiter.release(ctx) },
 	)
@@ -84,8 +84,8 @@ func (c *sharingRig) userWaits(ctx context.Context) error {
 
 // handOver passes a lock from a program on another server to one on ours. The kernel's
 // trace tells whether a callback woke the waiter, which also asks again every 30 s.
-func (c *sharingRig) handOver(ctx context.Context, owner, user *party, waits func() error, byCallback bool) error {
-	const trace = "/sys/kernel/tracing/trace"
+func (c *sharingRig) handOver(ctx context.Context, owner, user *lockNode, waits func() error, byCallback bool) error {
+	const traceFile = "/sys/kernel/tracing/trace"
 	holder, err := owner.holds(ctx, "fcntl", "h")
 	if err != nil {
 		return err
@@ -94,13 +94,13 @@ func (c *sharingRig) handOver(ctx context.Context, owner, user *party, waits fun
 	if err != nil {
 		return err
 	}
-	return inTurn(
+	return trace.InTurn(
 		waits,
-		shellStep(ctx, user.Node, ": >"+trace),
-		func() error { return errors.Join(holder.release(ctx), waiter.acquires(ctx)) },
+		shellStep(ctx, user.Node, ": >"+traceFile),
+		func() error { return trace.Join(holder.release(ctx), waiter.acquires(ctx)) },
 		func() error {
-			events, err := user.ReadFile(ctx, trace)
-			return errors.Join(err, expect(strings.Contains(events, "GRANTED") == byCallback, "a callback should be %v in:\n%s", byCallback, events))
+			events, err := user.ReadFile(ctx, traceFile)
+			return trace.Join(err, expect(strings.Contains(events, "GRANTED") == byCallback, "a callback should be %v in:\n%s", byCallback, events))
 		},
 		func() error { return owner.finds(ctx, "taken", "try", "fcntl", "h") },
 		func() error { return waiter.release(ctx) },
@@ -115,7 +115,7 @@ func (c *sharingRig) nasRestarts(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return inTurn(
+	return trace.InTurn(
 		func() error { return c.nas.powerCycle(ctx) },
 		func() error { return c.startNAS(ctx) },
 		awaitShell(ctx, c.nas.Node, "the lock is reclaimed", `grep -q ":$(stat -c %i "$1") " /proc/locks`, homesOnNAS+"/h"),
@@ -130,7 +130,7 @@ func (c *sharingRig) clientRestarts(ctx context.Context) error {
 	if _, err := c.a.holds(ctx, "fcntl", "f"); err != nil {
 		return err
 	}
-	return inTurn(
+	return trace.InTurn(
 		func() error { return c.a.powerCycle(ctx) },
 		func() error { return c.lists(ctx, "client holds f") },
 		shellStep(ctx, c.a.Node, "sm-notify"), // as every boot does
@@ -145,7 +145,7 @@ func (c *sharingRig) keepsLock(ctx context.Context, stop ...func() error) error 
 	if err != nil {
 		return err
 	}
-	return inTurn(append(stop,
+	return trace.InTurn(append(stop,
 		func() error { return c.Daemon.Start(ctx) },
 		func() error { return c.lists(ctx, "client holds f") },
 		func() error { return c.server.finds(ctx, "taken", "try", "fcntl", "f") },
@@ -169,9 +169,9 @@ func (c *sharingRig) serverRestarts(ctx context.Context) error {
 // lockdComesAndGoes mounts the client anew each time, so that it asks the port mapper.
 func (c *sharingRig) lockdComesAndGoes(ctx context.Context) error {
 	remount := func() error {
-		return errors.Join((&rig.Mount{Node: c.a.Node, Dir: c.a.dir}).Unmount(ctx), c.mountClient(ctx))
+		return trace.Join((&rig.Mount{Node: c.a.Node, Dir: c.a.dir}).Unmount(ctx), c.mountClient(ctx))
 	}
-	return inTurn(
+	return trace.InTurn(
 		func() error { return c.expireHomes(ctx) },
 		remount,
 		func() error { return c.clientWaits(ctx) },
@@ -191,13 +191,13 @@ func (c *sharingRig) clientFindsLockd(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return inTurn(
+	return trace.InTurn(
 		func() error { return p.Until(ctx, func() bool { return p.Stdout() != "" }) },
 		// The first stop takes the client off the record, so that nobody is awaited after the kill.
-		func() error { return errors.Join(c.Daemon.Stop(ctx), c.Daemon.Start(ctx), c.Daemon.Kill(ctx)) },
+		func() error { return trace.Join(c.Daemon.Stop(ctx), c.Daemon.Start(ctx), c.Daemon.Kill(ctx)) },
 		shellStep(ctx, c.server.Node, "rpcinfo -d 100021 4"), // the manual's remedy for a server that stays down
 		func() error { return c.userWaits(ctx) },
-		func() error { return errors.Join(c.Daemon.Start(ctx), c.Daemon.Stop(ctx)) },
+		func() error { return trace.Join(c.Daemon.Start(ctx), c.Daemon.Stop(ctx)) },
 		shellStep(ctx, c.server.Node, `
 			rpcinfo -u 127.0.0.1 status; rpcinfo -t 127.0.0.1 nlockmgr 4
 			[ -z "$(rpcinfo -p | grep -vE '^ *(program|100000|100021|100024) ')" ]`),
@@ -207,33 +207,33 @@ func (c *sharingRig) clientFindsLockd(ctx context.Context) error {
 			`ss -Htn state established "sport = $(rpcinfo -p | awk '$1 == 100021 && $2 == 3 && $3 == "tcp" {print $4}')" dst "$1" | grep -q .`, c.a.Addr.String()),
 		func() error { return c.Daemon.Start(ctx) },
 		func() error { return locker{p}.acquires(ctx) },
-		func() error { return errors.Join(p.Wait(ctx), c.lists(ctx)) },
+		func() error { return trace.Join(p.Wait(ctx), c.lists(ctx)) },
 	)
 }
 
 // mountOfNfsrdmad is called back with GRANTED, where the kernel's server sends GRANTED_MSG.
 func (c *sharingRig) mountOfNfsrdmad(ctx context.Context) error {
 	other := &rig.Daemon{Node: c.host, Dir: filepath.Join(c.host.Dir, "other"), Backend: "off"}
-	if err := errors.Join(c.host.Mkdir(ctx, other.Dir), other.Start(ctx)); err != nil {
+	if err := trace.Join(c.host.Mkdir(ctx, other.Dir), other.Start(ctx)); err != nil {
 		return err
 	}
 	m, err := c.server.Mount(ctx, other.Export(), rig.TCP, "lock")
 	if err != nil {
 		return err
 	}
-	owner, user := &party{c.host, "the other server", other.Dir}, &party{c.server.Node, c.user.name, m.Dir}
+	owner, user := &lockNode{c.host, "the other server", other.Dir}, &lockNode{c.server.Node, c.user.name, m.Dir}
 	waits := func() error {
 		return (&lockRig{Pair: &rig.Pair{Daemon: other}, server: owner}).lists(ctx, "server awaits h")
 	}
-	return errors.Join(c.handOver(ctx, owner, user, waits, true), m.Unmount(ctx), other.Stop(ctx))
+	return trace.Join(c.handOver(ctx, owner, user, waits, true), m.Unmount(ctx), other.Stop(ctx))
 }
 
 // instead runs steps with another server in the place of the usual one.
 func (c *sharingRig) instead(ctx context.Context, d *rig.Daemon, steps ...func() error) error {
-	return inTurn(
+	return trace.InTurn(
 		func() error { return c.Daemon.Stop(ctx) },
 		func() error { return d.Start(ctx) },
-		func() error { return inTurn(steps...) },
+		func() error { return trace.InTurn(steps...) },
 		func() error { return d.Stop(ctx) },
 		func() error { return c.Daemon.Start(ctx) },
 	)
@@ -259,7 +259,7 @@ func (c *sharingRig) withoutRoot(ctx context.Context) error {
 		func() error { return c.health(ctx, http.StatusServiceUnavailable, cannot) },
 		func() error {
 			out, err := c.server.Nfsrdmad(ctx, "status", "--state-dir", d.StateDir)
-			return errors.Join(err, expect(strings.Contains(out, "problem: "+cannot), "status says:\n%s", out))
+			return trace.Join(err, expect(strings.Contains(out, "problem: "+cannot), "status says:\n%s", out))
 		},
 		func() error { return c.doctorSays(ctx, "warn no-lock-manager") },
 		func() error { return c.server.doctorSays(ctx, "FAIL lockd-clash", "--state-dir", d.StateDir) },
@@ -280,14 +280,14 @@ func (c *sharingRig) withoutCapability(ctx context.Context) error {
 	d := c.newDaemon()
 	d.Program = "/tmp/confined"
 	wrapper := fmt.Sprintf("#!/bin/sh\nexec setpriv --bounding-set -net_admin %s \"$@\"\n", binary)
-	if err := errors.Join(c.server.WriteFile(ctx, d.Program, wrapper), shellStep(ctx, c.server.Node, "chmod +x "+d.Program)()); err != nil {
+	if err := trace.Join(c.server.WriteFile(ctx, d.Program, wrapper), shellStep(ctx, c.server.Node, "chmod +x "+d.Program)()); err != nil {
 		return err
 	}
 	return c.instead(ctx, d,
 		func() error { return c.health(ctx, http.StatusOK, "ok\nnote: a program of this host") },
 		func() error { return c.clientWaits(ctx) },
 		// A new lockd has another port, so the NAS asks the port mapper again.
-		func() error { return errors.Join(c.expireHomes(ctx), c.mountHomes(ctx), c.serverHasEntries(ctx)()) },
+		func() error { return trace.Join(c.expireHomes(ctx), c.mountHomes(ctx), c.serverHasEntries(ctx)()) },
 		func() error {
 			return c.handOver(ctx, c.nas, c.user, awaitShell(ctx, c.nas.Node, "the NAS has a waiter", waiterOnNAS), false)
 		},

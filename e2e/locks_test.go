@@ -4,7 +4,6 @@ package e2e
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -13,6 +12,8 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 )
 
 // TestLocks has two Linux clients lock files over RDMA mounts.
@@ -23,7 +24,7 @@ func TestLocks(t *testing.T) {
 	s := newSession(t, true, bootLockRig)
 	run := func(name string, check func(*lockRig, context.Context) error) {
 		s.run(t, name, func(ctx context.Context, c *lockRig) error {
-			return inTurn(
+			return trace.InTurn(
 				func() error { return c.both(ctx, c.mount) },
 				func() error { return check(c, ctx) },
 				func() error { return c.lists(ctx) },
@@ -45,19 +46,19 @@ func TestLocks(t *testing.T) {
 
 func (c *lockRig) exclusion(ctx context.Context) error {
 	for _, turn := range []struct {
-		holder *party
+		holder *lockNode
 		call   string
-		others []*party
+		others []*lockNode
 	}{
-		{c.a, "fcntl", []*party{c.b, c.server}},
-		{c.b, "flock", []*party{c.a, c.server}},
-		{c.server, "fcntl", []*party{c.a}},
+		{c.a, "fcntl", []*lockNode{c.b, c.server}},
+		{c.b, "flock", []*lockNode{c.a, c.server}},
+		{c.server, "fcntl", []*lockNode{c.a}},
 	} {
 		all := func(want string) (err error) {
 			for _, m := range turn.others {
-				err = errors.Join(err, m.finds(ctx, want, "try", "fcntl", "f"))
+				err = trace.Join(err, m.finds(ctx, want, "try", "fcntl", "f"))
 				if m != c.server { // where flock and fcntl do not see each other
-					err = errors.Join(err, m.finds(ctx, want, "try", "flock", "f"), m.finds(ctx, want, "test", "fcntl", "f"))
+					err = trace.Join(err, m.finds(ctx, want, "try", "flock", "f"), m.finds(ctx, want, "test", "fcntl", "f"))
 				}
 			}
 			return err
@@ -66,7 +67,7 @@ func (c *lockRig) exclusion(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		if err := errors.Join(all("taken"), l.release(ctx), all("free")); err != nil {
+		if err := trace.Join(all("taken"), l.release(ctx), all("free")); err != nil {
 			return fmt.Errorf("with %s on %s: %w", turn.call, turn.holder.name, err)
 		}
 	}
@@ -76,7 +77,7 @@ func (c *lockRig) exclusion(ctx context.Context) error {
 // handOver allows three tries, as a busy host may stall a guest for two seconds.
 // Without a callback each would take 30.
 func (c *lockRig) handOver(ctx context.Context) error {
-	for _, pair := range [][2]*party{{c.a, c.b}, {c.b, c.a}, {c.server, c.a}} {
+	for _, pair := range [][2]*lockNode{{c.a, c.b}, {c.b, c.a}, {c.server, c.a}} {
 		var times []time.Duration
 		for len(times) == 0 || slices.Min(times) > 2*time.Second {
 			if len(times) == 3 {
@@ -87,11 +88,11 @@ func (c *lockRig) handOver(ctx context.Context) error {
 				return err
 			}
 			start := time.Now()
-			if err := errors.Join(holder.Signal(ctx, syscall.SIGUSR1), waiter.acquires(ctx)); err != nil {
+			if err := trace.Join(holder.Signal(ctx, syscall.SIGUSR1), waiter.acquires(ctx)); err != nil {
 				return err
 			}
 			times = append(times, time.Since(start))
-			if err := errors.Join(holder.Wait(ctx), waiter.release(ctx)); err != nil {
+			if err := trace.Join(holder.Wait(ctx), waiter.release(ctx)); err != nil {
 				return err
 			}
 		}
@@ -102,7 +103,7 @@ func (c *lockRig) handOver(ctx context.Context) error {
 
 func (c *lockRig) interruptedWait(ctx context.Context) error {
 	for _, turn := range []struct {
-		holder, waiter *party
+		holder, waiter *lockNode
 		call           string
 		signal         syscall.Signal
 	}{{c.a, c.b, "fcntl", syscall.SIGTERM}, {c.b, c.a, "flock", syscall.SIGKILL}} {
@@ -110,7 +111,7 @@ func (c *lockRig) interruptedWait(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		err = inTurn(
+		err = trace.InTurn(
 			func() error { return waiter.Signal(ctx, turn.signal) },
 			func() error { return c.lists(ctx, turn.holder.name+" holds f") },
 			func() error { return holder.release(ctx) },
@@ -134,26 +135,26 @@ func (c *lockRig) counter(ctx context.Context) error {
 		return err
 	}
 	var a, b locker
-	return inTurn(
+	return trace.InTurn(
 		func() (err error) { a, err = c.a.locker(ctx, "count", "fcntl", "counter", "500"); return err },
 		func() error { return c.lists(ctx, "alpha awaits counter") },
 		func() (err error) { b, err = c.b.locker(ctx, "count", "flock", "counter", "500"); return err },
 		func() error { return c.lists(ctx, "alpha awaits counter", "beta awaits counter") },
-		func() error { return errors.Join(gun.release(ctx), a.Wait(ctx), b.Wait(ctx)) },
+		func() error { return trace.Join(gun.release(ctx), a.Wait(ctx), b.Wait(ctx)) },
 		func() error { return expect(a.Stdout() != "0\n", "the clients never took turns") },
 		func() error { return expectFile(ctx, c.server.Node, path, "1000") },
 	)
 }
 
 func (c *lockRig) sqlite(ctx context.Context) error {
-	sql := func(ctx context.Context, m *party, statements string) (string, error) {
+	sql := func(ctx context.Context, m *lockNode, statements string) (string, error) {
 		return m.Run(ctx, "sqlite3", "-bail", "-cmd", ".timeout 300000", m.dir+"/db", statements)
 	}
 	if _, err := sql(ctx, c.server, "create table t(who, n, padding); create index i on t(n);"); err != nil {
 		return err
 	}
 	rows := scale(40, 500)
-	err := c.both(ctx, func(ctx context.Context, m *party) error {
+	err := c.both(ctx, func(ctx context.Context, m *lockNode) error {
 		var inserts strings.Builder
 		for n := range rows {
 			fmt.Fprintf(&inserts, "insert into t values('%s', %d, randomblob(900));", m.name, n)
@@ -165,10 +166,10 @@ func (c *lockRig) sqlite(ctx context.Context) error {
 		return err
 	}
 	want := fmt.Sprintf("ok\nalpha|%d|%[1]d\nbeta|%[1]d|%[1]d\n", rows)
-	for _, m := range []*party{c.server, c.a} {
+	for _, m := range []*lockNode{c.server, c.a} {
 		got, err := sql(ctx, m, "pragma integrity_check; select who, count(*), count(distinct n) from t group by who;")
 		if err != nil || got != want {
-			return errors.Join(err, fmt.Errorf("%s reads %q, want %q", m.name, got, want))
+			return trace.Join(err, fmt.Errorf("%s reads %q, want %q", m.name, got, want))
 		}
 	}
 	return nil
@@ -193,19 +194,19 @@ func (c *lockRig) takeover(ctx context.Context) error {
 }
 
 // survives kills the server while one client holds a lock and the other waits.
-func (c *lockRig) survives(ctx context.Context, first, second *party, restart func() error) error {
+func (c *lockRig) survives(ctx context.Context, first, second *lockNode, restart func() error) error {
 	holder, waiter, err := c.contend(ctx, first, second, "fcntl")
 	if err != nil {
 		return err
 	}
-	return inTurn(
+	return trace.InTurn(
 		func() error { return c.Server.Kill(ctx) },
 		restart,
 		// A waiter is listed only once the grace period is over.
 		func() error { return c.lists(ctx, first.name+" holds f", second.name+" awaits f") },
 		func() error { return c.server.finds(ctx, "taken", "try", "fcntl", "f") },
 		func() error { return expect(!waiter.locked(), "both clients have the lock") },
-		func() error { return errors.Join(holder.release(ctx), waiter.acquires(ctx)) },
+		func() error { return trace.Join(holder.release(ctx), waiter.acquires(ctx)) },
 		func() error { return waiter.release(ctx) },
 	)
 }
@@ -215,7 +216,7 @@ func (c *lockRig) clientKilled(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return inTurn(
+	return trace.InTurn(
 		func() error { return c.a.powerCycle(ctx) },
 		func() error { return expect(!waiter.locked(), "the lock went before its holder said a word") },
 		func() error { return c.a.RunAll(ctx, []string{"sm-notify"}) }, // as every boot does

@@ -14,7 +14,7 @@ import (
 
 // fallback mounts without naming a version. mount.nfs tries NFSv4 first, and
 // goes on to version 3 only after the right refusal.
-func (j *job) fallback(ctx context.Context) error {
+func (j *workloadRun) fallback(ctx context.Context) error {
 	m, err := j.Client.NewMountPoint(ctx)
 	if err != nil {
 		return err
@@ -37,7 +37,7 @@ func (j *job) fallback(ctx context.Context) error {
 }
 
 // paste gives each mount command that the server has printed to a shell.
-func (j *job) paste(ctx context.Context) error {
+func (j *workloadRun) paste(ctx context.Context) error {
 	missing := map[rig.Proto]bool{rig.TCP: true, j.fabric.Proto: true}
 	for _, command := range j.Daemon.MountCommands() {
 		// The guest's shell is root's already, and a user's system starts statd.
@@ -64,7 +64,7 @@ func (j *job) paste(ctx context.Context) error {
 }
 
 // tryOut checks that m is of the export, by NFSv3 over proto, and unmounts it.
-func (j *job) tryOut(ctx context.Context, m *rig.Mount, proto rig.Proto) error {
+func (j *workloadRun) tryOut(ctx context.Context, m *rig.Mount, proto rig.Proto) error {
 	if err := m.Expect(ctx, "vers=3", "proto="+string(proto)); err != nil {
 		return err
 	}
@@ -87,8 +87,8 @@ func (j *job) tryOut(ctx context.Context, m *rig.Mount, proto rig.Proto) error {
 
 // shutdown stops the server with SIGTERM while a client is connected. It must
 // exit cleanly, and its successor must serve the same mount.
-func (j *job) shutdown(ctx context.Context) error {
-	return j.mounted(ctx, visit{uses: readChunks, breaks: true}, func(dir string) error {
+func (j *workloadRun) shutdown(ctx context.Context) error {
+	return j.mounted(ctx, mountSpec{uses: readChunks, breaks: true}, func(dir string) error {
 		if err := j.Daemon.Stop(ctx); err != nil {
 			return err
 		}

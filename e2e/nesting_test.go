@@ -4,18 +4,18 @@ package e2e
 
 import (
 	"context"
-	"errors"
 	"path/filepath"
 	"strings"
 	"syscall"
 
 	"github.com/nfsrdma/nfsrdma/e2e/internal/agent"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 )
 
 // nesting walks a tree of subvolumes, snapshots, child disks, another export and a
 // bound file, each time on a fresh mount. It must look as it does on the server.
-func (s *site) nesting(ctx context.Context) error {
+func (s *pairCheck) nesting(ctx context.Context) error {
 	_, err := s.ServerNode.Shell(ctx, `
 		mount $2 $1; cd $1
 		for name in top top/a top/a/inner; do btrfs -q subvolume create $name; echo $name >$name/file; done
@@ -46,7 +46,7 @@ func (s *site) nesting(ctx context.Context) error {
 			return err
 		}
 		got, err := s.Client.Shell(ctx, "cd $1; "+script, m.Dir)
-		if err := errors.Join(err, sameLines(got, want), m.Unmount(ctx)); err != nil {
+		if err := trace.Join(err, sameLines(got, want), m.Unmount(ctx)); err != nil {
 			return err
 		}
 	}
@@ -59,14 +59,14 @@ func (s *site) nesting(ctx context.Context) error {
 		return err
 	}
 	got, err := s.Client.Shell(ctx, `cd $1; ls -l >/dev/null; stat -c %F bound; cat bound; rm -r a/snapshot/*; ls a/snapshot`, m.Dir)
-	if err := errors.Join(err, expect(got == "regular empty file\n", "without crossmnt: %q", got), m.Unmount(ctx)); err != nil {
+	if err := trace.Join(err, expect(got == "regular empty file\n", "without crossmnt: %q", got), m.Unmount(ctx)); err != nil {
 		return err
 	}
 	return s.whileDown(ctx, `umount -R $1`, s.dir)
 }
 
 // automounts serves each kind of autofs map, and keeps files open while the mounts expire.
-func (s *site) automounts(ctx context.Context) error {
+func (s *pairCheck) automounts(ctx context.Context) error {
 	const maps = "browsed direct hidden"
 	stored := filepath.Join(s.Home, s.name)
 	_, err := s.ServerNode.Shell(ctx, `
@@ -83,14 +83,14 @@ func (s *site) automounts(ctx context.Context) error {
 	}
 	// settle runs a step until the directory has the three mounts of autofs itself, and no other.
 	settle := func(step func() error) (err error) {
-		waited := eventually(ctx, func() bool {
+		waited := waitUntil(ctx, func() bool {
 			var table string
 			if err = step(); err == nil {
 				table, err = s.ServerNode.ReadFile(ctx, "/proc/mounts")
 			}
 			return err != nil || strings.Count(table, " "+s.dir+"/") == 3
 		})
-		return errors.Join(waited, err)
+		return trace.Join(waited, err)
 	}
 	expire := func() error { return settle(func() error { return daemon.Signal(ctx, syscall.SIGUSR1) }) }
 	if err := settle(func() error { return nil }); err != nil {
@@ -132,22 +132,22 @@ func (s *site) automounts(ctx context.Context) error {
 		}
 	}
 	for _, h := range holders {
-		err = errors.Join(err, h.Kill(ctx))
+		err = trace.Join(err, h.Kill(ctx))
 	}
-	return errors.Join(err, m.Unmount(ctx), expire(), daemon.Signal(ctx, syscall.SIGTERM), daemon.Wait(ctx))
+	return trace.Join(err, m.Unmount(ctx), expire(), daemon.Signal(ctx, syscall.SIGTERM), daemon.Wait(ctx))
 }
 
 // reexport serves an NFS mount. Like a cluster filesystem it squashes root, has long
 // handles, and hides a file that is removed while it is open. Like ZFS for a snapshot,
 // the kernel mounts a child filesystem in it without a daemon.
-func (s *site) reexport(ctx context.Context) error {
+func (s *pairCheck) reexport(ctx context.Context) error {
 	const user = 1000
 	stored := filepath.Join(s.Host.Dir, s.name)
 	behind := &rig.Daemon{Node: s.Host, Dir: stored, Exports: stored + ".exports", Backend: "off"}
 	_, err := s.Host.Shell(ctx, `
 		mkdir -m 777 $1 $1/child; mount -t tmpfs tmpfs $1/child; echo child >$1/child/held
 		printf %s "$2" >$1.exports`, stored, rig.Line(stored, "rw,root_squash,crossmnt"))
-	if err := errors.Join(err, behind.Start(ctx)); err != nil {
+	if err := trace.Join(err, behind.Start(ctx)); err != nil {
 		return err
 	}
 	if _, err := s.ServerNode.Run(ctx, "modprobe", "nfsv3"); err != nil {
@@ -163,21 +163,21 @@ func (s *site) reexport(ctx context.Context) error {
 	}
 	asUser := func(script, want string) error {
 		got, err := s.Client.Exec(ctx, agent.Command{Args: []string{"sh", "-ec", "cd $0; " + script, m.Dir}, User: user})
-		return errors.Join(err, expect(got == want, "%s printed %q, want %q", script, got, want))
+		return trace.Join(err, expect(got == want, "%s printed %q, want %q", script, got, want))
 	}
 	const fill = `umask 077; mkdir -p home/d; echo old >home/d/a; echo new >home/d/b; mv home/d/b home/d/a; `
 	if err := asUser(fill+`rm -r home; ls -A; cat child/held`, "child\nchild\n"); err != nil {
 		return err
 	}
-	if err := errors.Join(asUser(fill+"true", ""), s.whileDown(ctx, `echo 2 >/proc/sys/vm/drop_caches`)); err != nil {
+	if err := trace.Join(asUser(fill+"true", ""), s.whileDown(ctx, `echo 2 >/proc/sys/vm/drop_caches`)); err != nil {
 		return err
 	}
-	if err := errors.Join(asUser(`ls -A home/d; cat home/d/a; rm -r home`, "a\nnew\n"), m.Unmount(ctx)); err != nil {
+	if err := trace.Join(asUser(`ls -A home/d; cat home/d/a; rm -r home`, "a\nnew\n"), m.Unmount(ctx)); err != nil {
 		return err
 	}
-	if err := errors.Join(s.Replace(ctx, ""), inner.Unmount(ctx), behind.Stop(ctx)); err != nil {
+	if err := trace.Join(s.Replace(ctx, ""), inner.Unmount(ctx), behind.Stop(ctx)); err != nil {
 		return err
 	}
 	_, err = s.Host.Run(ctx, "umount", stored+"/child")
-	return errors.Join(err, s.Server.Start(ctx))
+	return trace.Join(err, s.Server.Start(ctx))
 }

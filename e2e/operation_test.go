@@ -14,6 +14,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/e2e/internal/agent"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/kernel"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 )
 
 // TestOperation has the checks in which the server needs no kernel of its own.
@@ -22,31 +23,31 @@ func TestOperation(t *testing.T) {
 	s := newSession(t, true, func(ctx context.Context, r *rig.Rig) (*rig.Pair, error) {
 		return r.Pair(ctx, rig.OverSoft, kernel.Linux612)
 	})
-	run := siteRunner(t, s)
+	run := pairCheckRunner(t, s)
 	if ours() {
-		run("own-portmapper", (*site).ownPortmapper)
-		run("rpcbind", (*site).rpcbind)
-		run("git-without-root", (*site).gitWithoutRoot)
+		run("own-portmapper", (*pairCheck).ownPortmapper)
+		run("rpcbind", (*pairCheck).rpcbind)
+		run("git-without-root", (*pairCheck).gitWithoutRoot)
 	}
-	run("acl", (*site).acl)
-	run("reload", (*site).reload)
-	run("fsx", (*site).fsx)
-	run("lost-reply", (*site).lostReply)
-	run("kill", (*site).kill)
+	run("acl", (*pairCheck).acl)
+	run("reload", (*pairCheck).reload)
+	run("fsx", (*pairCheck).fsx)
+	run("lost-reply", (*pairCheck).lostReply)
+	run("kill", (*pairCheck).kill)
 }
 
-// A site is a pair during one check. The check starts the server that it needs,
+// A pairCheck is a pair during one check. The check starts the server that it needs,
 // and leaves that running and nothing mounted on the client.
-type site struct {
+type pairCheck struct {
 	*rig.Pair
 	name string
 	dir  string // the check's own, beneath the directory that is served by default
 }
 
-func siteRunner(t *testing.T, s *session[*rig.Pair]) func(string, func(*site, context.Context) error) {
-	return func(name string, check func(*site, context.Context) error) {
+func pairCheckRunner(t *testing.T, s *session[*rig.Pair]) func(string, func(*pairCheck, context.Context) error) {
+	return func(name string, check func(*pairCheck, context.Context) error) {
 		s.run(t, name, func(ctx context.Context, p *rig.Pair) error {
-			s := &site{Pair: p, name: name, dir: filepath.Join(p.Server.Export().Dir, name)}
+			s := &pairCheck{Pair: p, name: name, dir: filepath.Join(p.Server.Export().Dir, name)}
 			if err := p.ServerNode.Mkdir(ctx, s.dir); err != nil {
 				return err
 			}
@@ -56,7 +57,7 @@ func siteRunner(t *testing.T, s *session[*rig.Pair]) func(string, func(*site, co
 }
 
 // share serves the check's directory alone, and mounts it.
-func (s *site) share(ctx context.Context, exportOptions string, mountOptions ...string) (*rig.Mount, error) {
+func (s *pairCheck) share(ctx context.Context, exportOptions string, mountOptions ...string) (*rig.Mount, error) {
 	if err := s.Serve(ctx, rig.Line(s.dir, exportOptions)); err != nil {
 		return nil, err
 	}
@@ -72,7 +73,7 @@ type holder struct {
 }
 
 // hold opens the files that match glob, which must hold the words of want.
-func (s *site) hold(ctx context.Context, glob, want string) (*holder, error) {
+func (s *pairCheck) hold(ctx context.Context, glob, want string) (*holder, error) {
 	p, err := startWork(ctx, s.Client, "hold", glob)
 	if err != nil {
 		return nil, err
@@ -114,7 +115,7 @@ func expectWork(ctx context.Context, n *rig.Node, want, command, path string, nu
 }
 
 // reload changes the exports under a mounted client with an open file.
-func (s *site) reload(ctx context.Context) error {
+func (s *pairCheck) reload(ctx context.Context) error {
 	if err := s.ServerNode.WriteFile(ctx, s.dir+"/held", "data"); err != nil {
 		return err
 	}
@@ -134,7 +135,7 @@ func (s *site) reload(ctx context.Context) error {
 			return err
 		}
 		got, err := s.ServerNode.Run(ctx, "stat", "--printf=%u:%g", s.dir+name)
-		return errors.Join(err, expect(got == owner, "a new file belongs to %s, want %s", got, owner))
+		return trace.Join(err, expect(got == owner, "a new file belongs to %s, want %s", got, owner))
 	}
 	for _, step := range []struct{ exports, read, create, owner string }{
 		{rig.Line(s.dir, "ro"), "data", "EROFS", ""},
@@ -142,10 +143,10 @@ func (s *site) reload(ctx context.Context) error {
 		{s.dir + " 198.51.100.1(rw,no_subtree_check)\n", "EACCES", "EACCES", ""},
 		{rig.Line(s.dir, "rw,all_squash,anonuid=70,anongid=80"), "data", "ok", "70:80"},
 	} {
-		if err := errors.Join(s.WriteExports(ctx, step.exports), s.Server.Reload(ctx)); err != nil {
+		if err := trace.Join(s.WriteExports(ctx, step.exports), s.Server.Reload(ctx)); err != nil {
 			return err
 		}
-		if err := errors.Join(h.reads(ctx, "after a reload", step.read), creates(step.create, step.owner)); err != nil {
+		if err := trace.Join(h.reads(ctx, "after a reload", step.read), creates(step.create, step.owner)); err != nil {
 			return fmt.Errorf("with %s%w", step.exports, err)
 		}
 	}
@@ -155,7 +156,7 @@ func (s *site) reload(ctx context.Context) error {
 			return err
 		}
 		if err := s.Server.Reload(ctx); err == nil || !strings.Contains(err.Error(), "rww") {
-			return errors.Join(errors.New("reload did not name the bad option"), err)
+			return trace.Join(errors.New("reload did not name the bad option"), err)
 		}
 		if err := creates("ok", "70:80"); err != nil {
 			return fmt.Errorf("after a bad file: %w", err)
@@ -167,15 +168,15 @@ func (s *site) reload(ctx context.Context) error {
 			return fmt.Errorf("after SIGHUP: %w", err)
 		}
 	}
-	return errors.Join(h.Kill(ctx), m.Unmount(ctx))
+	return trace.Join(h.Kill(ctx), m.Unmount(ctx))
 }
 
 // hangUp applies new exports by SIGHUP.
-func (s *site) hangUp(ctx context.Context, exports string) error {
+func (s *pairCheck) hangUp(ctx context.Context, exports string) error {
 	p := s.Daemon.Process
 	reloads := func() int { return strings.Count(p.Stderr(), `"message":"reloaded"`) }
 	before := reloads()
-	if err := errors.Join(s.WriteExports(ctx, exports), p.Signal(ctx, syscall.SIGHUP)); err != nil {
+	if err := trace.Join(s.WriteExports(ctx, exports), p.Signal(ctx, syscall.SIGHUP)); err != nil {
 		return err
 	}
 	return p.Until(ctx, func() bool { return reloads() > before })
@@ -183,21 +184,21 @@ func (s *site) hangUp(ctx context.Context, exports string) error {
 
 // gitWithoutRoot clones through a server that runs as a user. Such a server has
 // no privilege to write the read-only files that git creates.
-func (s *site) gitWithoutRoot(ctx context.Context) error {
+func (s *pairCheck) gitWithoutRoot(ctx context.Context) error {
 	home := filepath.Join(s.Home, "user")
-	if err := errors.Join(s.ServerNode.Mkdir(ctx, home), s.Replace(ctx, "")); err != nil {
+	if err := trace.Join(s.ServerNode.Mkdir(ctx, home), s.Replace(ctx, "")); err != nil {
 		return err
 	}
 	s.Daemon.User, s.Daemon.StateDir = 1000, filepath.Join(home, "state")
 	if err := s.Server.Start(ctx); err != nil {
 		return err
 	}
-	j := job{Pair: s.Pair, name: s.name, fabric: s.Fabric, stored: s.dir}
+	j := workloadRun{Pair: s.Pair, name: s.name, fabric: s.Fabric, stored: s.dir}
 	return j.git(ctx)
 }
 
 // fsx checks random reads, writes, truncates and mappings against a model.
-func (s *site) fsx(ctx context.Context) error {
+func (s *pairCheck) fsx(ctx context.Context) error {
 	m, err := s.share(ctx, trusting)
 	if err != nil {
 		return err
@@ -239,7 +240,7 @@ const aclScript = `
 
 // acl compares ACLs through the mount with those of a local directory. The
 // large one needs a Read chunk at position zero.
-func (s *site) acl(ctx context.Context) error {
+func (s *pairCheck) acl(ctx context.Context) error {
 	const local = "/tmp/acl"
 	m, err := s.share(ctx, trusting)
 	if err != nil {
@@ -265,7 +266,7 @@ func (s *site) acl(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(
+	return trace.Join(
 		expect(strings.Contains(want, "1000 may truncate -s 3") && strings.Contains(want, "1000 may not truncate -s 2"), "local ACLs have no effect:\n%s", want),
 		sameLines(got, want),
 		expect(stored != "" && strings.HasSuffix(want, stored), "the server's disk has other ACLs:\n%s", stored),

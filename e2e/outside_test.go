@@ -19,6 +19,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/e2e/internal/kernel"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 )
 
 // TestOutsideClients has two clients that share no code with Linux's or ours
@@ -68,7 +69,7 @@ func libnfs(ctx context.Context, p *rig.Pair) error {
 		if err := p.Host.RunAll(ctx, []string{"nfs-cp", local, url(name)}, []string{"nfs-cp", url(name), local + ".back"}); err != nil {
 			return err
 		}
-		err := errors.Join(expectFile(ctx, p.ServerNode, filepath.Join(dir, name), string(data)), expectFile(ctx, p.Host, local+".back", string(data)))
+		err := trace.Join(expectFile(ctx, p.ServerNode, filepath.Join(dir, name), string(data)), expectFile(ctx, p.Host, local+".back", string(data)))
 		if err != nil {
 			return err
 		}
@@ -123,7 +124,7 @@ func goNFSClient(ctx context.Context, p *rig.Pair) error {
 		return err
 	}
 	_, err = f.Write(data)
-	if err := errors.Join(err, f.Close(), target.Rename("go/first", "go/second")); err != nil {
+	if err := trace.Join(err, f.Close(), target.Rename("go/first", "go/second")); err != nil {
 		return err
 	}
 	dir := filepath.Join(e.Dir, "go")
@@ -131,14 +132,14 @@ func goNFSClient(ctx context.Context, p *rig.Pair) error {
 		return err
 	}
 	if out, err := p.ServerNode.Run(ctx, "stat", "-c", "%u:%g %a", dir+"/second"); err != nil || out != "1000:1000 640\n" {
-		return errors.Join(err, fmt.Errorf("the file's owner and mode are %q", out))
+		return trace.Join(err, fmt.Errorf("the file's owner and mode are %q", out))
 	}
 	if f, err = target.Open("go/second"); err != nil {
 		return err
 	}
 	var back bytes.Buffer
 	if _, err := io.CopyBuffer(struct{ io.Writer }{&back}, f, make([]byte, mib)); err != nil || !bytes.Equal(back.Bytes(), data) {
-		return errors.Join(err, errors.New("the file reads back differently"))
+		return trace.Join(err, errors.New("the file reads back differently"))
 	}
 
 	if err := work(ctx, p.ServerNode, "dir-fill", dir, listedEntries); err != nil {
@@ -154,7 +155,7 @@ func goNFSClient(ctx context.Context, p *rig.Pair) error {
 			names = append(names, entry.FileName)
 		}
 	}
-	if err := errors.Join(expectNames(ctx, p.ServerNode, dir, names), target.RemoveAll("go"), mount.Unmount()); err != nil {
+	if err := trace.Join(expectNames(ctx, p.ServerNode, dir, names), target.RemoveAll("go"), mount.Unmount()); err != nil {
 		return err
 	}
 	_, err = p.ServerNode.Run(ctx, "test", "!", "-e", dir)
@@ -164,7 +165,7 @@ func goNFSClient(ctx context.Context, p *rig.Pair) error {
 // ourClient copies a tree to the kernel's server on siw and back, with each
 // backend of "nfsrdmad cp". That server runs in the guest that is otherwise
 // the client.
-func (j *job) ourClient(ctx context.Context) error {
+func (j *workloadRun) ourClient(ctx context.Context) error {
 	const dir = "/mnt/knfsd"
 	if err := j.Client.MountLocal(ctx, "tmpfs", "tmpfs", dir); err != nil {
 		return err
@@ -204,14 +205,14 @@ func (j *job) ourClient(ctx context.Context) error {
 				return err
 			}
 			after, err := j.Client.ReadFile(ctx, counter)
-			err = errors.Join(err, expect(after != before, "%s stays at %s", counter, after), checkTree(ctx, way.node, "contents", way.result, want))
+			err = trace.Join(err, expect(after != before, "%s stays at %s", counter, after), checkTree(ctx, way.node, "contents", way.result, want))
 			if err != nil {
 				return fmt.Errorf("cp --backend %s %s %s: %w", backend, way.from, way.to, err)
 			}
 		}
 		out, err := n.Nfsrdmad(ctx, "bench", "--backend", backend, "--json", "--size", "64k", "--file-size", "128k", "--duration", "200ms", url)
-		err = errors.Join(err, expect(strings.Contains(out, `"backend":"`+backend+`"`) && !strings.Contains(out, `"bytes":0,`), "it printed %s", out))
-		if err := errors.Join(err, checkTree(ctx, j.Client, "contents", dir+"/"+backend, want)); err != nil {
+		err = trace.Join(err, expect(strings.Contains(out, `"backend":"`+backend+`"`) && !strings.Contains(out, `"bytes":0,`), "it printed %s", out))
+		if err := trace.Join(err, checkTree(ctx, j.Client, "contents", dir+"/"+backend, want)); err != nil {
 			return fmt.Errorf("bench --backend %s: %w", backend, err)
 		}
 	}

@@ -4,7 +4,6 @@ package e2e
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -12,10 +11,11 @@ import (
 	"github.com/nfsrdma/nfsrdma/e2e/internal/agent"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/sandbox"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 )
 
 // ownPortmapper has the server answer on port 111 itself.
-func (s *site) ownPortmapper(ctx context.Context) error {
+func (s *pairCheck) ownPortmapper(ctx context.Context) error {
 	if err := s.Serve(ctx, rig.Line(s.dir, trusting)); err != nil {
 		return err
 	}
@@ -24,7 +24,7 @@ func (s *site) ownPortmapper(ctx context.Context) error {
 
 // rpcbind has the server register with the system's portmapper, keep its place
 // against a second server, and withdraw when it stops.
-func (s *site) rpcbind(ctx context.Context) error {
+func (s *pairCheck) rpcbind(ctx context.Context) error {
 	// The server that this kills may have had lock holders.
 	if err := s.Replace(ctx, rig.Line(s.dir, trusting), "--grace-period", "1s"); err != nil {
 		return err
@@ -33,7 +33,7 @@ func (s *site) rpcbind(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := eventually(ctx, func() bool { _, err := s.registered(ctx, s.Host); return err == nil }); err != nil {
+	if err := waitUntil(ctx, func() bool { _, err := s.registered(ctx, s.Host); return err == nil }); err != nil {
 		return fmt.Errorf("rpcbind does not answer: %w\n%s", err, rpcbind.Stderr())
 	}
 	if err := s.Server.Start(ctx); err != nil {
@@ -53,11 +53,11 @@ func (s *site) rpcbind(ctx context.Context) error {
 		return err
 	}
 	left = slices.DeleteFunc(left, func(entry string) bool { return strings.HasPrefix(entry, "100000 ") })
-	return errors.Join(expect(len(left) == 0, "the server left its registrations behind: %q", left), rpcbind.Kill(ctx), s.Server.Start(ctx))
+	return trace.Join(expect(len(left) == 0, "the server left its registrations behind: %q", left), rpcbind.Kill(ctx), s.Server.Start(ctx))
 }
 
 // secondServer starts and stops another server, on other ports.
-func (s *site) secondServer(ctx context.Context) error {
+func (s *pairCheck) secondServer(ctx context.Context) error {
 	binary, err := rig.Binary()
 	if err != nil {
 		return err
@@ -71,12 +71,12 @@ func (s *site) secondServer(ctx context.Context) error {
 	if err := p.Until(ctx, func() bool { return strings.HasPrefix(p.Stdout(), "ready ") }); err != nil {
 		return err
 	}
-	return errors.Join(s.expectRegistered(ctx, s.Host), (&rig.Daemon{Process: p}).Stop(ctx))
+	return trace.Join(s.expectRegistered(ctx, s.Host), (&rig.Daemon{Process: p}).Stop(ctx))
 }
 
 // registered returns "PROGRAM VERSION PROTOCOL PORT" for each entry that n gets
 // from the server's portmapper.
-func (s *site) registered(ctx context.Context, n *rig.Node) (entries []string, err error) {
+func (s *pairCheck) registered(ctx context.Context, n *rig.Node) (entries []string, err error) {
 	out, err := n.Run(ctx, "rpcinfo", "-p", s.ServerNode.Addr.String())
 	for line := range strings.Lines(out) {
 		if f := strings.Fields(line); len(f) >= 4 && f[0] != "program" {
@@ -86,7 +86,7 @@ func (s *site) registered(ctx context.Context, n *rig.Node) (entries []string, e
 	return entries, err
 }
 
-func (s *site) expectRegistered(ctx context.Context, n *rig.Node) error {
+func (s *pairCheck) expectRegistered(ctx context.Context, n *rig.Node) error {
 	entries, err := s.registered(ctx, n)
 	if err != nil {
 		return err
@@ -100,8 +100,8 @@ func (s *site) expectRegistered(ctx context.Context, n *rig.Node) error {
 }
 
 // withoutPorts uses the server as an administrator would, naming no port.
-func (s *site) withoutPorts(ctx context.Context) error {
-	if err := errors.Join(s.expectRegistered(ctx, s.Client), s.Client.StartStatd(ctx)); err != nil {
+func (s *pairCheck) withoutPorts(ctx context.Context) error {
+	if err := trace.Join(s.expectRegistered(ctx, s.Client), s.Client.StartStatd(ctx)); err != nil {
 		return err
 	}
 	host := s.ServerNode.Addr.String()
@@ -131,7 +131,7 @@ func (s *site) withoutPorts(ctx context.Context) error {
 			return err
 		}
 		name := "/by-" + string(way.proto)
-		err = errors.Join(
+		err = trace.Join(
 			m.Expect(ctx, "vers=3", "proto="+string(way.proto), "local_lock=none"),
 			// Without a lock manager these would wait for ever.
 			expectWork(ctx, s.Client, "ok ok", "lock", m.Dir+name),

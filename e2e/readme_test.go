@@ -14,17 +14,18 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/e2e/internal/agent"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 )
 
 var commandBlock = regexp.MustCompile("(?ms)^```sh\n(.*?)\n```")
 
 // readme runs every line of the README's sh blocks, in a fresh clone.
-func (p *premises) readme(ctx context.Context) error {
+func (p *installRig) readme(ctx context.Context) error {
 	repository, err := published()
 	if err != nil {
 		return err
 	}
-	r := &reader{premises: p, clone: filepath.Join(repository, "clone")}
+	r := &reader{installRig: p, clone: filepath.Join(repository, "clone")}
 	text, err := os.ReadFile(filepath.Join(r.clone, "README.md"))
 	if err != nil {
 		return err
@@ -52,7 +53,7 @@ func (p *premises) readme(ctx context.Context) error {
 
 // A reader follows the README.
 type reader struct {
-	*premises
+	*installRig
 	clone string
 	// stops end the commands that run until they are interrupted.
 	stops []func() error
@@ -85,13 +86,13 @@ func (r *reader) enter(ctx context.Context, n *rig.Node, command, until string, 
 func (r *reader) interruptAll() error {
 	defer func() { r.stops = nil }()
 	slices.Reverse(r.stops) // top would end with its server
-	return inTurn(r.stops...)
+	return trace.InTurn(r.stops...)
 }
 
 // mountIt builds on the host, since a guest would take an hour.
 func (r *reader) mountIt(ctx context.Context, commands []string) error {
 	simulate := filepath.Join(r.Host.Dir, "apt.conf")
-	err := errors.Join(
+	err := trace.Join(
 		r.equip(ctx, rig.RXE, r.server, r.client), r.client.StartStatd(ctx),
 		r.Host.WriteFile(ctx, simulate, `APT::Get::Simulate "true";`))
 	if err != nil {
@@ -120,7 +121,7 @@ func (r *reader) mountIt(ctx context.Context, commands []string) error {
 		}
 	}
 	m := &rig.Mount{Node: r.client, Dir: "/mnt"}
-	return errors.Join(carries(ctx, m, r.server, servedDir), m.Unmount(ctx), r.interruptAll())
+	return trace.Join(carries(ctx, m, r.server, servedDir), m.Unmount(ctx), r.interruptAll())
 }
 
 // onlyGo runs on the host, as a user without privileges who owns root's files, and
@@ -144,5 +145,5 @@ func (r *reader) onlyGo(ctx context.Context, commands []string) error {
 		}
 	}
 	_, err = r.Host.Run(ctx, "cmp", filepath.Join(r.clone, "README.md"), filepath.Join(home, "share", "README.md"))
-	return errors.Join(err, expect(strings.Contains(last.Stdout(), " README.md\n"), "the listing is:\n%s", last.Stdout()), r.interruptAll())
+	return trace.Join(err, expect(strings.Contains(last.Stdout(), " README.md\n"), "the listing is:\n%s", last.Stdout()), r.interruptAll())
 }

@@ -4,7 +4,6 @@ package e2e
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -14,6 +13,7 @@ import (
 	"sync/atomic"
 
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 )
 
 // notIdempotent names the procedures whose replies the server must remember.
@@ -23,7 +23,7 @@ var notIdempotent = []string{"setattr", "write", "create", "mkdir", "symlink", "
 // lostReply cuts the connection between the execution of each such procedure
 // and its reply. The client reconnects from a new port and calls again. The
 // application must see success, and the server must not run the call twice.
-func (s *site) lostReply(ctx context.Context) error {
+func (s *pairCheck) lostReply(ctx context.Context) error {
 	if err := s.Serve(ctx, rig.Line(s.dir, trusting)); err != nil {
 		return err
 	}
@@ -41,7 +41,7 @@ func (s *site) lostReply(ctx context.Context) error {
 	}
 	for _, name := range notIdempotent {
 		dir := filepath.Join(s.dir, name)
-		if err := errors.Join(s.ServerNode.Mkdir(ctx, dir), work(ctx, s.ServerNode, "change-prepare", dir)); err != nil {
+		if err := trace.Join(s.ServerNode.Mkdir(ctx, dir), work(ctx, s.ServerNode, "change-prepare", dir)); err != nil {
 			return err
 		}
 		done := func() bool { return work(ctx, s.ServerNode, "change-check", dir) == nil }

@@ -13,6 +13,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/e2e/internal/agent"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/kernel"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 	"github.com/nfsrdma/nfsrdma/internal/client"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 )
@@ -55,27 +56,27 @@ func TestStorage(t *testing.T) {
 		}
 		return r.Pair(ctx, rig.OverRXE, kernel.Linux612, disks...)
 	})
-	run := siteRunner(t, s)
-	run("full-disk", (*site).fullDisk)
-	run("quota", (*site).quota)
-	run("failing-disk", (*site).failingDisk)
-	run("local-users", (*site).localUsers)
-	run("crossmnt", (*site).crossmnt)
-	run("handles-root", func(s *site, ctx context.Context) error { return s.handles(ctx, 0) })
+	run := pairCheckRunner(t, s)
+	run("full-disk", (*pairCheck).fullDisk)
+	run("quota", (*pairCheck).quota)
+	run("failing-disk", (*pairCheck).failingDisk)
+	run("local-users", (*pairCheck).localUsers)
+	run("crossmnt", (*pairCheck).crossmnt)
+	run("handles-root", func(s *pairCheck, ctx context.Context) error { return s.handles(ctx, 0) })
 	if ours() {
-		run("handles-user", func(s *site, ctx context.Context) error { return s.handles(ctx, 1000) })
-		run("late-mount", (*site).lateMount)
-		run("nesting", (*site).nesting)
-		run("automounts", (*site).automounts)
-		run("reexport", (*site).reexport)
-		run("hung-disk", (*site).hungDisk)
+		run("handles-user", func(s *pairCheck, ctx context.Context) error { return s.handles(ctx, 1000) })
+		run("late-mount", (*pairCheck).lateMount)
+		run("nesting", (*pairCheck).nesting)
+		run("automounts", (*pairCheck).automounts)
+		run("reexport", (*pairCheck).reexport)
+		run("hung-disk", (*pairCheck).hungDisk)
 	}
 	// Last, because it leaves rpcbind running.
-	run("differential", (*site).differential)
+	run("differential", (*pairCheck).differential)
 }
 
 // fills checks how a buffered and a direct write end, for a user.
-func (s *site) fills(ctx context.Context, uid uint32, path string, kibibytes int, want string) error {
+func (s *pairCheck) fills(ctx context.Context, uid uint32, path string, kibibytes int, want string) error {
 	program, err := workloadProgram()
 	if err != nil {
 		return err
@@ -97,7 +98,7 @@ func (s *site) fills(ctx context.Context, uid uint32, path string, kibibytes int
 	return nil
 }
 
-func (s *site) fullDisk(ctx context.Context) error {
+func (s *pairCheck) fullDisk(ctx context.Context) error {
 	if _, err := s.ServerNode.Run(ctx, "mount", "-t", "tmpfs", "-o", "size=1500k", "tmpfs", s.dir); err != nil {
 		return err
 	}
@@ -114,11 +115,11 @@ func (s *site) fullDisk(ctx context.Context) error {
 	if !ours() { // the kernel's server frees the space a little later
 		return m.Unmount(ctx)
 	}
-	return errors.Join(s.fills(ctx, 0, m.Dir+"/small", 1400, "ok"), m.Unmount(ctx))
+	return trace.Join(s.fills(ctx, 0, m.Dir+"/small", 1400, "ok"), m.Unmount(ctx))
 }
 
 // quota also shows that the server's privileges do not lift the limit.
-func (s *site) quota(ctx context.Context) error {
+func (s *pairCheck) quota(ctx context.Context) error {
 	_, err := s.ServerNode.Shell(ctx, `mount -o usrquota $1 $2; chmod 777 $2; setquota -u 1000 0 1500 0 0 $2`, furtherDisk(quotaDisk), s.dir)
 	if err != nil {
 		return err
@@ -127,7 +128,7 @@ func (s *site) quota(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(
+	return trace.Join(
 		s.fills(ctx, 1000, m.Dir+"/limited", 1000, "ok"),
 		s.fills(ctx, 1000, m.Dir+"/limited", 3000, "EDQUOT"),
 		s.fills(ctx, 1001, m.Dir+"/free", 3000, "ok"),
@@ -136,7 +137,7 @@ func (s *site) quota(ctx context.Context) error {
 }
 
 // failingDisk puts dm-flakey beneath the filesystem.
-func (s *site) failingDisk(ctx context.Context) error {
+func (s *pairCheck) failingDisk(ctx context.Context) error {
 	table := func(works bool) string {
 		if works {
 			return fmt.Sprintf("0 %d linear %s 0", smallDiskMiB*mib/512, furtherDisk(flakyDisk))
@@ -163,7 +164,7 @@ func (s *site) failingDisk(ctx context.Context) error {
 	if err := s.failedCommit(ctx, setDisk); err != nil {
 		return err
 	}
-	return errors.Join(
+	return trace.Join(
 		setDisk(false), s.fills(ctx, 0, m.Dir+"/by-linux", 2048, "EIO"),
 		setDisk(true), s.fills(ctx, 0, m.Dir+"/by-linux", 2048, "ok"),
 		m.Unmount(ctx),
@@ -173,7 +174,7 @@ func (s *site) failingDisk(ctx context.Context) error {
 // failedCommit looks at the verifier, which Linux's client does not show. When
 // a sync has failed, the next one succeeds although the data is gone. Only a
 // new verifier tells the file's other writers to send theirs again.
-func (s *site) failedCommit(ctx context.Context, setDisk func(works bool) error) error {
+func (s *pairCheck) failedCommit(ctx context.Context, setDisk func(works bool) error) error {
 	e := s.Server.Export()
 	u, err := client.ParseURL(fmt.Sprintf("nfs://%s%s?mountport=%d", e.Addr, s.dir, e.MountPort))
 	if err != nil {
@@ -196,7 +197,7 @@ func (s *site) failedCommit(ctx context.Context, setDisk func(works bool) error)
 		return err
 	}
 	if _, err := v.Commit(ctx, nfsproto.RangeArgs{File: file.Handle}); !errors.Is(err, nfsproto.ErrIO) {
-		return errors.Join(errors.New("COMMIT on a failing disk did not give NFS3ERR_IO"), err)
+		return trace.Join(errors.New("COMMIT on a failing disk did not give NFS3ERR_IO"), err)
 	}
 	if err := setDisk(true); err != nil {
 		return err
@@ -205,12 +206,12 @@ func (s *site) failedCommit(ctx context.Context, setDisk func(works bool) error)
 	if errors.Is(err, nfsproto.ErrIO) {
 		return nil
 	}
-	return errors.Join(err, expect(committed.Verifier != written.Verifier, "a second COMMIT confirmed the data that was lost"))
+	return trace.Join(err, expect(committed.Verifier != written.Verifier, "a second COMMIT confirmed the data that was lost"))
 }
 
 // localUsers checks that the server lets go of files soon after the last call.
 // Until then a program is "text file busy", and a deleted file keeps its space.
-func (s *site) localUsers(ctx context.Context) error {
+func (s *pairCheck) localUsers(ctx context.Context) error {
 	if _, err := s.ServerNode.Run(ctx, "mount", "-t", "tmpfs", "tmpfs", s.dir); err != nil {
 		return err
 	}
@@ -227,17 +228,17 @@ func (s *site) localUsers(ctx context.Context) error {
 	soon, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
 	var last error
-	err = eventually(soon, func() bool {
+	err = waitUntil(soon, func() bool {
 		_, last = s.ServerNode.Shell(ctx, `rm -f $1/large; $1/program; used=$(df --output=used $1 | tail -1); echo $used KiB in use; [ $used -lt 1024 ]`, s.dir)
 		return last == nil
 	})
-	return errors.Join(err, last, m.Unmount(ctx))
+	return trace.Join(err, last, m.Unmount(ctx))
 }
 
 // crossmnt serves a btrfs with a subvolume and another filesystem beneath it.
 // Their files may have the same inode numbers, so the client must see them as
 // different devices.
-func (s *site) crossmnt(ctx context.Context) error {
+func (s *pairCheck) crossmnt(ctx context.Context) error {
 	_, err := s.ServerNode.Shell(ctx, `
 		mount $2 $1; cd $1
 		btrfs -q subvolume create volume; mkdir other; mount $3 other
@@ -267,7 +268,7 @@ func (s *site) crossmnt(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	err = errors.Join(
+	err = trace.Join(
 		// The kernel's server gives a subvolume the fsid of its parent.
 		expect(strings.Count(devices, "\n") == 3 || !ours(), "the client sees the devices %q, want three", devices),
 		expectFile(ctx, s.ServerNode, s.dir+"/other/new", "new\n"),
@@ -275,17 +276,17 @@ func (s *site) crossmnt(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(s.Server.Kill(ctx), s.Server.Start(ctx)); err != nil {
+	if err := trace.Join(s.Server.Kill(ctx), s.Server.Start(ctx)); err != nil {
 		return err
 	}
-	if err := errors.Join(h.reads(ctx, "after a restart", "other volume"), h.Kill(ctx), m.Unmount(ctx)); err != nil {
+	if err := trace.Join(h.reads(ctx, "after a restart", "other volume"), h.Kill(ctx), m.Unmount(ctx)); err != nil {
 		return err
 	}
 	return s.whileDown(ctx, `umount $1/other $1`, s.dir)
 }
 
 // whileDown runs a script on the server's machine, between a kill and a start.
-func (s *site) whileDown(ctx context.Context, script string, args ...string) error {
+func (s *pairCheck) whileDown(ctx context.Context, script string, args ...string) error {
 	if err := s.Server.Kill(ctx); err != nil {
 		return err
 	}

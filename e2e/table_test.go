@@ -4,7 +4,6 @@ package e2e
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"path/filepath"
 	"testing"
@@ -12,6 +11,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/e2e/internal/kernel"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/mountstats"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 )
 
 var rows = []struct {
@@ -28,26 +28,26 @@ var rows = []struct {
 
 var workloads = []struct {
 	name    string
-	run     func(*job, context.Context) error
-	applies func(*job) bool // nil means everywhere
+	run     func(*workloadRun, context.Context) error
+	applies func(*workloadRun) bool // nil means everywhere
 }{
-	{"sizes", (*job).sizes, nil},
-	{"sizes-small-inline", (*job).sizesSmallInline, func(j *job) bool { return j.full && j.rdma() }},
-	{"fio", (*job).fio, func(j *job) bool { return j.full }},
-	{"window", (*job).window, func(j *job) bool { return j.rdma() && j.series == kernel.Linux612 }},
-	{"directory", (*job).directory, nil},
-	{"untar", (*job).untar, nil},
-	{"git", (*job).git, func(j *job) bool { return j.full }},
-	{"nconnect", (*job).nconnect, nil},
-	{"restart", (*job).restart, nil},
-	{"fallback", (*job).fallback, nil},
-	{"paste", (*job).paste, func(*job) bool { return ours() }},
-	{"tshark", (*job).tshark, func(j *job) bool { return j.fabric == rig.OverSoft }},
-	{"shutdown", (*job).shutdown, func(*job) bool { return ours() }},
-	{"strict-registration", (*job).strictRegistration, func(j *job) bool { return ours() && j.fabric.Backend == "verbs" && j.series == kernel.Linux612 }},
-	{"our-client", (*job).ourClient, func(j *job) bool { return j.fabric == rig.OverSIW }},
+	{"sizes", (*workloadRun).sizes, nil},
+	{"sizes-small-inline", (*workloadRun).sizesSmallInline, func(j *workloadRun) bool { return j.full && j.rdma() }},
+	{"fio", (*workloadRun).fio, func(j *workloadRun) bool { return j.full }},
+	{"window", (*workloadRun).window, func(j *workloadRun) bool { return j.rdma() && j.series == kernel.Linux612 }},
+	{"directory", (*workloadRun).directory, nil},
+	{"untar", (*workloadRun).untar, nil},
+	{"git", (*workloadRun).git, func(j *workloadRun) bool { return j.full }},
+	{"nconnect", (*workloadRun).nconnect, nil},
+	{"restart", (*workloadRun).restart, nil},
+	{"fallback", (*workloadRun).fallback, nil},
+	{"paste", (*workloadRun).paste, func(*workloadRun) bool { return ours() }},
+	{"tshark", (*workloadRun).tshark, func(j *workloadRun) bool { return j.fabric == rig.OverSoft }},
+	{"shutdown", (*workloadRun).shutdown, func(*workloadRun) bool { return ours() }},
+	{"strict-registration", (*workloadRun).strictRegistration, func(j *workloadRun) bool { return ours() && j.fabric.Backend == "verbs" && j.series == kernel.Linux612 }},
+	{"our-client", (*workloadRun).ourClient, func(j *workloadRun) bool { return j.fabric == rig.OverSIW }},
 	// Last, because it takes the server's device away for a moment.
-	{"contract", (*job).contract, func(j *job) bool { return j.fabric.Backend == "verbs" && j.series == kernel.Linux612 }},
+	{"contract", (*workloadRun).contract, func(j *workloadRun) bool { return j.fabric.Backend == "verbs" && j.series == kernel.Linux612 }},
 }
 
 // TestLinuxClient runs the workloads through Linux's own client, with one boot
@@ -59,7 +59,7 @@ func TestLinuxClient(t *testing.T) {
 				return r.Pair(ctx, row.fabric, row.kernel)
 			})
 			for _, w := range workloads {
-				j := &job{name: w.name, fabric: row.fabric, series: row.kernel, full: row.full || long()}
+				j := &workloadRun{name: w.name, fabric: row.fabric, series: row.kernel, full: row.full || long()}
 				if w.applies != nil && !w.applies(j) {
 					continue
 				}
@@ -75,26 +75,26 @@ func TestLinuxClient(t *testing.T) {
 	}
 }
 
-// A job is one workload on one pair, in a directory of its own. It leaves
+// A workloadRun is one workload on one pair, in a directory of its own. It leaves
 // nothing mounted.
-type job struct {
+type workloadRun struct {
 	*rig.Pair
 	name   string
 	fabric rig.Fabric
 	series kernel.Series
 	full   bool   // run at full size
-	stored string // the job's directory, on the server's disk
+	stored string // the run's directory, on the server's disk
 }
 
-func (j *job) rdma() bool { return j.fabric.Proto == rig.RDMA }
+func (j *workloadRun) rdma() bool { return j.fabric.Proto == rig.RDMA }
 
-// A visit is one mount, from mount to unmount. It starts with empty caches and
-// new connections.
-type visit struct {
+// A mountSpec describes one mount, from mount to unmount. The mount starts with empty
+// caches and new connections.
+type mountSpec struct {
 	options []string
 	uses    chunks // the kinds that must be used, if the fabric is RDMA
 	conns   int    // default 1
-	breaks  bool   // the job cuts the connection and restarts the server
+	breaks  bool   // the workload cuts the connection and restarts the server
 }
 
 type chunks int
@@ -105,9 +105,9 @@ const (
 	replyChunks                    // carry long replies
 )
 
-// mounted calls use with the job's directory on a fresh mount. Then it checks,
+// mounted calls use with the run's directory on a fresh mount. Then it checks,
 // from both ends, how the calls have travelled.
-func (j *job) mounted(ctx context.Context, v visit, use func(dir string) error) error {
+func (j *workloadRun) mounted(ctx context.Context, v mountSpec, use func(dir string) error) error {
 	before, err := j.counters(ctx)
 	if err != nil {
 		return err
@@ -144,7 +144,7 @@ func (j *job) mounted(ctx context.Context, v visit, use func(dir string) error) 
 	return m.Unmount(ctx)
 }
 
-func (j *job) counters(ctx context.Context) (rig.Counters, error) {
+func (j *workloadRun) counters(ctx context.Context) (rig.Counters, error) {
 	if j.Daemon == nil {
 		return rig.Counters{}, nil
 	}
@@ -153,7 +153,7 @@ func (j *job) counters(ctx context.Context) (rig.Counters, error) {
 
 // checkClient also refuses a reconnect: a hard mount survives a dropped
 // connection so well that the bug behind it would go unseen.
-func (j *job) checkClient(v visit, transports []mountstats.Transport) error {
+func (j *workloadRun) checkClient(v mountSpec, transports []mountstats.Transport) error {
 	var first, spare int64 = 1, 0
 	switch {
 	case !j.rdma():
@@ -182,15 +182,15 @@ func (j *job) checkClient(v visit, transports []mountstats.Transport) error {
 			errs = append(errs, v.uses.check(t.ReadChunks, t.WriteChunks, t.ReplyChunks))
 		}
 	}
-	return errors.Join(errs...)
+	return trace.Join(errs...)
 }
 
-func (j *job) checkServer(v visit, before, after rig.Counters) error {
+func (j *workloadRun) checkServer(v mountSpec, before, after rig.Counters) error {
 	if !j.rdma() {
 		return expect(after.TCPCalls > before.TCPCalls && after.Calls == 0, "the calls did not come by TCP")
 	}
 	pulled := after.ReadChunks - before.ReadChunks
-	return errors.Join(
+	return trace.Join(
 		expect(after.Calls > before.Calls, "no call came by RDMA"),
 		expect(after.Connections-before.Connections >= int64(max(v.conns, 1)), "too few connections"),
 		expect(after.Bundles-before.Bundles >= pulled, "a Read chunk was pulled without a bundle"),
@@ -200,7 +200,7 @@ func (j *job) checkServer(v visit, before, after rig.Counters) error {
 }
 
 func (c chunks) check(read, write, reply int64) error {
-	return errors.Join(
+	return trace.Join(
 		expect(c&readChunks == 0 || read > 0, "no Read chunk was used"),
 		expect(c&writeChunks == 0 || write > 0, "no Write chunk was used"),
 		expect(c&replyChunks == 0 || reply > 0, "no Reply chunk was used"),

@@ -20,7 +20,7 @@ import (
 
 // directory lists 5,000 entries. Where that does not take minutes, the client
 // also creates them, and removes them while it lists by plain READDIR.
-func (j *job) directory(ctx context.Context) error {
+func (j *workloadRun) directory(ctx context.Context) error {
 	const entries = 5000
 	client := func(command string) func(string) error {
 		return func(dir string) error { return work(ctx, j.Client, command, dir, entries) }
@@ -29,19 +29,19 @@ func (j *job) directory(ctx context.Context) error {
 		if err := work(ctx, j.ServerNode, "dir-fill", j.stored, entries); err != nil {
 			return err
 		}
-		return j.mounted(ctx, visit{uses: replyChunks}, client("dir-check"))
+		return j.mounted(ctx, mountSpec{uses: replyChunks}, client("dir-check"))
 	}
 
-	if err := j.mounted(ctx, visit{}, client("dir-fill")); err != nil {
+	if err := j.mounted(ctx, mountSpec{}, client("dir-fill")); err != nil {
 		return err
 	}
 	if err := work(ctx, j.ServerNode, "dir-check", j.stored, entries); err != nil {
 		return err
 	}
-	if err := j.mounted(ctx, visit{uses: replyChunks}, client("dir-check")); err != nil {
+	if err := j.mounted(ctx, mountSpec{uses: replyChunks}, client("dir-check")); err != nil {
 		return err
 	}
-	if err := j.mounted(ctx, visit{uses: replyChunks, options: []string{"nordirplus"}}, client("dir-empty")); err != nil {
+	if err := j.mounted(ctx, mountSpec{uses: replyChunks, options: []string{"nordirplus"}}, client("dir-empty")); err != nil {
 		return err
 	}
 	_, err := j.ServerNode.Run(ctx, "test", "!", "-e", j.stored)
@@ -50,7 +50,7 @@ func (j *job) directory(ctx context.Context) error {
 
 // untar unpacks an archive through the mount. The result must equal the same
 // archive unpacked on the server's own disk.
-func (j *job) untar(ctx context.Context) error {
+func (j *workloadRun) untar(ctx context.Context) error {
 	files := 30
 	if j.full {
 		files = 300
@@ -67,13 +67,13 @@ func (j *job) untar(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := j.mounted(ctx, visit{uses: readChunks}, func(dir string) error { return unpack(ctx, j.Client, archive, dir) }); err != nil {
+	if err := j.mounted(ctx, mountSpec{uses: readChunks}, func(dir string) error { return unpack(ctx, j.Client, archive, dir) }); err != nil {
 		return err
 	}
 	if err := checkTree(ctx, j.ServerNode, "manifest", j.stored, want); err != nil {
 		return fmt.Errorf("on the server's disk: %w", err)
 	}
-	return j.mounted(ctx, visit{uses: writeChunks | replyChunks}, func(dir string) error {
+	return j.mounted(ctx, mountSpec{uses: writeChunks | replyChunks}, func(dir string) error {
 		return checkTree(ctx, j.Client, "manifest", dir, want)
 	})
 }
@@ -104,7 +104,7 @@ func sameLines(got, want string) error {
 
 // git clones as an ordinary user, who must be able to write the read-only files
 // that git creates.
-func (j *job) git(ctx context.Context) error {
+func (j *workloadRun) git(ctx context.Context) error {
 	const user = 1000
 	git := func(n *rig.Node, uid uint32, dir string, args ...string) (string, error) {
 		return n.Exec(ctx, agent.Command{
@@ -134,14 +134,14 @@ func (j *job) git(ctx context.Context) error {
 		return err
 	}
 
-	err = j.mounted(ctx, visit{uses: readChunks}, func(dir string) error {
+	err = j.mounted(ctx, mountSpec{uses: readChunks}, func(dir string) error {
 		_, err := git(j.Client, user, dir, "clone", "-q", origin+".bundle", "clone")
 		return err
 	})
 	if err != nil {
 		return err
 	}
-	return j.mounted(ctx, visit{uses: writeChunks}, func(dir string) error {
+	return j.mounted(ctx, mountSpec{uses: writeChunks}, func(dir string) error {
 		// With an empty index, add hashes every file of the work tree anew.
 		var out string
 		for _, args := range [][]string{{"fsck", "--full", "--strict"}, {"read-tree", "--empty"}, {"add", "."}, {"write-tree"}} {

@@ -5,7 +5,6 @@ package e2e
 import (
 	"bytes"
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -17,11 +16,12 @@ import (
 	"github.com/nfsrdma/nfsrdma/e2e/internal/agent"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/sandbox"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 )
 
 // tshark captures a mount's whole life, and has Wireshark decode it from MPA to
 // NFS. The capture stays with the logs of a failure.
-func (j *job) tshark(ctx context.Context) error {
+func (j *workloadRun) tshark(ctx context.Context) error {
 	pcap := filepath.Join(j.Logs(), "soft.pcap")
 	if err := j.capture(ctx, pcap, func() error { return j.everyKindOfCall(ctx) }); err != nil {
 		return err
@@ -50,10 +50,10 @@ func (j *job) tshark(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(crcs, judgeFrames(table))
+	return trace.Join(crcs, judgeFrames(table))
 }
 
-func (j *job) capture(ctx context.Context, pcap string, traffic func() error) error {
+func (j *workloadRun) capture(ctx context.Context, pcap string, traffic func() error) error {
 	tcpdump, err := j.Host.Start(ctx, agent.Command{Args: []string{
 		"tcpdump", "-Z", "root", "-i", sandbox.Bridge, "-B", "131072", "-U", "-w", pcap,
 		fmt.Sprintf("tcp port %d or udp port 9", rig.RDMAPort),
@@ -73,7 +73,7 @@ func (j *job) capture(ctx context.Context, pcap string, traffic func() error) er
 	if _, err := j.Client.Run(ctx, "bash", "-c", fmt.Sprintf("echo %s >/dev/udp/%s/9", marker, j.Host.Addr)); err != nil {
 		return err
 	}
-	err = eventually(ctx, func() bool {
+	err = waitUntil(ctx, func() bool {
 		data, _ := os.ReadFile(pcap)
 		return bytes.Contains(data, []byte(marker))
 	})
@@ -91,25 +91,25 @@ func (j *job) capture(ctx context.Context, pcap string, traffic func() error) er
 
 // everyKindOfCall makes the client send each of the 22 procedures, and each
 // kind of chunk.
-func (j *job) everyKindOfCall(ctx context.Context) error {
+func (j *workloadRun) everyKindOfCall(ctx context.Context) error {
 	archive, err := writeArchive(j.Host.Dir, slices.Concat(sourceTree(10), oddities()))
 	if err != nil {
 		return err
 	}
 	sizes := []int{1, 1001, 4096, 8190, 65536, mib}
-	err = j.mounted(ctx, visit{uses: readChunks}, func(dir string) error {
-		return errors.Join(work(ctx, j.Client, "matrix-write", dir, sizes...), unpack(ctx, j.Client, archive, dir+"/tree"))
+	err = j.mounted(ctx, mountSpec{uses: readChunks}, func(dir string) error {
+		return trace.Join(work(ctx, j.Client, "matrix-write", dir, sizes...), unpack(ctx, j.Client, archive, dir+"/tree"))
 	})
 	if err != nil {
 		return err
 	}
-	err = j.mounted(ctx, visit{uses: writeChunks | replyChunks}, func(dir string) error {
-		return errors.Join(work(ctx, j.Client, "matrix-read", dir, sizes...), work(ctx, j.Client, "manifest", dir+"/tree"))
+	err = j.mounted(ctx, mountSpec{uses: writeChunks | replyChunks}, func(dir string) error {
+		return trace.Join(work(ctx, j.Client, "matrix-read", dir, sizes...), work(ctx, j.Client, "manifest", dir+"/tree"))
 	})
 	if err != nil {
 		return err
 	}
-	return j.mounted(ctx, visit{options: []string{"nordirplus"}}, func(dir string) error {
+	return j.mounted(ctx, mountSpec{options: []string{"nordirplus"}}, func(dir string) error {
 		return j.Client.RunAll(ctx, []string{"mv", dir + "/tree", dir + "/moved"}, []string{"rm", "-r", dir + "/moved"}, []string{"stat", "-f", dir})
 	})
 }
@@ -154,7 +154,7 @@ func judgeFrames(table string) error {
 	for procedure := range procedures {
 		errs = append(errs, expect(answered[strconv.Itoa(procedure)], "tshark decoded no reply to procedure %d", procedure))
 	}
-	return errors.Join(append(errs,
+	return trace.Join(append(errs,
 		expect(opcodes["0x00"] && opcodes["0x01"] && opcodes["0x02"] && opcodes["0x03"], "want Writes, Reads, Read Responses and Sends; got opcodes %v", opcodes),
 		expect(!opcodes["0x07"], "a Terminate was sent"),
 	)...)

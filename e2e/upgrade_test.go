@@ -4,7 +4,6 @@ package e2e
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -17,22 +16,23 @@ import (
 	"github.com/nfsrdma/nfsrdma/e2e/internal/agent"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/sandbox"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 )
 
 // upgrade replaces a soft server under one client on siw and one on TCP.
 func (c *lockRig) upgrade(ctx context.Context) error {
-	return upgradeUnder(ctx, c.Daemon, &tenant{node: c.a.Node, proto: rig.RDMA}, &tenant{node: c.b.Node, proto: rig.TCP})
+	return upgradeUnder(ctx, c.Daemon, &upgradeClient{node: c.a.Node, proto: rig.RDMA}, &upgradeClient{node: c.b.Node, proto: rig.TCP})
 }
 
 // upgrade replaces a verbs server under a client on rdma_rxe.
-func (s *site) upgrade(ctx context.Context) error {
-	if err := errors.Join(s.Client.StartStatd(ctx), s.Replace(ctx, "", "--grace-period", lockGrace.String())); err != nil {
+func (s *pairCheck) upgrade(ctx context.Context) error {
+	if err := trace.Join(s.Client.StartStatd(ctx), s.Replace(ctx, "", "--grace-period", lockGrace.String())); err != nil {
 		return err
 	}
-	if err := errors.Join(install(ctx, s.Daemon), s.Daemon.Start(ctx)); err != nil {
+	if err := trace.Join(install(ctx, s.Daemon), s.Daemon.Start(ctx)); err != nil {
 		return err
 	}
-	return upgradeUnder(ctx, s.Daemon, &tenant{node: s.Client, proto: rig.RDMA})
+	return upgradeUnder(ctx, s.Daemon, &upgradeClient{node: s.Client, proto: rig.RDMA})
 }
 
 // install puts a new file in the place of the server's program, as a package manager does.
@@ -48,73 +48,73 @@ func install(ctx context.Context, d *rig.Daemon) error {
 
 // upgradeUnder stops a server whose clients are busy and hold locks, and starts a
 // new program. It prints the pauses, and asserts nothing about them.
-func upgradeUnder(ctx context.Context, d *rig.Daemon, tenants ...*tenant) error {
-	all := func(step func(*tenant, context.Context) error) error {
+func upgradeUnder(ctx context.Context, d *rig.Daemon, clients ...*upgradeClient) error {
+	all := func(step func(*upgradeClient, context.Context) error) error {
 		group, ctx := errgroup.WithContext(ctx)
-		for _, t := range tenants {
+		for _, t := range clients {
 			group.Go(func() error { return step(t, ctx) })
 		}
 		return group.Wait()
 	}
-	for _, t := range tenants {
+	for _, t := range clients {
 		t.daemon = d
 	}
-	if err := errors.Join(install(ctx, d), all((*tenant).moveIn)); err != nil {
+	if err := trace.Join(install(ctx, d), all((*upgradeClient).beginWork)); err != nil {
 		return err
 	}
 	for range scale(1, 5) {
 		var signalled, gone time.Time
-		err := inTurn(
-			func() error { return all((*tenant).begin) },
+		err := trace.InTurn(
+			func() error { return all((*upgradeClient).begin) },
 			func() error { signalled = time.Now(); return d.Stop(ctx) },
 			func() error { gone = time.Now(); return d.Start(ctx) },
 			func() error {
 				fmt.Fprintf(os.Stderr, "upgrade of %s: stopping took %.2f s, and starting %.2f s\n", d.Backend, gone.Sub(signalled).Seconds(), time.Since(gone).Seconds())
-				return all(func(t *tenant, ctx context.Context) error { return t.carryOn(ctx, signalled) })
+				return all(func(t *upgradeClient, ctx context.Context) error { return t.checkWork(ctx, signalled) })
 			},
 		)
 		if err != nil {
 			return err
 		}
 	}
-	return all(func(t *tenant, ctx context.Context) error { return t.mount.Unmount(ctx) })
+	return all(func(t *upgradeClient, ctx context.Context) error { return t.mount.Unmount(ctx) })
 }
 
 var churnProgram = sandbox.Build("churn", "build", "-ldflags=-s", sandbox.Module+"/e2e/internal/cmd/churn")
 
-// A tenant is a client that works through an upgrade, in a directory of its own.
-type tenant struct {
+// An upgradeClient is a client that works through an upgrade, in a directory of its own.
+type upgradeClient struct {
 	node   *rig.Node
 	proto  rig.Proto
 	daemon *rig.Daemon
 
 	mount          *rig.Mount
-	client, server *party
+	client, server *lockNode
 	held           locker
 	churn, copying *agent.Process
 }
 
-func (t *tenant) moveIn(ctx context.Context) (err error) {
+func (t *upgradeClient) beginWork(ctx context.Context) (err error) {
 	name := "upgrade-" + string(t.proto)
-	t.server = &party{Node: t.daemon.Node, name: "server", dir: filepath.Join(t.daemon.Dir, name)}
-	if err := errors.Join(t.server.Mkdir(ctx, t.server.dir), work(ctx, t.server.Node, "copy-source", t.server.dir)); err != nil {
+	t.server = &lockNode{Node: t.daemon.Node, name: "server", dir: filepath.Join(t.daemon.Dir, name)}
+	if err := trace.Join(t.server.Mkdir(ctx, t.server.dir), work(ctx, t.server.Node, "copy-source", t.server.dir)); err != nil {
 		return err
 	}
 	if t.mount, err = t.node.Mount(ctx, t.daemon.Export(), t.proto, "lock"); err != nil {
 		return err
 	}
-	t.client = &party{Node: t.node, name: string(t.proto), dir: filepath.Join(t.mount.Dir, name)}
+	t.client = &lockNode{Node: t.node, name: string(t.proto), dir: filepath.Join(t.mount.Dir, name)}
 	return t.mount.Expect(ctx, "proto="+string(t.proto), "local_lock=none")
 }
 
 // begin takes a lock, and returns when calls that must not run twice, and writes that
 // are not yet stable, are under way.
-func (t *tenant) begin(ctx context.Context) (err error) {
+func (t *upgradeClient) begin(ctx context.Context) (err error) {
 	program, err := churnProgram()
 	if err != nil {
 		return err
 	}
-	return inTurn(
+	return trace.InTurn(
 		func() (err error) { t.held, err = t.client.holds(ctx, "fcntl", "held"); return err },
 		func() (err error) {
 			t.churn, err = t.node.Start(ctx, agent.Command{Args: []string{program, t.client.dir}})
@@ -126,30 +126,30 @@ func (t *tenant) begin(ctx context.Context) (err error) {
 	)
 }
 
-// carryOn checks the work, and the lock, once the new server is up.
-func (t *tenant) carryOn(ctx context.Context, signalled time.Time) error {
+// checkWork checks the work, and the lock, once the new server is up.
+func (t *upgradeClient) checkWork(ctx context.Context, signalled time.Time) error {
 	var fresh locker
-	return inTurn(
+	return trace.InTurn(
 		func() (err error) { fresh, err = t.client.locker(ctx, "hold", "fcntl", "fresh"); return err },
 		func() error {
-			return errors.Join(t.churn.Signal(ctx, syscall.SIGUSR1), t.copying.Signal(ctx, syscall.SIGUSR1))
+			return trace.Join(t.churn.Signal(ctx, syscall.SIGUSR1), t.copying.Signal(ctx, syscall.SIGUSR1))
 		},
-		func() error { return errors.Join(t.churn.Wait(ctx), t.copying.Wait(ctx)) },
+		func() error { return trace.Join(t.churn.Wait(ctx), t.copying.Wait(ctx)) },
 		func() error { return work(ctx, t.server.Node, "copy-check", t.server.dir, lineCount(t.copying)) },
 		// A new lock is granted only once the grace period is over.
 		func() error { return fresh.acquires(ctx) },
 		func() error { return t.report(time.Since(signalled)) },
 		func() error { return t.server.finds(ctx, "taken", "try", "fcntl", "held") },
-		func() error { return errors.Join(t.held.release(ctx), fresh.release(ctx)) },
+		func() error { return trace.Join(t.held.release(ctx), fresh.release(ctx)) },
 		func() error { return t.server.finds(ctx, "free", "try", "fcntl", "held") },
 		func() error {
 			left, err := t.server.Run(ctx, "ls", t.server.dir)
-			return errors.Join(err, expect(left == "copy\nfresh\nheld\nsource\n", "the server's disk has\n%s", left))
+			return trace.Join(err, expect(left == "copy\nfresh\nheld\nsource\n", "the server's disk has\n%s", left))
 		},
 	)
 }
 
-func (t *tenant) report(newLock time.Duration) error {
+func (t *upgradeClient) report(newLock time.Duration) error {
 	var longest time.Duration
 	for _, line := range strings.Fields(t.churn.Stdout()) {
 		took, err := time.ParseDuration(line)

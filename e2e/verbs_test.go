@@ -18,7 +18,7 @@ var verbsTests = sandbox.Build("verbs.test", "test", "-c", "-tags=verbs", sandbo
 
 // contract runs the tests of backend/verbs, which need a device, in the
 // server's guest.
-func (j *job) contract(ctx context.Context) error {
+func (j *workloadRun) contract(ctx context.Context) error {
 	program, err := verbsTests()
 	if err != nil {
 		return err
@@ -38,7 +38,7 @@ func (j *job) contract(ctx context.Context) error {
 
 // strictRegistration takes the way of iWARP cards, which neither software
 // device needs: the sink of each RDMA Read is registered for just that Read.
-func (j *job) strictRegistration(ctx context.Context) error {
+func (j *workloadRun) strictRegistration(ctx context.Context) error {
 	if err := j.Serve(ctx, "", "--strict-registration"); err != nil {
 		return err
 	}
@@ -50,7 +50,7 @@ var noRelaxedOrderingSource []byte
 
 // noRelaxedOrdering checks that the server asks for relaxed ordering for its bulk
 // memory, and serves all the same when the driver refuses.
-func (s *site) noRelaxedOrdering(ctx context.Context) error {
+func (s *pairCheck) noRelaxedOrdering(ctx context.Context) error {
 	source, library := filepath.Join(s.Host.Dir, "driver.c"), filepath.Join(s.Host.Dir, "driver.so")
 	if err := os.WriteFile(source, noRelaxedOrderingSource, 0o644); err != nil {
 		return err

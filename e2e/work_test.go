@@ -10,24 +10,20 @@ import (
 	"github.com/nfsrdma/nfsrdma/e2e/internal/agent"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/sandbox"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
-func eventually(ctx context.Context, done func() bool) error {
-	for !done() {
-		select {
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		case <-time.After(100 * time.Millisecond):
-		}
-	}
-	return nil
+// waitUntil polls slowly, since most conditions ask a guest.
+func waitUntil(ctx context.Context, done func() bool) error {
+	return trace.Error(wait.Until(ctx, 100*time.Millisecond, done))
 }
 
 func expect(ok bool, otherwise string, args ...any) error {
 	if ok {
 		return nil
 	}
-	return fmt.Errorf(otherwise, args...)
+	return trace.Error(fmt.Errorf(otherwise, args...))
 }
 
 var workloadProgram = sandbox.Build("workload", "build", "-ldflags=-s", sandbox.Module+"/e2e/internal/cmd/workload")

@@ -18,6 +18,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
@@ -83,7 +84,7 @@ func TestPrometheus(t *testing.T) {
 	variables := strings.NewReplacer("$instance", metricsAddr, "$__rate_interval", "10s")
 	for _, panel := range dashboard.Panels {
 		for _, target := range panel.Targets {
-			eventually(t, func() error { return yieldsSeries(variables.Replace(target.Expr)) })
+			wait.NoError(t, func() error { return yieldsSeries(variables.Replace(target.Expr)) })
 		}
 	}
 }

@@ -33,10 +33,7 @@ func TestMain(m *testing.M) {
 	sandbox.Main(sandbox.Needs{Packages: []string{"prometheus", "tmux"}}, m.Run)
 }
 
-const (
-	patience = time.Minute
-	readSize = 64 << 10
-)
+const readSize = 64 << 10
 
 // Connecting to a local address makes it the source too, so these are two clients.
 var (
@@ -49,18 +46,6 @@ func must[T any](v T, err error) T {
 		panic(err)
 	}
 	return v
-}
-
-// eventually fails the test with the last error of check, if it never succeeds.
-func eventually(t *testing.T, check func() error) {
-	t.Helper()
-	for deadline := time.Now().Add(patience); ; time.Sleep(50 * time.Millisecond) {
-		if err := check(); err == nil {
-			return
-		} else if time.Now().After(deadline) {
-			t.Fatal(err)
-		}
-	}
 }
 
 type server struct {

@@ -13,6 +13,7 @@ import (
 	"testing"
 
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
@@ -40,7 +41,7 @@ func (term terminal) tmux(args ...string) string {
 // await waits until the screen matches pattern, and its groups satisfy the checks.
 func (term terminal) await(pattern string, checks ...func(groups []string) error) (screen string) {
 	term.t.Helper()
-	eventually(term.t, func() error {
+	wait.NoError(term.t, func() error {
 		screen = term.tmux("capture-pane", "-p")
 		m := regexp.MustCompile(pattern).FindStringSubmatch(screen)
 		if m == nil {

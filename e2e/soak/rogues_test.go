@@ -76,8 +76,8 @@ var rogues = map[string]rogue{
 	},
 }
 
-// unleash runs a rogue again and again, until the result is called.
-func unleash(t testing.TB, name string, file nfsproto.Handle) (stop func()) {
+// startRogue runs a rogue again and again, until the result is called.
+func startRogue(t testing.TB, name string, file nfsproto.Handle) (stop func()) {
 	ctx, cancel := context.WithCancel(t.Context())
 	var running sync.WaitGroup
 	var reached atomic.Bool
@@ -98,8 +98,8 @@ func unleash(t testing.TB, name string, file nfsproto.Handle) (stop func()) {
 	}
 }
 
-// bait returns the file for rogues.
-func (s *server) bait(t testing.TB) nfsproto.Handle {
+// rogueFile returns the file for rogues.
+func (s *server) rogueFile(t testing.TB) nfsproto.Handle {
 	if err := os.WriteFile(filepath.Join(s.dir, "bait"), make([]byte, nfsproto.MaxTransfer), 0o644); err != nil {
 		t.Fatal(err)
 	}

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"flag"
+	"fmt"
 	"maps"
 	"math"
 	"slices"
@@ -15,6 +16,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
@@ -51,10 +53,10 @@ func work(t testing.TB, workers []*worker, d time.Duration) int64 {
 func TestSoak(t *testing.T) {
 	const connections, samples = 64, 20
 	s := startServer(t, "--stall-timeout", "5s")
-	idle, bait, workers := s.usage(t), s.bait(t), s.workers(t, connections)
+	idle, rogueFile, workers := s.usage(t), s.rogueFile(t), s.workers(t, connections)
 	var stops []func()
 	for name := range rogues {
-		stops = append(stops, unleash(t, name, bait))
+		stops = append(stops, startRogue(t, name, rogueFile))
 	}
 	var history []usage
 	for range samples {
@@ -94,16 +96,14 @@ func TestSoak(t *testing.T) {
 	}
 	// Threads that impersonate stay, and each is a goroutine.
 	const threads = 80
-	for end := time.Now().Add(patience); ; time.Sleep(200 * time.Millisecond) {
+	wait.NoError(t, func() error {
 		u := s.usage(t)
 		if u.OnLoan == 0 && u.Panics == 0 && u.Descriptors <= idle.Descriptors+2 && u.Goroutines <= idle.Goroutines+threads {
 			t.Logf("before the load %+v, after it %+v", idle, u)
-			return
+			return nil
 		}
-		if time.Now().After(end) {
-			t.Fatalf("before the load %+v, and still %+v", idle, u)
-		}
-	}
+		return fmt.Errorf("before the load %+v, and still %+v", idle, u)
+	})
 }
 
 // BenchmarkFairness reports a good client's rate beside each rogue, as a part of
@@ -113,11 +113,11 @@ func BenchmarkFairness(b *testing.B) {
 	for _, name := range slices.Sorted(maps.Keys(rogues)) {
 		b.Run(name, func(b *testing.B) {
 			s := startServer(b)
-			bait, workers := s.bait(b), s.workers(b, 4)
+			rogueFile, workers := s.rogueFile(b), s.workers(b, 4)
 			logs := 0.0
 			for b.Loop() {
 				alone := work(b, workers, turn)
-				stop := unleash(b, name, bait)
+				stop := startRogue(b, name, rogueFile)
 				beside := work(b, workers, turn)
 				stop()
 				logs += math.Log(float64(beside) / float64(alone))

@@ -9,6 +9,8 @@ import (
 	"net"
 	"net/rpc"
 	"strings"
+
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 )
 
 // A Machine is the caller's end of an agent. Its methods may be called
@@ -56,12 +58,12 @@ func call[Reply, Args any](ctx context.Context, m *Machine, method string, args 
 	go func() { done <- m.client.Call("Agent."+method, args, &reply) }()
 	select {
 	case <-ctx.Done():
-		return none, context.Cause(ctx)
+		return none, trace.Error(context.Cause(ctx))
 	case err := <-done:
 		if _, refused := errors.AsType[rpc.ServerError](err); err != nil && !refused {
 			err = m.why()
 		}
-		return reply, err
+		return reply, trace.Error(err)
 	}
 }
 

@@ -7,6 +7,8 @@ import (
 	"strings"
 	"sync"
 	"syscall"
+
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 )
 
 // A Process is a program that was started on a Machine.
@@ -121,7 +123,7 @@ func (p *Process) Until(ctx context.Context, done func() bool) error {
 }
 
 func (p *Process) describe(err error) error {
-	return fmt.Errorf("%s: %w\n%s%s", p.name, err, tail(p.Stdout(), 4<<10), tail(p.Stderr(), 4<<10))
+	return trace.Error(fmt.Errorf("%s: %w\n%s%s", p.name, err, tail(p.Stdout(), 4<<10), tail(p.Stderr(), 4<<10)))
 }
 
 func tail(s string, limit int) string {
