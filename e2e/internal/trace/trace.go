@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"reflect"
 	"runtime"
+	"slices"
 	"strings"
 )
 
@@ -63,7 +64,7 @@ func withLines(err error, innermost []string) error {
 	if _, traced := errors.AsType[*tracedError](err); traced || err == nil {
 		return err
 	}
-	if lines := append(innermost, callingLines()...); len(lines) > 0 {
+	if lines := slices.Concat(innermost, callingLines()); len(lines) > 0 {
 		return &tracedError{err, lines}
 	}
 	return err

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/nfsrdma/nfsrdma/internal/rpc/bufpool"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
 const page = 4096
@@ -142,9 +143,7 @@ func BenchmarkLoanBesideWaiters(b *testing.B) {
 			for range waiters + 1 {
 				go func() { _, _ = greedy.Borrow(b.Context(), page, bufpool.Ordinary) }()
 			}
-			for pool.Stats().Waits < waiters {
-				time.Sleep(time.Millisecond)
-			}
+			wait.Eventually(b, "all loans wait", func() bool { return pool.Stats().Waits >= waiters })
 			for b.Loop() {
 				loan, _ := other.Borrow(b.Context(), page, bufpool.Ordinary)
 				loan.Return()
