@@ -41,7 +41,7 @@ func readCached(r *Request, args *nfsproto.RangeArgs) bool {
 // splice reads without a copy. It leaves every failure, and the end of the file,
 // to the ordinary way.
 func splice(r *Request, offset uint64, count int) bool {
-	file, err := r.File.Borrow(&r.Call)
+	file, err := r.File.Reader(&r.Call)
 	if err != nil {
 		return false
 	}

@@ -16,7 +16,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/storage/state"
 )
 
-// The file, which docs/locks.md describes.
+// The file, which docs/formats.md describes.
 const (
 	recordName    = "holders"
 	recordMagic   = "nfsrdmad holders "

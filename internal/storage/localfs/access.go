@@ -73,7 +73,7 @@ func (n *node) knownRights(c *Cred, attr *Attr, exact bool) (permission, bool) {
 	var r cachedRights
 	at := now()
 	n.mu.Lock()
-	if g := n.grantOf(c); g != nil {
+	if g := n.stateOf(c); g != nil {
 		r, g.used = g.rights, at
 	}
 	n.mu.Unlock()
@@ -95,7 +95,7 @@ func (n *node) askRights(c *Cred, attr Attr) (permission, error) {
 	if err != nil {
 		return 0, err
 	}
-	n.updateGrant(c, func(g *grant) { g.rights = r })
+	n.updateState(c, func(g *callerState) { g.rights = r })
 	return r.allowed, nil
 }
 

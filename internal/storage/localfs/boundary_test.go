@@ -133,8 +133,8 @@ func TestReadOnly(t *testing.T) {
 func TestHandlesOpenOnlyTheInodeThatTheyName(t *testing.T) {
 	s := newSite(t)
 	named, other := s.file("named", "", 0o644), s.file("other", "", 0o644)
-	id := identity{kind: other.kind(), kernelType: other.b[offKernelType]}
-	id.size = uint8(copy(id.proof[:], other.proof()))
+	id := fid{kind: other.kind(), kernelType: other.b[offKernelType]}
+	id.size = uint8(copy(id.raw[:], other.fid()))
 	if id.kind >= kindBirth {
 		t.Skip("this filesystem's proofs do not tell two files apart")
 	}

@@ -12,9 +12,9 @@ func (n *node) cover(name []byte, t Type) Object {
 	if t != Directory {
 		t = Regular
 	}
-	id := identity{kind: kindCovered}
+	id := fid{kind: kindCovered}
 	if s := n.fsid ^ n.vol.fsid; s != 0 {
-		id.size = uint8(len(binary.BigEndian.AppendUint64(id.proof[:0], s)))
+		id.size = uint8(len(binary.BigEndian.AppendUint64(id.raw[:0], s)))
 	}
 	num := number(digest("covered", string(name), uint64(n.handle.number())))
 	h := n.vol.fs.signer.mint(n.handle.scope(), t, num, &id)
@@ -27,8 +27,8 @@ func (v *volume) coveredAttr(h *Handle) Attr {
 	if h.fileType() != Directory {
 		attr.Type, attr.Mode, attr.Nlink = Regular, 0o444, 1
 	}
-	if salt := h.proof(); len(salt) == saltSize {
-		attr.FSID ^= binary.BigEndian.Uint64(salt)
+	if subvolume := h.fid(); len(subvolume) == subvolumeSize {
+		attr.FSID ^= binary.BigEndian.Uint64(subvolume)
 	}
 	return attr
 }

@@ -17,19 +17,19 @@ const (
 	accessCount
 )
 
-// Descriptor is an open file on loan.
+// A Descriptor is an open file with a count of references.
 type Descriptor struct {
 	fd     int
 	access access
 	refs   atomic.Int32
-	orphan atomic.Bool // no grant holds it, so a write still running has to flush for itself
+	orphan atomic.Bool // no node holds it, so a write still running has to flush for itself
 	fs     *FS
 }
 
 // Fd returns the descriptor, for calls that take an offset.
 func (d *Descriptor) Fd() int { return d.fd }
 
-// Release ends the loan. It never waits.
+// Release gives up a reference. It never waits.
 func (d *Descriptor) Release() {
 	if d.refs.Add(-1) == 0 {
 		d.fs.background.Go(d.close)
@@ -48,7 +48,7 @@ func (d *Descriptor) close() {
 	d.fs.nodes.open.Add(-1)
 }
 
-// opened is a descriptor that a grant holds.
+// opened is a descriptor that a node keeps for one caller.
 type opened struct {
 	d *Descriptor
 	stamp
@@ -58,55 +58,55 @@ type opened struct {
 	setID     bool
 }
 
-// A loan is a descriptor, and how to write to it.
-type loan struct {
+// A descriptorRef is a reference to a descriptor, and how to write to it.
+type descriptorRef struct {
 	*Descriptor
 	anyThread bool
 	setID     bool // the file has a setuid or setgid bit
 }
 
-// borrow returns c's descriptor of a regular file, for the caller to release.
+// acquire returns c's descriptor of a regular file, for the caller to release.
 // size is how much is about to be written.
-func (n *node) borrow(c *Call, a access, size int) (loan, error) {
-	if l := n.borrowCached(&c.Cred, a, size); l.Descriptor != nil {
+func (n *node) acquire(c *Call, a access, size int) (descriptorRef, error) {
+	if l := n.acquireCached(&c.Cred, a, size); l.Descriptor != nil {
 		return l, nil
 	}
 	return n.authorize(c, a, size, false)
 }
 
-func (n *node) borrowCached(c *Cred, a access, size int) (l loan) {
+func (n *node) acquireCached(c *Cred, a access, size int) (l descriptorRef) {
 	at := now()
 	n.mu.Lock()
-	if g := n.grantOf(c); g != nil && g.opened[a].d != nil && n.trusts(g.opened[a].stamp, at) {
+	if g := n.stateOf(c); g != nil && g.opened[a].d != nil && n.trusts(g.opened[a].stamp, at) {
 		g.used = at
-		l = g.opened[a].lend(size, at)
+		l = g.opened[a].ref(size, at)
 	}
 	n.mu.Unlock()
 	return l
 }
 
-func (o *opened) lend(size int, at instant) loan {
+func (o *opened) ref(size int, at instant) descriptorRef {
 	o.d.refs.Add(1)
 	o.used, o.allowance = at, o.allowance-int64(size)
-	return loan{o.d, o.allowance > 0, o.setID}
+	return descriptorRef{o.d, o.allowance > 0, o.setID}
 }
 
 // authorize asks the kernel. locked says that the caller holds the inode's lock.
 //
 // A caller's descriptor for writing is opened only once, because programs that watch
 // the directory take each close of one for the end of the file.
-func (n *node) authorize(c *Call, a access, size int, locked bool) (loan, error) {
+func (n *node) authorize(c *Call, a access, size int, locked bool) (descriptorRef, error) {
 	if n.covered() {
-		return loan{}, unix.EACCES
+		return descriptorRef{}, unix.EACCES
 	}
 	asked := n.stamp()
 	attr, err := n.stat()
 	if err != nil {
-		return loan{}, err
+		return descriptorRef{}, err
 	}
 	if a == forWriting && n.isOpen(&c.Cred, a) {
 		if err := n.mayStillWrite(&c.Cred, &attr); err != nil {
-			return loan{}, err
+			return descriptorRef{}, err
 		}
 		if l := n.renew(&c.Cred, a, size, &attr, asked); l.Descriptor != nil {
 			return l, nil
@@ -129,7 +129,7 @@ func (n *node) authorize(c *Call, a access, size int, locked bool) (loan, error)
 		fd, err = n.openWidened(&c.Cred, openFlags[a])
 	}
 	if err != nil {
-		return loan{}, err
+		return descriptorRef{}, err
 	}
 	return n.keep(&c.Cred, a, size, fd, &attr, asked), nil
 }
@@ -137,7 +137,7 @@ func (n *node) authorize(c *Call, a access, size int, locked bool) (loan, error)
 func (n *node) isOpen(c *Cred, a access) bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	g := n.grantOf(c)
+	g := n.stateOf(c)
 	return g != nil && g.opened[a].d != nil
 }
 
@@ -158,17 +158,17 @@ func (n *node) mayStillWrite(c *Cred, attr *Attr) error {
 }
 
 // renew trusts the descriptor that c has for another while, if there is one.
-func (n *node) renew(c *Cred, a access, size int, attr *Attr, asked stamp) loan {
+func (n *node) renew(c *Cred, a access, size int, attr *Attr, asked stamp) descriptorRef {
 	next := n.terms(c, a, attr, asked)
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	g := n.grantOf(c)
+	g := n.stateOf(c)
 	if g == nil || g.opened[a].d == nil {
-		return loan{}
+		return descriptorRef{}
 	}
 	next.d, g.used = g.opened[a].d, now()
 	g.opened[a] = next
-	return g.opened[a].lend(size, g.used)
+	return g.opened[a].ref(size, g.used)
 }
 
 // terms returns how c may use a descriptor, which the caller adds.
@@ -182,19 +182,19 @@ func (n *node) terms(c *Cred, a access, attr *Attr, asked stamp) opened {
 
 // keep takes over fd, which proves that c has the access. A descriptor that c has
 // already stays in its place, since it is owed the errors of its earlier writes.
-func (n *node) keep(c *Cred, a access, size, fd int, attr *Attr, asked stamp) (l loan) {
+func (n *node) keep(c *Cred, a access, size, fd int, attr *Attr, asked stamp) (l descriptorRef) {
 	fs := n.vol.fs
 	next := n.terms(c, a, attr, asked)
 	next.d = &Descriptor{fd: fd, access: a, fs: fs}
 	next.d.refs.Store(1)
 	fs.nodes.open.Add(1)
 	var spare *Descriptor
-	n.updateGrant(c, func(g *grant) {
+	n.updateState(c, func(g *callerState) {
 		if old := g.opened[a].d; old != nil {
 			spare, next.d = next.d, old
 		}
 		g.opened[a] = next
-		l = g.opened[a].lend(size, g.used)
+		l = g.opened[a].ref(size, g.used)
 	})
 	if spare != nil {
 		spare.drop()

@@ -124,7 +124,7 @@ func TestRemoveClosesAtOnce(t *testing.T) {
 func TestBorrowedDescriptorOutlastsItsNode(t *testing.T) {
 	s := newSite(t)
 	f := s.open(s.file("f", "data", 0o644))
-	d, err := f.Borrow(s.c)
+	d, err := f.Reader(s.c)
 	must(t, err)
 	f.Close()
 	defer d.Release()

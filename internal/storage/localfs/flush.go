@@ -158,7 +158,7 @@ func (n *node) anyDescriptor() *Descriptor {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for _, a := range [...]access{forWriting, forReading} {
-		for _, g := range n.grants {
+		for _, g := range n.callers {
 			if d := g.opened[a].d; d != nil {
 				d.refs.Add(1)
 				return d

@@ -55,12 +55,12 @@ type FS struct {
 	exports   atomic.Pointer[map[ExportID]*export]
 	secrets   secrets
 
-	nodes   nodeTable
-	inodes  inodeTable
-	hints   *hints
-	mounts  *mountLog
-	seals   sync.Map // by f_fsid, so that the owner of an export can undo a chmod 0
-	threads threadPool
+	nodes        nodeTable
+	inodes       inodeTable
+	hints        *hints
+	mounts       *mountLog
+	uuidSuffixes sync.Map // by f_fsid, so that the owner of an export can undo a chmod 0
+	threads      threadPool
 
 	verifiers sync.Map // by device
 	counts    struct{ syncs, failures, scans atomic.Uint64 }

@@ -23,7 +23,7 @@ const (
 	offExport     = 4
 	offRoot       = 12
 	offNumber     = 16
-	offChild      = 24 // only with flagChild; the proof and the MAC follow
+	offChild      = 24 // only with flagChild; the fid and the MAC follow
 
 	flagBorder = 0x80
 	typeMask   = 0x70
@@ -48,7 +48,7 @@ func ParseHandle(b []byte) (Handle, error) {
 		return Handle{}, ErrBadHandle
 	}
 	h.size = uint8(copy(h.b[:], b))
-	if h.fileType() < Regular || !h.kind().fits(len(b)-macSize-h.proofOffset()) {
+	if h.fileType() < Regular || !h.kind().fits(len(b)-macSize-h.fidOffset()) {
 		return Handle{}, ErrBadHandle
 	}
 	return h, nil
@@ -73,7 +73,7 @@ func (h *Handle) kind() kind     { return kind(h.b[offFlags] & kindMask) }
 func (h *Handle) height() uint8  { return h.b[offHeight] }
 func (h *Handle) root() uint32   { return binary.BigEndian.Uint32(h.b[offRoot:]) }
 func (h *Handle) number() number { return number(binary.BigEndian.Uint64(h.b[offNumber:])) }
-func (h *Handle) proof() []byte  { return h.b[h.proofOffset() : h.size-macSize] }
+func (h *Handle) fid() []byte    { return h.b[h.fidOffset() : h.size-macSize] }
 
 // fileID returns the FileID of h's file, given its FSID and its inode number.
 func (h *Handle) fileID(fsid, ino uint64) uint64 {
@@ -91,7 +91,7 @@ func (h *Handle) child() childID {
 	return childID(binary.BigEndian.Uint64(h.b[offChild:]))
 }
 
-func (h *Handle) proofOffset() int {
+func (h *Handle) fidOffset() int {
 	if h.b[offFlags]&flagChild == 0 {
 		return offChild
 	}
@@ -108,12 +108,12 @@ type scope struct {
 
 func (h *Handle) scope() scope { return scope{h.Export(), h.root(), h.height(), h.child()} }
 
-// room returns how long a proof may be.
+// room returns how long a fid may be.
 func (s scope) room() int {
 	if s.child != 0 {
-		return maxProof - childSize
+		return maxFID - childSize
 	}
-	return maxProof
+	return maxFID
 }
 
 // A signer makes and checks the MACs of handles.
@@ -147,7 +147,7 @@ func (s *signer) authentic(h *Handle) bool {
 	return hmac.Equal(mac[:], h.b[h.size-macSize:h.size])
 }
 
-func (s *signer) mint(sc scope, t Type, num number, id *identity) (h Handle) {
+func (s *signer) mint(sc scope, t Type, num number, id *fid) (h Handle) {
 	flags := byte(t)<<4 | byte(id.kind)
 	if id.border {
 		flags |= flagBorder
@@ -162,7 +162,7 @@ func (s *signer) mint(sc scope, t Type, num number, id *identity) (h Handle) {
 	if sc.child != 0 {
 		b = binary.BigEndian.AppendUint64(b, uint64(sc.child))
 	}
-	b = append(b, id.proof[:id.size]...)
+	b = append(b, id.raw[:id.size]...)
 	mac := s.mac(b)
 	h.size = uint8(len(append(b, mac[:]...)))
 	return h

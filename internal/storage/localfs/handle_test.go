@@ -14,17 +14,17 @@ import (
 var version1 = []struct {
 	child childID
 	typ   Type
-	id    identity
+	id    fid
 	hex   string
 }{
-	{0, Regular, identity{kindKernel, 1, 8, [32]byte{1, 2, 3, 4, 5, 6, 7, 8}, false}, "01110102ca0ff99e5808561fa1a2a3a400000000000012340102030405060708caa9f1ab036beb27"},
-	{childAt("home/ann"), Directory, identity{kindDigest, 0, 8, [32]byte{9}, false}, "012a0002ca0ff99e5808561fa1a2a3a4000000000000123481504e74f39f605d0900000000000000d2113bfd58c80544"},
-	{0, Regular, identity{kindGeneration, 0, 12, [32]byte{7: 1, 11: 2}, false}, "01130002ca0ff99e5808561fa1a2a3a4000000000000123400000000000000010000000291f051fda9bfcd14"},
-	{0, Symlink, identity{kindBirth, 0, 8, [32]byte{7: 1}, false}, "01540002ca0ff99e5808561fa1a2a3a400000000000012340000000000000001ff47ff0e8663c3eb"},
-	{0, FIFO, identity{kind: kindNumber}, "01750002ca0ff99e5808561fa1a2a3a40000000000001234737e249bd357033e"},
-	{0, Directory, identity{kind: kindCovered}, "01260002ca0ff99e5808561fa1a2a3a400000000000012348dbc0ad3846b19c0"},
-	{0, Regular, identity{kindCovered, 0, 8, [32]byte{7: 5}, false}, "01160002ca0ff99e5808561fa1a2a3a4000000000000123400000000000000055a5fc37fc643a2af"},
-	{childAt("home/ann"), Directory, identity{kindPacked, 0x97, 7, [32]byte{32, 0x40, 0x80, 0, 0, 7, 9}, true}, "01af9702ca0ff99e5808561fa1a2a3a4000000000000123481504e74f39f605d20408000000709d19d3a1ec0c46ef2"},
+	{0, Regular, fid{kindKernel, 1, 8, [32]byte{1, 2, 3, 4, 5, 6, 7, 8}, false}, "01110102ca0ff99e5808561fa1a2a3a400000000000012340102030405060708caa9f1ab036beb27"},
+	{childAt("home/ann"), Directory, fid{kindDigest, 0, 8, [32]byte{9}, false}, "012a0002ca0ff99e5808561fa1a2a3a4000000000000123481504e74f39f605d0900000000000000d2113bfd58c80544"},
+	{0, Regular, fid{kindGeneration, 0, 12, [32]byte{7: 1, 11: 2}, false}, "01130002ca0ff99e5808561fa1a2a3a4000000000000123400000000000000010000000291f051fda9bfcd14"},
+	{0, Symlink, fid{kindBirth, 0, 8, [32]byte{7: 1}, false}, "01540002ca0ff99e5808561fa1a2a3a400000000000012340000000000000001ff47ff0e8663c3eb"},
+	{0, FIFO, fid{kind: kindNumber}, "01750002ca0ff99e5808561fa1a2a3a40000000000001234737e249bd357033e"},
+	{0, Directory, fid{kind: kindCovered}, "01260002ca0ff99e5808561fa1a2a3a400000000000012348dbc0ad3846b19c0"},
+	{0, Regular, fid{kindCovered, 0, 8, [32]byte{7: 5}, false}, "01160002ca0ff99e5808561fa1a2a3a4000000000000123400000000000000055a5fc37fc643a2af"},
+	{childAt("home/ann"), Directory, fid{kindPacked, 0x97, 7, [32]byte{32, 0x40, 0x80, 0, 0, 7, 9}, true}, "01af9702ca0ff99e5808561fa1a2a3a4000000000000123481504e74f39f605d20408000000709d19d3a1ec0c46ef2"},
 }
 
 func TestHandleFormatVersion1(t *testing.T) {
@@ -33,7 +33,7 @@ func TestHandleFormatVersion1(t *testing.T) {
 		h := signer.mint(scope{Export{Path: "/srv/data/"}.ID(), 0xa1a2a3a4, 2, f.child}, f.typ, 0x1234, &f.id)
 		equal(t, hex.EncodeToString(h.Bytes()), f.hex)
 		parsed, err := ParseHandle(h.Bytes())
-		if err != nil || parsed != h || !signer.authentic(&parsed) || parsed.child() != f.child || !bytes.Equal(parsed.proof(), f.id.bytes()) {
+		if err != nil || parsed != h || !signer.authentic(&parsed) || parsed.child() != f.child || !bytes.Equal(parsed.fid(), f.id.bytes()) {
 			t.Errorf("%s does not read back: %v", f.hex, err)
 		}
 		if h.String() != f.hex[:len(f.hex)-2*macSize] {
@@ -41,7 +41,7 @@ func TestHandleFormatVersion1(t *testing.T) {
 		}
 	}
 	equal(t, uint64(Export{Path: "/any", FSID: "7"}.ID()), 0x63017b324094585d)
-	equal(t, hex.EncodeToString(sealOf([16]byte{1})), "aff107b9")
+	equal(t, hex.EncodeToString(uuidSuffixOf([16]byte{1})), "aff107b9")
 	equal(t, fingerprint(&version1[0].id, 0), 0x8a6be4ad)
 	equal(t, fingerprint(&version1[3].id, 2), 0xb64a095f)
 	lustre, top := kernelHandle{size: 32, b: [128]byte{1, 7, 3, 8: 9}}, kernelHandle{size: 32, b: [128]byte{1, 2, 3}}
@@ -63,7 +63,7 @@ func FuzzParseHandle(f *testing.F) {
 			fails(t, err, ErrBadHandle)
 			return
 		}
-		if !bytes.Equal(h.Bytes(), b) || len(h.proof()) > maxProof || signer.authentic(&h) != genuine[string(b)] {
+		if !bytes.Equal(h.Bytes(), b) || len(h.fid()) > maxFID || signer.authentic(&h) != genuine[string(b)] {
 			t.Errorf("%x parses as %v", b, &h)
 		}
 	})

@@ -43,7 +43,7 @@ type place struct {
 type hint struct {
 	places [2]place // the latest, and the one before it, which may be another link
 
-	// The file whose proof has this hash is taken to be gone, until the given time.
+	// The file whose fid has this hash is taken to be gone, until the given time.
 	gone      uint64
 	goneUntil instant
 }
@@ -116,7 +116,7 @@ func (v *volume) noteGone(h *Handle, until instant) {
 	s, key := v.lockHints(h.number())
 	defer s.mu.Unlock()
 	known, _ := s.lru.Get(key)
-	known.gone, known.goneUntil = maphash.Bytes(v.fs.hints.seed, h.proof()), until
+	known.gone, known.goneUntil = maphash.Bytes(v.fs.hints.seed, h.fid()), until
 	s.lru.Add(key, known)
 }
 
@@ -128,7 +128,7 @@ func (v *volume) find(c *Cred, h *Handle) (file, error) {
 	}
 	known := v.hint(h.number())
 	switch {
-	case now() >= known.goneUntil || known.gone != maphash.Bytes(v.fs.hints.seed, h.proof()):
+	case now() >= known.goneUntil || known.gone != maphash.Bytes(v.fs.hints.seed, h.fid()):
 		if f, err = v.search(h); !errors.Is(err, unix.ESTALE) {
 			return f, err
 		}
@@ -208,7 +208,7 @@ func (v *volume) verdict(h *Handle, f *file) error {
 	if f.mount != v.top.mount {
 		return unix.ENOENT
 	}
-	s, err := v.saltOf(f)
+	s, err := v.subvolumeOf(f)
 	if err != nil {
 		return err
 	}

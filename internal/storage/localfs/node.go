@@ -23,8 +23,8 @@ type node struct {
 	used    instant       // guarded by the shard
 	left    chan struct{} // guarded by the inode's shard
 
-	mu     sync.Mutex // never held during a system call
-	grants []*grant
+	mu      sync.Mutex // never held during a system call
+	callers []*callerState
 }
 
 // stillInPlace reports whether the export still leads to n's volume. An open
@@ -61,7 +61,7 @@ func (fs *FS) resolve(c *Cred, h *Handle) (*node, error) {
 	if err != nil {
 		return nil, err
 	}
-	s, err := v.saltOf(&f)
+	s, err := v.subvolumeOf(&f)
 	if err == nil && fs.secrets.has(f.key) {
 		err = unix.EACCES
 	}

@@ -7,42 +7,42 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// pack appends a proof of kindPacked: the size of h, one bit for each of its bytes,
+// pack appends a fid of kindPacked: the size of h, one bit for each of its bytes,
 // set if that differs from base's, the bytes that differ, and base's mark. The handles
 // of one filesystem have much in common, such as its UUID or the zeros of an unused field.
-func (h *kernelHandle) pack(proof []byte, base *kernelHandle) []byte {
-	proof = append(proof, uint8(h.size))
-	bitmap := len(proof)
+func (h *kernelHandle) pack(raw []byte, base *kernelHandle) []byte {
+	raw = append(raw, uint8(h.size))
+	bitmap := len(raw)
 	for range (h.size + 7) / 8 {
-		proof = append(proof, 0)
+		raw = append(raw, 0)
 	}
 	for i, b := range h.b[:h.size] {
 		if b != base.b[i] {
-			proof[bitmap+i/8] |= 0x80 >> (i % 8)
-			proof = append(proof, b)
+			raw[bitmap+i/8] |= 0x80 >> (i % 8)
+			raw = append(raw, b)
 		}
 	}
-	return base.appendMark(proof)
+	return base.appendMark(raw)
 }
 
 // appendMark ties a packed handle to its base. What is packed away is just what tells
 // one filesystem from another, so with another base it could name another file.
-func (h *kernelHandle) appendMark(proof []byte) []byte {
-	return binary.BigEndian.AppendUint32(proof, uint32(digest("base", string(h.b[:h.size]))))
+func (h *kernelHandle) appendMark(raw []byte) []byte {
+	return binary.BigEndian.AppendUint32(raw, uint32(digest("base", string(h.b[:h.size]))))
 }
 
 // unpack undoes pack, and gives ESTALE for another base.
-func (h *kernelHandle) unpack(proof []byte, base *kernelHandle) error {
-	proof, ours := bytes.CutSuffix(proof, base.appendMark(nil))
-	if !ours || len(proof) == 0 {
+func (h *kernelHandle) unpack(raw []byte, base *kernelHandle) error {
+	raw, ours := bytes.CutSuffix(raw, base.appendMark(nil))
+	if !ours || len(raw) == 0 {
 		return unix.ESTALE
 	}
-	size := int(proof[0])
+	size := int(raw[0])
 	head := 1 + (size+7)/8
-	if size > len(h.b) || head > len(proof) {
+	if size > len(h.b) || head > len(raw) {
 		return unix.ESTALE
 	}
-	bitmap, differing := proof[1:head], proof[head:]
+	bitmap, differing := raw[1:head], raw[head:]
 	h.size, h.b = uint32(size), base.b
 	for i := range size {
 		if bitmap[i/8]&(0x80>>(i%8)) == 0 {
@@ -66,7 +66,7 @@ type LongHandles struct {
 // noteLongHandle says once what to do about a volume with a handle that needs size bytes.
 func (v *volume) noteLongHandle(size int) {
 	long := LongHandles{v.path, "export the filesystem that stores the files, on the host that has it"}
-	if size <= maxProof {
+	if size <= maxFID {
 		long.Remedy = "give this directory an export of its own, which leaves more room than crossmnt"
 	}
 	e := v.export

@@ -13,7 +13,7 @@ func (f File) Read(c *Call, off uint64, buf []byte) (n int, eof bool, attr Attr,
 		attr, err = f.stat()
 		return 0, err == nil, attr, err
 	}
-	d, err := f.Borrow(c)
+	d, err := f.Reader(c)
 	if err != nil {
 		attr, err = f.failed(err)
 		return 0, false, attr, err
@@ -35,12 +35,12 @@ func (f File) Read(c *Call, off uint64, buf []byte) (n int, eof bool, attr Attr,
 	}
 }
 
-// Borrow authorises a read and lends the descriptor, for splice or sendfile.
-func (f File) Borrow(c *Call) (*Descriptor, error) {
+// Reader authorises a read, and returns the descriptor for the caller to release.
+func (f File) Reader(c *Call) (*Descriptor, error) {
 	if err := f.mustBe(Regular); err != nil {
 		return nil, err
 	}
-	l, err := f.borrow(c, forReading, 0)
+	l, err := f.acquire(c, forReading, 0)
 	return l.Descriptor, err
 }
 

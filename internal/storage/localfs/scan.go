@@ -50,7 +50,7 @@ func newScan(v *volume, s *search) *scan {
 	return &scan{v: v, search: s, lister: new(lister), indexing: !s.indexed}
 }
 
-// run returns nil if the wants that are still open are not in the volume.
+// run returns nil if the queries that are still open are not in the volume.
 func (s *scan) run() error {
 	if s.pass(); s.overflow {
 		s.pass()
@@ -133,11 +133,11 @@ func (s *scan) enter(d *scanned) (changed bool) {
 	if f.mount != v.top.mount || v.fs.secrets.has(f.key) {
 		return false
 	}
-	salt, err := v.saltOf(&f)
+	subvolume, err := v.subvolumeOf(&f)
 	if s.failed(err) {
 		return true
 	}
-	num := salt.number(f.FileID)
+	num := subvolume.number(f.FileID)
 	if d.number != 0 && d.number != num {
 		return true // it has moved, and is met again where it went
 	}
@@ -153,7 +153,7 @@ func (s *scan) enter(d *scanned) (changed bool) {
 	if d.ctime = f.Ctime; time.Since(time.Unix(f.Ctime.Sec, int64(f.Ctime.Nsec))) < clockGrain {
 		d.ctime = Time{}
 	}
-	s.list(d, f.fd, salt)
+	s.list(d, f.fd, subvolume)
 	return true
 }
 
@@ -171,7 +171,7 @@ func (s *scan) remember(d *scanned, num number) *scanned {
 	return d
 }
 
-func (s *scan) list(d *scanned, dir int, salt salt) {
+func (s *scan) list(d *scanned, dir int, subvolume subvolumeID) {
 	fs := s.v.fs
 	open, err := fs.openListing(nil, dir)
 	if errors.Is(err, unix.EACCES) {
@@ -187,7 +187,7 @@ func (s *scan) list(d *scanned, dir int, salt salt) {
 		case dtype == unix.DT_DIR || dtype == unix.DT_UNKNOWN || s.v.looseEntries:
 			s.todo = append(s.todo, &scanned{parent: d, name: string(e.Name)})
 		default:
-			s.meet(d, e.Name, salt.number(e.FileID))
+			s.meet(d, e.Name, subvolume.number(e.FileID))
 		}
 		return true
 	})
@@ -200,7 +200,7 @@ func (s *scan) meet(dir *scanned, name []byte, num number) {
 	if !v.offerName(num, dir.number, name) {
 		s.indexing = false
 	}
-	for _, w := range s.search.wanted(num) {
+	for _, w := range s.search.queriesFor(num) {
 		names := append(dir.path(), string(name))
 		f, err := v.openAt(nil, &w.handle, names)
 		switch {

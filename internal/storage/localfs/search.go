@@ -18,23 +18,23 @@ const (
 	// missTime is how long a search that found nothing counts.
 	missTime = 30 * time.Second
 	// leastRest is the shortest pause between two scans. Otherwise it is as long as the last one took.
-	leastRest = 20 * time.Millisecond
-	maxWants  = 1 << 14
+	leastRest  = 20 * time.Millisecond
+	maxQueries = 1 << 14
 )
 
 // A search looks for the files of one volume that hints do not lead to. One scan
 // at a time serves all who ask.
 type search struct {
 	mu        sync.Mutex
-	wants     map[Handle]*want   // open, or answered and not yet collected
-	open      map[number][]*want // not answered
+	queries   map[Handle]*query   // open, or answered and not yet collected
+	open      map[number][]*query // not answered
 	running   bool
 	indexed   bool // a scan has offered every name to the hints, or filled them
 	restUntil instant
 }
 
-// A want is a handle that is looked for.
-type want struct {
+// A query is a handle that is looked for.
+type query struct {
 	handle Handle
 	done   chan struct{}
 
@@ -50,7 +50,7 @@ func (v *volume) search(h *Handle) (file, error) {
 	e.mu.Lock()
 	s := e.searches[v.scope.child]
 	if s == nil {
-		s = &search{wants: make(map[Handle]*want), open: make(map[number][]*want)}
+		s = &search{queries: make(map[Handle]*query), open: make(map[number][]*query)}
 		e.searches[v.scope.child] = s
 	}
 	e.mu.Unlock()
@@ -76,21 +76,21 @@ func (v *volume) search(h *Handle) (file, error) {
 	}
 }
 
-// join returns h's want, or nil if there are too many.
-func (s *search) join(v *volume, h *Handle) *want {
+// join returns h's query, or nil if there are too many.
+func (s *search) join(v *volume, h *Handle) *query {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if len(s.wants) >= maxWants {
+	if len(s.queries) >= maxQueries {
 		s.forgetAnswers()
 	}
-	if w := s.wants[*h]; w != nil && !w.expired() {
+	if w := s.queries[*h]; w != nil && !w.expired() {
 		return w
 	}
-	if len(s.wants) >= maxWants {
+	if len(s.queries) >= maxQueries {
 		return nil
 	}
-	w := &want{handle: *h, done: make(chan struct{})}
-	s.wants[*h], s.open[h.number()] = w, append(s.open[h.number()], w)
+	w := &query{handle: *h, done: make(chan struct{})}
+	s.queries[*h], s.open[h.number()] = w, append(s.open[h.number()], w)
 	if !s.running {
 		s.running = true
 		v.hold()
@@ -102,21 +102,21 @@ func (s *search) join(v *volume, h *Handle) *want {
 	return w
 }
 
-func (w *want) expired() bool { return w.answered != 0 && now()-w.answered > answerTime }
+func (w *query) expired() bool { return w.answered != 0 && now()-w.answered > answerTime }
 
 func (s *search) forgetAnswers() {
-	maps.DeleteFunc(s.wants, func(_ Handle, w *want) bool { return w.expired() })
+	maps.DeleteFunc(s.queries, func(_ Handle, w *query) bool { return w.expired() })
 }
 
-func (s *search) collect(w *want) {
+func (s *search) collect(w *query) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.wants[w.handle] == w {
-		delete(s.wants, w.handle)
+	if s.queries[w.handle] == w {
+		delete(s.queries, w.handle)
 	}
 }
 
-// run scans until nothing is wanted. Only a want that was there for the whole of
+// run scans until nothing is wanted. Only a query that was there for the whole of
 // a scan can be called stale by it.
 func (s *search) run(v *volume) {
 	for {
@@ -149,8 +149,8 @@ func (s *search) run(v *volume) {
 	}
 }
 
-// answer does nothing to a want that has its answer.
-func (s *search) answer(w *want, names []string, err error) {
+// answer does nothing to a query that has its answer.
+func (s *search) answer(w *query, names []string, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if w.answered != 0 {
@@ -159,12 +159,12 @@ func (s *search) answer(w *want, names []string, err error) {
 	w.names, w.err, w.answered = names, err, now()
 	close(w.done)
 	num := w.handle.number()
-	if s.open[num] = slices.DeleteFunc(s.open[num], func(o *want) bool { return o == w }); len(s.open[num]) == 0 {
+	if s.open[num] = slices.DeleteFunc(s.open[num], func(o *query) bool { return o == w }); len(s.open[num]) == 0 {
 		delete(s.open, num)
 	}
 }
 
-func (s *search) wanted(num number) []*want {
+func (s *search) queriesFor(num number) []*query {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return slices.Clone(s.open[num])

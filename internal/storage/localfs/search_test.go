@@ -88,8 +88,8 @@ func TestScanLooksAgainAtWhatChanged(t *testing.T) {
 			v, err := (*s.FS.exports.Load())[h.Export()].root(true)
 			must(t, err)
 			defer v.release()
-			w := &want{handle: *h, done: make(chan struct{})}
-			scan := newScan(v, &search{open: map[number][]*want{h.number(): {w}}})
+			w := &query{handle: *h, done: make(chan struct{})}
+			scan := newScan(v, &search{open: map[number][]*query{h.number(): {w}}})
 			scan.seen = make(map[number]*scanned)
 			top := new(scanned)
 			scan.enter(top)

@@ -17,7 +17,7 @@ func TestASlowWriteIsFlushedBeforeItsFileCloses(t *testing.T) {
 	for name, meanwhile := range map[string]func(*site, *Handle){
 		"a sweep": func(s *site, _ *Handle) { s.sweep(forever) },
 		"many callers": func(s *site, h *Handle) {
-			for id := range uint32(maxGrants) {
+			for id := range uint32(maxCallers) {
 				s.rights(user(5000+id, 5000), h)
 			}
 		},

@@ -115,9 +115,9 @@ func (k *kernelHandle) read(fd, flags int) error {
 	return errOf(errno)
 }
 
-func openByHandle(mount int, typ int32, proof []byte) (int, error) {
-	k := kernelHandle{size: uint32(len(proof)), typ: typ}
-	copy(k.b[:], proof)
+func openByHandle(mount int, typ int32, raw []byte) (int, error) {
+	k := kernelHandle{size: uint32(len(raw)), typ: typ}
+	copy(k.b[:], raw)
 	return outwaitCreation(func() (int, error) {
 		fd, _, errno := unix.Syscall(unix.SYS_OPEN_BY_HANDLE_AT, uintptr(mount), uintptr(unsafe.Pointer(&k)), unix.O_PATH|unix.O_CLOEXEC)
 		return int(fd), errOf(errno)

@@ -24,7 +24,7 @@ type volume struct {
 	roots      []uint32 // the fingerprints of top
 	fsid       uint64
 	kernelFSID uint64
-	seal       seal         // only on btrfs
+	uuidSuffix uuidSuffix   // only on btrfs
 	best       kind         // the best that the filesystem offers
 	topHandle  kernelHandle // zero if the kernel gives none
 	byHandle   bool         // open_by_handle_at works
@@ -75,7 +75,7 @@ func (v *volume) survey() (err error) {
 		return err
 	}
 	if v.subvolumes && (v.top.Type == Directory || v.top.Type == Regular) {
-		if v.seal, err = v.btrfsSeal(); err != nil {
+		if v.uuidSuffix, err = v.btrfsSuffix(); err != nil {
 			return err
 		}
 	}
@@ -110,7 +110,7 @@ func (v *volume) survey() (err error) {
 	return nil
 }
 
-func fingerprint(root *identity, ino uint64) uint32 {
+func fingerprint(root *fid, ino uint64) uint32 {
 	return uint32(digest("root", string(root.bytes()), uint64(root.kind), ino))
 }
 
@@ -124,7 +124,7 @@ func (v *volume) tryByHandle() error {
 		return err
 	}
 	v.topHandle = h
-	fd, err := v.openSealed(h.typ, h.b[:h.size])
+	fd, err := v.openKernelHandle(h.typ, h.b[:h.size])
 	if err != nil {
 		return err
 	}
@@ -182,22 +182,22 @@ func (v *volume) warnOfWeakHandles() {
 		"directory", v.path, "reason", reason)
 }
 
-// openProof opens a file by a proof of kindKernel or kindPacked.
-func (v *volume) openProof(h *Handle) (int, error) {
+// openFID opens a file by a fid of kindKernel or kindPacked.
+func (v *volume) openFID(h *Handle) (int, error) {
 	typ := int32(h.b[offKernelType])
 	if h.kind() == kindKernel {
-		return v.openSealed(typ, h.proof())
+		return v.openKernelHandle(typ, h.fid())
 	}
 	var k kernelHandle
-	if err := k.unpack(h.proof(), &v.topHandle); err != nil {
+	if err := k.unpack(h.fid(), &v.topHandle); err != nil {
 		return -1, err
 	}
-	return v.openSealed(typ, k.b[:k.size])
+	return v.openKernelHandle(typ, k.b[:k.size])
 }
 
-// openSealed opens a file by what kernelHandle gave.
-func (v *volume) openSealed(typ int32, sealed []byte) (int, error) {
-	handle, ours := bytes.CutSuffix(sealed, v.seal)
+// openKernelHandle opens a file by what kernelHandle gave.
+func (v *volume) openKernelHandle(typ int32, suffixed []byte) (int, error) {
+	handle, ours := bytes.CutSuffix(suffixed, v.uuidSuffix)
 	if !ours {
 		return -1, unix.ESTALE
 	}
@@ -209,7 +209,7 @@ func (v *volume) open(c *Cred, h *Handle) (file, error) {
 	if v.needsHint(h) {
 		return v.find(c, h)
 	}
-	f, err := examine(v.openProof(h))
+	f, err := examine(v.openFID(h))
 	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EINVAL) {
 		return file{}, unix.ESTALE
 	} else if err != nil {
@@ -222,11 +222,11 @@ func (v *volume) open(c *Cred, h *Handle) (file, error) {
 	return f, nil
 }
 
-// isNamedBy reports whether f, which the kernel has opened by h's proof, is the file that h was made for.
+// isNamedBy reports whether f, which the kernel has opened by h's fid, is the file that h was made for.
 func (v *volume) isNamedBy(h *Handle, f *file) (bool, error) {
 	if v.layered {
 		return v.matches(h, f) // overlayfs may number its directories anew at each mount
 	}
-	s, err := v.saltOf(f)
+	s, err := v.subvolumeOf(f)
 	return err == nil && s.number(f.FileID) == h.number() && f.Type == h.fileType() && f.Nlink != 0, err
 }

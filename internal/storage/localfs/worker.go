@@ -43,7 +43,7 @@ func (n *node) isAuthorized(c *Cred, use Use) bool {
 	at := now()
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	switch g := n.grantOf(c); {
+	switch g := n.stateOf(c); {
 	case use == Inspecting:
 		return true
 	case g == nil:

@@ -62,7 +62,7 @@ func (n *node) write(c *Call, off uint64, data []byte, how Stability) (int, erro
 	case off > math.MaxInt64-uint64(len(data)):
 		return 0, unix.EFBIG
 	}
-	l, err := n.borrow(c, forWriting, len(data))
+	l, err := n.acquire(c, forWriting, len(data))
 	if err != nil {
 		return 0, err
 	}
@@ -97,7 +97,7 @@ func (n *node) leaveUnstable(d *Descriptor) {
 	}
 }
 
-func (n *node) store(c *Call, l loan, w *writing) error {
+func (n *node) store(c *Call, l descriptorRef, w *writing) error {
 	fs, lock := n.vol.fs, &n.inode.change
 	if l.setID && fs.mustRestoreSetID(&c.Cred) {
 		lock.Lock()

@@ -29,21 +29,21 @@ const (
 )
 
 const (
-	maxProof       = 32
+	maxFID         = 32
 	digestSize     = 8
 	birthSize      = 8
 	generationSize = 4
-	saltSize       = 8
+	subvolumeSize  = 8
 
 	atHandleFID   = 0x200      // AT_HANDLE_FID
 	getGeneration = 0x80087601 // FS_IOC_GETVERSION
 )
 
-// fits reports whether a proof of this kind may have size bytes.
+// fits reports whether a fid of this kind may have size bytes.
 func (k kind) fits(size int) bool {
 	switch k {
 	case kindKernel, kindPacked:
-		return size > 0 && size <= maxProof
+		return size > 0 && size <= maxFID
 	case kindDigest:
 		return size == digestSize
 	case kindGeneration:
@@ -53,23 +53,24 @@ func (k kind) fits(size int) bool {
 	case kindNumber:
 		return size == 0
 	case kindCovered:
-		return size == 0 || size == saltSize
+		return size == 0 || size == subvolumeSize
 	}
 	return false
 }
 
-// An identity is the part of a handle that proves which file it names.
-type identity struct {
+// A fid, as Linux calls a file identifier, is the part of a handle that tells its
+// file from a later one with the same inode number.
+type fid struct {
 	kind             kind
 	kernelType, size uint8
-	proof            [maxProof]byte
+	raw              [maxFID]byte
 	border           bool // see isBorder
 }
 
-func (id *identity) bytes() []byte { return id.proof[:id.size] }
+func (id *fid) bytes() []byte { return id.raw[:id.size] }
 
-// identify returns the best identity that f has.
-func (v *volume) identify(f *file) (identity, error) {
+// identify returns the best fid that f has.
+func (v *volume) identify(f *file) (fid, error) {
 	for k := v.best; ; k++ {
 		if k == kindDigest && v.byHandle {
 			if id, err := v.identifyAs(kindPacked, f); err == nil || transient(err) {
@@ -83,9 +84,9 @@ func (v *volume) identify(f *file) (identity, error) {
 	}
 }
 
-func (v *volume) identifyAs(k kind, f *file) (identity, error) {
-	id := identity{kind: k}
-	proof := id.proof[:0]
+func (v *volume) identifyAs(k kind, f *file) (fid, error) {
+	id := fid{kind: k}
+	raw := id.raw[:0]
 	birth := uint64(f.birth.Sec)*1e9 + uint64(f.birth.Nsec)
 	switch k {
 	case kindKernel, kindDigest, kindPacked:
@@ -94,7 +95,7 @@ func (v *volume) identifyAs(k kind, f *file) (identity, error) {
 			return id, err
 		}
 		if k == kindDigest {
-			proof = binary.BigEndian.AppendUint64(proof, digest("handle", string(h.b[:h.size]), uint64(h.typ)))
+			raw = binary.BigEndian.AppendUint64(raw, digest("handle", string(h.b[:h.size]), uint64(h.typ)))
 			break
 		}
 		if h.size == 0 || uint32(h.typ) > 0xff {
@@ -102,7 +103,7 @@ func (v *volume) identifyAs(k kind, f *file) (identity, error) {
 		}
 		handle := h.b[:h.size]
 		if k == kindPacked {
-			handle = h.pack(proof, &v.topHandle)
+			handle = h.pack(raw, &v.topHandle)
 		}
 		if len(handle) > v.scope.room() {
 			if k == kindPacked {
@@ -110,20 +111,20 @@ func (v *volume) identifyAs(k kind, f *file) (identity, error) {
 			}
 			return id, unix.EOVERFLOW
 		}
-		id.kernelType, proof = uint8(h.typ), append(proof, handle...)
+		id.kernelType, raw = uint8(h.typ), append(raw, handle...)
 	case kindGeneration:
 		generation, err := v.generation(f)
 		if err != nil {
 			return id, err
 		}
-		proof = binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint64(proof, birth), generation)
+		raw = binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint64(raw, birth), generation)
 	case kindBirth:
 		if birth == 0 || v.layered {
 			return id, unix.EOPNOTSUPP
 		}
-		proof = binary.BigEndian.AppendUint64(proof, birth)
+		raw = binary.BigEndian.AppendUint64(raw, birth)
 	}
-	id.size = uint8(len(proof))
+	id.size = uint8(len(raw))
 	return id, nil
 }
 
@@ -134,7 +135,7 @@ func (v *volume) kernelHandle(k kind, fd int, h *kernelHandle) error {
 	if v.fs.denyHandle != nil {
 		return v.fs.denyHandle
 	}
-	if v.subvolumes && v.seal == nil {
+	if v.subvolumes && v.uuidSuffix == nil {
 		return unix.EOPNOTSUPP
 	}
 	err := h.read(fd, 0)
@@ -142,30 +143,30 @@ func (v *volume) kernelHandle(k kind, fd int, h *kernelHandle) error {
 		return h.read(fd, atHandleFID)
 	}
 	if err == nil {
-		h.size += uint32(copy(h.b[h.size:], v.seal))
+		h.size += uint32(copy(h.b[h.size:], v.uuidSuffix))
 	}
 	return err
 }
 
-// A seal ends the kernel's handles on btrfs, and tells one filesystem from another.
+// A uuidSuffix ends the kernel's handles on btrfs, and tells one filesystem from another.
 // Its generations count transactions where others' are random, so the first files
 // of a new filesystem get the very handles of those on the one that it replaces.
-type seal []byte
+type uuidSuffix []byte
 
-func sealOf(uuid [16]byte) seal {
+func uuidSuffixOf(uuid [16]byte) uuidSuffix {
 	return binary.BigEndian.AppendUint32(nil, uint32(digest("filesystem", string(uuid[:]))))
 }
 
-// btrfsSeal returns nil if the volume's top has never been readable. The UUID is
+// btrfsSuffix returns nil if the volume's top has never been readable. The UUID is
 // asked for because f_fsid may depend on the device number.
-func (v *volume) btrfsSeal() (seal, error) {
+func (v *volume) btrfsSuffix() (uuidSuffix, error) {
 	if uuid, err := btrfsUUID(v.top.fd); err == nil {
-		v.fs.seals.Store(v.kernelFSID, sealOf(uuid))
+		v.fs.uuidSuffixes.Store(v.kernelFSID, uuidSuffixOf(uuid))
 	} else if transient(err) {
 		return nil, err
 	}
-	known, _ := v.fs.seals.Load(v.kernelFSID)
-	s, _ := known.(seal)
+	known, _ := v.fs.uuidSuffixes.Load(v.kernelFSID)
+	s, _ := known.(uuidSuffix)
 	return s, nil
 }
 
@@ -191,21 +192,21 @@ func (v *volume) matches(h *Handle, f *file) (bool, error) {
 	if errors.Is(err, unix.EACCES) && h.kind() == kindGeneration {
 		// Its owner must be able to undo a chmod 0.
 		id, _ = v.identifyAs(kindBirth, f)
-		return bytes.HasPrefix(h.proof(), id.bytes()), nil
+		return bytes.HasPrefix(h.fid(), id.bytes()), nil
 	}
 	if transient(err) {
 		return false, err
 	}
-	return err == nil && id.kernelType == h.b[offKernelType] && bytes.Equal(id.bytes(), h.proof()), nil
+	return err == nil && id.kernelType == h.b[offKernelType] && bytes.Equal(id.bytes(), h.fid()), nil
 }
 
-// A salt sets the numbers and the FSID of a btrfs subvolume apart. It is 0 for
+// A subvolumeID sets the numbers and the FSID of a btrfs subvolume apart. It is 0 for
 // the subvolume that a volume starts in, and on other filesystems.
-type salt uint64
+type subvolumeID uint64
 
-func (s salt) number(ino uint64) number { return number(ino ^ uint64(s)) }
+func (s subvolumeID) number(ino uint64) number { return number(ino ^ uint64(s)) }
 
-func (v *volume) saltOf(f *file) (salt, error) {
+func (v *volume) subvolumeOf(f *file) (subvolumeID, error) {
 	if !v.subvolumes || f.key.dev == v.top.key.dev {
 		return 0, nil
 	}
@@ -214,7 +215,7 @@ func (v *volume) saltOf(f *file) (salt, error) {
 		return 0, err
 	}
 	// Btrfs mixes the subvolume's id into f_fsid by exclusive or, so the rest cancels out.
-	return salt(digest("subvolume", "", packFSID(s.Fsid)^v.kernelFSID)), nil
+	return subvolumeID(digest("subvolume", "", packFSID(s.Fsid)^v.kernelFSID)), nil
 }
 
 func packFSID(id unix.Fsid) uint64 { return uint64(uint32(id.Val[0]))<<32 | uint64(uint32(id.Val[1])) }
@@ -225,7 +226,7 @@ func (v *volume) describe(sc scope, f *file) (Object, error) {
 	if v.fs.secrets.has(f.key) {
 		return Object{}, unix.EACCES
 	}
-	s, err := v.saltOf(f)
+	s, err := v.subvolumeOf(f)
 	if err != nil {
 		return Object{}, err
 	}
@@ -245,7 +246,7 @@ func (v *volume) describe(sc scope, f *file) (Object, error) {
 // inode number may be taken: the root of every ext4 has 2, and of every subvolume 256.
 // So its FileID is its FSID. The handle records that, because a client takes a handle
 // for stale when its FileID changes, as it otherwise would with the exports.
-func (v *volume) isBorder(f *file, s salt) bool {
+func (v *volume) isBorder(f *file, s subvolumeID) bool {
 	const subvolumeRoot = 256
 	if f.key != v.top.key {
 		return s != 0 && f.FileID == subvolumeRoot

@@ -2,12 +2,12 @@ package localfs
 
 import "slices"
 
-// maxGrants is how many callers a node remembers.
-const maxGrants = 32
+// maxCallers is how many callers a node remembers.
+const maxCallers = 32
 
-// A grant is what the kernel has allowed one caller to do with one node, whose
+// A callerState is what the kernel has allowed one caller to do with one node, whose
 // mutex guards it.
-type grant struct {
+type callerState struct {
 	cred   Cred
 	used   instant
 	rights cachedRights
@@ -27,9 +27,9 @@ func (n *node) trusts(s stamp, at instant) bool {
 	return at < s.until && s.epoch == n.inode.epoch.Load()
 }
 
-// grantOf returns c's grant, or nil. The caller holds n.mu.
-func (n *node) grantOf(c *Cred) *grant {
-	for _, g := range n.grants {
+// stateOf returns c's state, or nil. The caller holds n.mu.
+func (n *node) stateOf(c *Cred) *callerState {
+	for _, g := range n.callers {
 		if !n.vol.fs.self.impersonates || g.cred.equal(c) {
 			return g
 		}
@@ -37,20 +37,20 @@ func (n *node) grantOf(c *Cred) *grant {
 	return nil
 }
 
-// updateGrant runs update on c's grant, which it makes if need be.
-func (n *node) updateGrant(c *Cred, update func(*grant)) {
+// updateState runs update on c's state, which it makes if need be.
+func (n *node) updateState(c *Cred, update func(*callerState)) {
 	var dropped []*Descriptor
 	n.mu.Lock()
-	g := n.grantOf(c)
+	g := n.stateOf(c)
 	if g == nil {
-		if len(n.grants) == maxGrants {
-			oldest := slices.MinFunc(n.grants, func(a, b *grant) int { return int(a.used - b.used) })
+		if len(n.callers) == maxCallers {
+			oldest := slices.MinFunc(n.callers, func(a, b *callerState) int { return int(a.used - b.used) })
 			dropped = oldest.takeDescriptors(nil, forever)
-			n.grants = slices.DeleteFunc(n.grants, func(g *grant) bool { return g == oldest })
+			n.callers = slices.DeleteFunc(n.callers, func(g *callerState) bool { return g == oldest })
 		}
-		g = new(grant)
+		g = new(callerState)
 		g.cred.set(c)
-		n.grants = append(n.grants, g)
+		n.callers = append(n.callers, g)
 	}
 	g.used = now()
 	update(g)
@@ -58,7 +58,7 @@ func (n *node) updateGrant(c *Cred, update func(*grant)) {
 	n.closeDescriptors(dropped)
 }
 
-func (g *grant) takeDescriptors(list []*Descriptor, before instant) []*Descriptor {
+func (g *callerState) takeDescriptors(list []*Descriptor, before instant) []*Descriptor {
 	for i := range g.opened {
 		if o := &g.opened[i]; o.d != nil && o.used < before {
 			list, *o = append(list, o.d), opened{}
@@ -71,7 +71,7 @@ func (g *grant) takeDescriptors(list []*Descriptor, before instant) []*Descripto
 func (n *node) takeDescriptors(before instant) (list []*Descriptor) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	for _, g := range n.grants {
+	for _, g := range n.callers {
 		list = g.takeDescriptors(list, before)
 	}
 	return list
@@ -80,7 +80,7 @@ func (n *node) takeDescriptors(before instant) (list []*Descriptor) {
 func (n *node) descriptorCount() (count int64) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	for _, g := range n.grants {
+	for _, g := range n.callers {
 		for i := range g.opened {
 			if g.opened[i].d != nil {
 				count++
