@@ -130,6 +130,11 @@ linters:
           files: ["**/internal/ops/**", "!$test"]
           deny:
             - pkg: github.com/nfsrdma/nfsrdma/internal/daemon
+        daemon:
+          files: ["**/internal/daemon/**", "!$test"]
+          deny:
+            - pkg: github.com/spf13
+              desc: flags belong to cmd/nfsrdmad
         testing:
           files: ["**/internal/**", "**/cmd/nfsrdmad/**", "!**/e2e/**", "!**/internal/testing/**", "!$test", "!**/*test/*.go"]
           deny:

@@ -103,8 +103,8 @@ func TestALocalUserActsOnlyAsItself(t *testing.T) {
 				}
 			}
 		}
-		s.log.await(t, "uid 1234 of this host claims to be uid 4001; run the client as that user")
-		s.log.await(t, "uid 1234 of this host claims a group")
+		s.log.Await(t, "uid 1234 of this host claims to be uid 4001; run the client as that user")
+		s.log.Await(t, "uid 1234 of this host claims a group")
 	}
 }
 
@@ -125,7 +125,7 @@ func TestAServerWithoutRootServesOnlyItsUserAndRoot(t *testing.T) {
 			}
 		}
 	}
-	s.log.await(t, "uid 1234 of this host would get the access of the server's uid 4001")
+	s.log.Await(t, "uid 1234 of this host would get the access of the server's uid 4001")
 }
 
 func TestSoftIsOfferedToOtherHostsOnlyOnRequest(t *testing.T) {
@@ -149,7 +149,7 @@ func TestSoftIsOfferedToOtherHostsOnlyOnRequest(t *testing.T) {
 			t.Errorf("%v: %s", tc.args, s.ready)
 		}
 		if !tc.soft {
-			s.log.await(t, "serving only TCP.*--backend soft")
+			s.log.Await(t, "serving only TCP.*--backend soft")
 		}
 		succeeds(t, "ls", s.tcpURL(dir))
 	}

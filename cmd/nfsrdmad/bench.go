@@ -15,6 +15,8 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/client/load"
 )
 
+const mebibyte = 1 << 20
+
 // These keep a slip of the finger from taking all of this host's memory.
 const (
 	maxBenchDepth   = 1024

@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/nfsrdma/nfsrdma/internal/testing/servertest"
+	"github.com/nfsrdma/nfsrdma/internal/testing/transcript"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
@@ -34,15 +35,15 @@ func TestBenchJSON(t *testing.T) {
 
 func TestInterruptedBench(t *testing.T) {
 	overBoth(t, func(t *testing.T, dir string, url func(string) string) {
-		var out transcript
+		var out transcript.Text
 		cmd := program(t, "bench", "--file-size", "2M", "--duration", "1h", url(""))
 		cmd.Stdout = &out
 		screen, wait := onTerminal(t, cmd)
-		screen.await(t, `of 1h0m0s: \S+ MiB/s`)
+		screen.Await(t, `of 1h0m0s: \S+ MiB/s`)
 		if err := errors.Join(cmd.Process.Signal(syscall.SIGINT), wait()); err == nil {
 			t.Error("it succeeded")
 		}
-		screen.await(t, "nfsrdmad: interrupted")
+		screen.Await(t, "nfsrdmad: interrupted")
 		wantOutput(t, out.String(), `server .*\nwork +read of 1 MiB, depth 8, connections 1, .*\nrate .* MiB/s .*\nlatency .* p99\.9 .*\n`)
 		wantNames(t, dir, "")
 	})

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/nfsrdma/nfsrdma/internal/client"
+	"github.com/nfsrdma/nfsrdma/internal/daemon"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/portmap"
 	"github.com/nfsrdma/nfsrdma/internal/ops/doctor"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
@@ -90,7 +91,7 @@ func (o *doctorOptions) run(cmd *cobra.Command, host *doctor.Machine, subject st
 	if o.timeout <= 0 {
 		return errors.New("--timeout must be more than zero, as in --timeout 30s")
 	}
-	if o.serve.portmap == portmapOff {
+	if o.serve.Portmap == daemon.PortmapOff {
 		o.portmapPort = 0
 	}
 	ctx, out := cmd.Context(), cmd.OutOrStdout()
@@ -149,10 +150,10 @@ func newDoctorPrinter(out io.Writer) *doctor.Printer {
 
 func (o *doctorOptions) server(dir string) (doctor.Server, error) {
 	serve := &o.serve
-	if dir != "" && serve.exportsFile != "" {
+	if dir != "" && serve.ExportsFile != "" {
 		return doctor.Server{}, errors.New("name either a directory or an --exports file")
 	}
-	stateDir, err := resolveStateDir(serve.stateDir)
+	stateDir, err := resolveStateDir(serve.StateDir)
 	if err == nil {
 		stateDir, err = filepath.Abs(stateDir)
 	}
@@ -160,18 +161,18 @@ func (o *doctorOptions) server(dir string) (doctor.Server, error) {
 		dir, err = filepath.Abs(dir)
 	}
 	return doctor.Server{
-		StateDir: stateDir, Dir: dir, ExportsFile: serve.exportsFile, Backend: doctor.Backend(serve.backend),
-		RDMAPort: serve.rdmaPort, TCPPort: serve.tcpPort, PortmapPort: o.portmapPort, Timeout: o.timeout,
-		LeastMemlock: leastMemlock, AmpleMemlock: serve.ampleMemlock(),
-		Limits: serve.fitSystem,
+		StateDir: stateDir, Dir: dir, ExportsFile: serve.ExportsFile, Backend: doctor.Backend(serve.Backend),
+		RDMAPort: serve.RDMAPort, TCPPort: serve.TCPPort, PortmapPort: o.portmapPort, Timeout: o.timeout,
+		LeastMemlock: daemon.LeastMemlock, AmpleMemlock: serve.AmpleMemlock(),
+		Limits: serve.FitSystem,
 	}, err
 }
 
 // target takes a server as mount names it, or a URL as serve prints it.
 func (o *doctorOptions) target(subject string) (doctor.Target, error) {
 	t := doctor.Target{
-		RDMAPort: o.serve.rdmaPort, TCPPort: o.serve.tcpPort, PortmapPort: o.portmapPort,
-		Backend: doctor.Backend(o.serve.backend), Timeout: o.timeout,
+		RDMAPort: o.serve.RDMAPort, TCPPort: o.serve.TCPPort, PortmapPort: o.portmapPort,
+		Backend: doctor.Backend(o.serve.Backend), Timeout: o.timeout,
 	}
 	if client.IsURL(subject) {
 		u, err := client.ParseURL(subject)
@@ -198,7 +199,7 @@ func (o *doctorOptions) target(subject string) (doctor.Target, error) {
 		return t, fmt.Errorf("%q is not a server; write HOST or HOST:/PATH, with ports in --rdma-port and --tcp-port, or ./DIR for a directory", subject)
 	case t.RDMAPort == 0 || t.TCPPort == 0:
 		return t, errors.New("with HOST, --rdma-port and --tcp-port must be the ports that the server has, not 0")
-	case o.serve.backend == chooseOff:
+	case o.serve.Backend == daemon.BackendOff:
 		return t, errors.New("with HOST, doctor checks the way over RDMA, so --backend cannot be off")
 	}
 	return t, nil

@@ -10,11 +10,12 @@ import (
 	"testing"
 
 	"github.com/nfsrdma/nfsrdma/internal/ops/doctor"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
 // doctorArgs keeps doctor from this host's port mapper and devices.
 func doctorArgs(args ...string) []string {
-	return append([]string{"doctor", "--portmap", "off", "--backend", "soft", "--timeout", patience.String()}, args...)
+	return append([]string{"doctor", "--portmap", "off", "--backend", "soft", "--timeout", wait.Patience.String()}, args...)
 }
 
 // diagnose returns the identifiers of doctor's problems, and its exit status.

@@ -26,7 +26,7 @@ func TestStopWhileAReclaimWaits(t *testing.T) {
 	if err := c.Do(t.Context(), &oncrpc.Request{CallHeader: header, Args: s.lockArgs(0, 7, true)}, nil); err != nil {
 		t.Fatal(err)
 	}
-	s.log.await(t, "call told to try again")
+	s.log.Await(t, "call told to try again")
 	s.stop()
 
 	s.server = startServerOn(t, s.stateDir, s.flags...)

@@ -1,11 +1,9 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
-	"log/slog"
 	"net"
 	"net/netip"
 	"os"
@@ -18,8 +16,9 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nlm"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nsm"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nsm/nsmtest"
-	"github.com/nfsrdma/nfsrdma/internal/nfs/portmap"
 	"github.com/nfsrdma/nfsrdma/internal/ops/admin"
+	"github.com/nfsrdma/nfsrdma/internal/testing/transcript"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/xdr"
 )
@@ -57,7 +56,7 @@ func (s *lockSite) call(host int, program oncrpc.ProgramNumber, version oncrpc.V
 	}
 	c := oncrpc.NewClient(conn, oncrpc.ClientConfig{})
 	defer c.Close()
-	ctx, cancel := context.WithTimeout(s.t.Context(), patience)
+	ctx, cancel := context.WithTimeout(s.t.Context(), wait.Patience)
 	defer cancel()
 	header := oncrpc.CallHeader{Program: program, Version: version, Procedure: procedure, Cred: oncrpc.Credential{Flavor: oncrpc.AuthSys}}
 	var reply oncrpc.Reply
@@ -100,12 +99,12 @@ func (s *lockSite) locks(args ...string) []string {
 func (s *lockSite) crash() {
 	s.stop()
 	cmd := program(s.t, serveArgs(s.stateDir, s.flags...)...)
-	var stdout transcript
+	var stdout transcript.Text
 	cmd.Stdout = &stdout
 	if err := cmd.Start(); err != nil {
 		s.t.Fatal(err)
 	}
-	s.tcp = netip.MustParseAddrPort(stdout.await(s.t, `tcp=(\S+) `)[1])
+	s.tcp = netip.MustParseAddrPort(stdout.Await(s.t, `tcp=(\S+) `)[1])
 	s.lock(0, 7, false, lockGranted)
 	_ = cmd.Process.Kill()
 	_ = cmd.Wait()
@@ -123,7 +122,7 @@ func (s *lockSite) says(args []string, want ...string) {
 
 func TestLocksListsAndReleases(t *testing.T) {
 	s := newLockSite(t, "--max-locks-per-address", "1")
-	s.log.await(t, `(?s)must mount with nolock.*,nolock .*\nWith nolock, `)
+	s.log.Await(t, `(?s)must mount with nolock.*,nolock .*\nWith nolock, `)
 	s.says(s.locks(), "Clients cannot lock", "--portmap off", "No locks are held.")
 	s.lock(0, 7, false, lockGranted)
 	s.lock(1, 8, false, lockBlocked)
@@ -177,6 +176,17 @@ func TestLocksSurviveKill(t *testing.T) {
 	fails(t, serveArgs(s.stateDir, s.dir), s.stateDir, "holders", "remove it")
 }
 
+func TestHoldersOutlastAFailedStart(t *testing.T) {
+	s := newLockSite(t)
+	s.crash()
+	busy := fmt.Sprint(startServer(t, s.dir).tcp.Port())
+	fails(t, serveArgs(s.stateDir, append(s.flags, "--log-level", "error", "--tcp-port", busy)...), "already in use")
+	s.server = startServerOn(t, s.stateDir, s.flags...)
+	s.hosts[0].Notified(s.tcp.Addr())
+	s.lock(1, 8, false, lockInGrace)
+	s.lock(0, 7, true, lockGranted)
+}
+
 func TestLocksAdopt(t *testing.T) {
 	s := newLockSite(t)
 	s.crash()
@@ -195,29 +205,4 @@ func TestLocksAdopt(t *testing.T) {
 
 	writeFile(t, dead+"/holders", "nfsrdmad holders 1\nstate 1\nclient 127.0.0.2 server 192.0.2.77\nend\n")
 	fails(t, s.locks("adopt", dead), "192.0.2.77", "give this host the address")
-}
-
-func TestLockStanding(t *testing.T) {
-	for name, c := range map[string]struct {
-		status        portmap.Status
-		problem, note string
-	}{
-		"registered":        {status: portmap.Status{Mode: portmap.Registered}},
-		"unprivileged":      {status: portmap.Status{Unprivileged: true}, note: "clients cannot take file locks.*run as root or start rpcbind"},
-		"not listed":        {problem: "clients cannot take file locks.*does not list this server"},
-		"lockd has entry":   {status: portmap.Status{Mode: portmap.Registered, Unlisted: []oncrpc.ProgramNumber{nlm.ProgramNumber}}, problem: "this host's own has the entry"},
-		"statd has notices": {status: portmap.Status{Mode: portmap.Registered, Unlisted: []oncrpc.ProgramNumber{nsm.ProgramNumber}}, note: "rpc.statd gets the clients' restart notices"},
-	} {
-		t.Run(name, func(t *testing.T) {
-			d := daemon{rdma: &rdmaService{choice: chooseOff}, locks: &lockService{log: slog.New(slog.DiscardHandler)}}
-			d.locks.update(standingOf(c.status))
-			wantMatches(t, strings.Join(d.problems(), " "), cmp.Or(c.problem, "^$"))
-			wantMatches(t, strings.Join(d.locks.notes(), " "), cmp.Or(c.note, "^$"))
-			var hints strings.Builder
-			mountHints{host: netip.MustParseAddr("192.0.2.1"), path: "/srv", locks: d.locks.available()}.print(&hints)
-			if strings.Contains(hints.String(), "nolock") != (c.problem != "" || c.status.Unprivileged) {
-				t.Errorf("the hints are:\n%s", &hints)
-			}
-		})
-	}
 }

@@ -17,7 +17,9 @@ import (
 	"sync"
 	"syscall"
 	"testing"
-	"time"
+
+	"github.com/nfsrdma/nfsrdma/internal/testing/transcript"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
 // asProgram makes the test binary be nfsrdmad.
@@ -25,9 +27,6 @@ const asProgram = "NFSRDMA_TEST_AS_PROGRAM"
 
 // descriptorLimit sets that program's RLIMIT_NOFILE.
 const descriptorLimit = "NFSRDMA_TEST_DESCRIPTORS"
-
-// patience bounds every wait.
-const patience = 2 * time.Minute
 
 func TestMain(m *testing.M) {
 	if os.Getenv(asProgram) != "" {
@@ -53,7 +52,7 @@ func TestMain(m *testing.M) {
 
 // program returns a command that runs nfsrdmad, and that ends with the test.
 func program(t *testing.T, args ...string) *exec.Cmd {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(t.Context()), patience)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(t.Context()), wait.Patience)
 	t.Cleanup(cancel)
 	self, err := os.Executable()
 	if err != nil {
@@ -95,41 +94,10 @@ func fails(t *testing.T, args []string, says ...string) {
 	}
 }
 
-// A transcript is what a running program has written so far.
-type transcript struct {
-	mu   sync.Mutex
-	text bytes.Buffer
-}
-
-func (l *transcript) Write(p []byte) (int, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.text.Write(p)
-}
-
-func (l *transcript) String() string {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.text.String()
-}
-
-// await returns the first match of a pattern, and its groups.
-func (l *transcript) await(t *testing.T, pattern string) []string {
-	t.Helper()
-	re := regexp.MustCompile(pattern)
-	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(5 * time.Millisecond) {
-		if m := re.FindStringSubmatch(l.String()); m != nil {
-			return m
-		}
-	}
-	t.Fatalf("nothing matches %q in:\n%s", pattern, l)
-	return nil
-}
-
 // A server is a running 'nfsrdmad serve'.
 type server struct {
 	cmd       *exec.Cmd
-	log       transcript
+	log       transcript.Text
 	stateDir  string
 	ready     string
 	rdma, tcp netip.AddrPort

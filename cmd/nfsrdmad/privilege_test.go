@@ -16,6 +16,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
 func TestRootIsSquashedUnlessAsked(t *testing.T) {
@@ -82,7 +84,7 @@ func TestOtherVersionsAreToldOfThree(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer conn.Close()
-	_ = conn.SetDeadline(time.Now().Add(patience))
+	_ = conn.SetDeadline(time.Now().Add(wait.Patience))
 	record := func(words ...uint32) []byte {
 		b, _ := binary.Append(binary.BigEndian.AppendUint32(nil, 1<<31|uint32(4*len(words))), binary.BigEndian, words)
 		return b

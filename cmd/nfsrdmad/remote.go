@@ -13,6 +13,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/backend/soft"
 	"github.com/nfsrdma/nfsrdma/backend/verbs"
 	"github.com/nfsrdma/nfsrdma/internal/client"
+	"github.com/nfsrdma/nfsrdma/internal/daemon"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
@@ -23,14 +24,14 @@ var errInterrupted = errors.New("interrupted")
 
 // remoteOptions holds the flags that the client subcommands share.
 type remoteOptions struct {
-	backend backendChoice
+	backend daemon.Backend
 	timeout time.Duration
 
 	device *verbs.Provider // once opened
 }
 
 func (o *remoteOptions) register(cmd *cobra.Command, timeout time.Duration) {
-	cmd.Flags().Var(newChoiceFlag(&o.backend, chooseAuto, chooseVerbs, chooseSoft), "backend", "for RDMA; auto tries this host's devices, then soft")
+	cmd.Flags().Var(newChoiceFlag(&o.backend, daemon.BackendAuto, daemon.BackendVerbs, daemon.BackendSoft), "backend", "for RDMA; auto tries this host's devices, then soft")
 	cmd.Flags().DurationVar(&o.timeout, "timeout", timeout, "how long to keep trying when the server does not answer")
 }
 
@@ -62,18 +63,18 @@ func (o *remoteOptions) config(u client.URL) (client.Config, error) {
 	if u.Transport != oncrpc.RDMA {
 		return config, nil
 	}
-	if o.backend != chooseSoft && o.device == nil {
+	if o.backend != daemon.BackendSoft && o.device == nil {
 		device, err := verbs.New(verbs.Config{})
 		if err == nil {
 			o.device = device
-		} else if o.backend == chooseVerbs {
+		} else if o.backend == daemon.BackendVerbs {
 			return config, fmt.Errorf("--backend verbs: %w; or use --backend soft, which needs no device and reaches iWARP servers", err)
 		}
 	}
 	if o.device != nil {
 		config.Providers = append(config.Providers, o.device)
 	}
-	if o.backend != chooseVerbs {
+	if o.backend != daemon.BackendVerbs {
 		config.Providers = append(config.Providers, soft.New(soft.Config{}))
 	}
 	return config, nil

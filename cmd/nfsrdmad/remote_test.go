@@ -17,6 +17,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/backend/verbs"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/internal/testing/servertest"
+	"github.com/nfsrdma/nfsrdma/internal/testing/transcript"
 )
 
 // overBoth runs test for each transport. url names a file in dir, which is exported.
@@ -48,7 +49,7 @@ func wantNames(t *testing.T, dir, want string) {
 
 // onTerminal starts cmd with a terminal as its standard error. wait returns once
 // all that it wrote is on the screen.
-func onTerminal(t *testing.T, cmd *exec.Cmd) (screen *transcript, wait func() error) {
+func onTerminal(t *testing.T, cmd *exec.Cmd) (screen *transcript.Text, wait func() error) {
 	t.Helper()
 	master, err := os.OpenFile("/dev/ptmx", os.O_RDWR|unix.O_NOCTTY, 0)
 	servertest.Must(t, err)
@@ -63,7 +64,7 @@ func onTerminal(t *testing.T, cmd *exec.Cmd) (screen *transcript, wait func() er
 	defer terminal.Close()
 	cmd.Stderr = terminal
 	servertest.Must(t, cmd.Start())
-	screen, closed := new(transcript), make(chan struct{})
+	screen, closed := new(transcript.Text), make(chan struct{})
 	go func() { _, _ = io.Copy(screen, master); close(closed) }()
 	return screen, func() error { <-closed; return cmd.Wait() }
 }
@@ -162,7 +163,7 @@ func TestInterruptedCpLosesNothing(t *testing.T) {
 	overBoth(t, func(t *testing.T, dir string, url func(string) string) {
 		writeFile(t, dir+"/f", "the only copy")
 		for _, signal := range []syscall.Signal{syscall.SIGINT, syscall.SIGTERM} {
-			var stderr transcript
+			var stderr transcript.Text
 			cmd := program(t, "cp", "/dev/stdin", url("f"))
 			cmd.Stderr = &stderr
 			stdin, err := cmd.StdinPipe()
@@ -185,13 +186,13 @@ func TestPing(t *testing.T) {
 		wantOutput(t, succeeds(t, "ping", "-i", "0", "--backend", "soft", s.URL("").String()),
 			`connected to 127.0.0.1:\d+ over (tcp|rdma, backend soft)\nreply 1: \S+s\nreply 2: \S+s, after reconnecting\nreply 3: \S+s\n3 answered: min \S+, mean \S+, max \S+\n`)
 
-		var out transcript
+		var out transcript.Text
 		endless := program(t, "ping", "-c", "0", "-i", "1ms", s.URL("").String())
 		endless.Stdout = &out
 		servertest.Must(t, endless.Start())
-		out.await(t, "reply 5")
+		out.Await(t, "reply 5")
 		servertest.Must(t, errors.Join(endless.Process.Signal(syscall.SIGINT), endless.Wait()))
-		out.await(t, "answered")
+		out.Await(t, "answered")
 	})
 }
 

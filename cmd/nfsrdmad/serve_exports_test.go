@@ -20,8 +20,8 @@ func TestServerStartsDespiteMistakes(t *testing.T) {
 	succeeds(t, "ls", s.tcpURL(a))
 	succeeds(t, "ls", s.rdmaURL(b))
 	fails(t, []string{"ls", s.tcpURL(c)})
-	s.log.await(t, b+`.*\[fd00 10.*left out`)
-	s.log.await(t, c+`.*left out`)
+	s.log.Await(t, b+`.*\[fd00 10.*left out`)
+	s.log.Await(t, c+`.*left out`)
 	wantMatches(t, succeeds(t, "status", "--state-dir", s.stateDir), `^LEFT OUT.*\n`+b+` +\[fd00 .*:2: .*\n`+b+` +10 .*\n`+c+` +\* .*:3: unknown option`)
 	wantMatches(t, s.scrape(t), `^nfsrdmad_export_entries_left_out 3$`, `^nfsrdmad_exports 2$`, `^nfsrdmad_healthy 1$`)
 	if err := program(t, "exports", "check", file).Run(); err == nil {
@@ -40,7 +40,7 @@ func TestServerStartsDespiteMistakes(t *testing.T) {
 
 func (s *server) scrape(t *testing.T) string {
 	t.Helper()
-	response, err := http.Get("http://" + s.log.await(t, `"address":"(\S+?)".*serving metrics`)[1] + "/metrics")
+	response, err := http.Get("http://" + s.log.Await(t, `"address":"(\S+?)".*serving metrics`)[1] + "/metrics")
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -63,5 +63,5 @@ func TestServerStartsDespiteAnUnreadableFile(t *testing.T) {
 	}
 	s := startServer(t, "--exports", file)
 	succeeds(t, "ls", s.tcpURL(dir))
-	s.log.await(t, `zfs.exports.*cannot be read`)
+	s.log.Await(t, `zfs.exports.*cannot be read`)
 }

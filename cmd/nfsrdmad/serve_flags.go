@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"slices"
 	"strings"
@@ -11,148 +12,106 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/nfsrdma/nfsrdma/frmr"
-	"github.com/nfsrdma/nfsrdma/internal/export/exports"
-	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
-	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/internal/daemon"
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
 	"github.com/nfsrdma/nfsrdma/svcrdma"
 )
 
-const mebibyte = 1 << 20
-
-// A backendChoice is a value of serve's --backend.
-type backendChoice string
-
-const (
-	chooseAuto  backendChoice = "auto"
-	chooseVerbs backendChoice = "verbs"
-	chooseSoft  backendChoice = "soft"
-	chooseOff   backendChoice = "off"
-)
-
-// A portmapChoice is a value of --portmap.
-type portmapChoice string
-
-const (
-	portmapAuto portmapChoice = "auto"
-	portmapOff  portmapChoice = "off"
-)
-
 // serveOptions holds the command line of serve.
 type serveOptions struct {
+	daemon.Config
 	flags *pflag.FlagSet
 
-	dir, exportsFile string
-	directory        exports.DirectoryOptions
-	manageGIDs       bool
-	// impersonates is no flag: it says that the server can act as its callers.
-	impersonates bool
-
-	listen            []netip.Addr
-	rdmaPort, tcpPort uint16
-	mountPort         uint16 // counts only if its flag is set
-	portmap           portmapChoice
-
-	backend            backendChoice
-	tos                uint8
-	strictRegistration bool
-	optionalCRC        bool
-	credits            int
-	inlineSize         int
-
-	maxConns, maxConnsPerAddress int
-	bulkMiB, receiveMiB          int
-	cacheEntries, maxDescriptors int
-	maxHints, maxCalls           int
-	stallTimeout, idleTimeout    time.Duration
-	// shortages says which of these limits fitSystem has lowered, and why.
-	shortages []string
-
-	stateDir, keyFile string
-	locks             lockOptions
-	log               logOptions
-	metrics           metricsOptions
-	cpuProfile        string
+	mountPort  uint16 // counts only if its flag is set
+	logLevel   string
+	logFormat  logFormat
+	cpuProfile string
 }
 
 func (o *serveOptions) register(cmd *cobra.Command) {
+	o.Config = daemon.Defaults()
 	f := cmd.Flags()
 	o.flags, f.SortFlags = f, false
-	f.StringVar(&o.exportsFile, "exports", "", "serve an exports(5) `FILE`, with FILE.d/*.exports, instead of DIR")
-	f.Var(&listFlag[netip.Prefix]{&o.directory.Allow, parseNetwork}, "allow", "with DIR: admit the network `CIDR`; repeatable (default: this host's own addresses)")
-	f.BoolVar(&o.directory.ReadOnly, "read-only", false, "with DIR: refuse changes")
-	f.BoolVar(&o.directory.NoRootSquash, "no-root-squash", false, "with DIR: let a client's root act as root")
-	f.BoolVar(&o.directory.Insecure, "insecure", false, "with DIR: believe other hosts' unprivileged ports, and so every user there")
-	f.BoolVar(&o.manageGIDs, "manage-gids", false, "look callers' groups up on this host, for users in more than 16")
+	f.StringVar(&o.ExportsFile, "exports", "", "serve an exports(5) `FILE`, with FILE.d/*.exports, instead of DIR")
+	f.Var(&listFlag[netip.Prefix]{&o.Directory.Allow, parseNetwork}, "allow", "with DIR: admit the network `CIDR`; repeatable (default: this host's own addresses)")
+	f.BoolVar(&o.Directory.ReadOnly, "read-only", false, "with DIR: refuse changes")
+	f.BoolVar(&o.Directory.NoRootSquash, "no-root-squash", false, "with DIR: let a client's root act as root")
+	f.BoolVar(&o.Directory.Insecure, "insecure", false, "with DIR: believe other hosts' unprivileged ports, and so every user there")
+	f.BoolVar(&o.ManageGIDs, "manage-gids", false, "look callers' groups up on this host, for users in more than 16")
 
-	f.Var(&listFlag[netip.Addr]{&o.listen, parseListenAddress}, "listen", "listen on the IP address `ADDR`; repeatable (default: all, IPv4 and IPv6)")
-	f.Uint16Var(&o.rdmaPort, "rdma-port", 20049, "`PORT` for NFS over RDMA; 0 picks a free one")
-	f.Uint16Var(&o.tcpPort, "tcp-port", 2049, "`PORT` for NFS, MOUNT, NFSACL and NLM over TCP; 0 picks a free one")
+	f.Var(&listFlag[netip.Addr]{&o.Listen, parseListenAddress}, "listen", "listen on the IP address `ADDR`; repeatable (default: all, IPv4 and IPv6)")
+	f.Uint16Var(&o.RDMAPort, "rdma-port", o.RDMAPort, "`PORT` for NFS over RDMA; 0 picks a free one")
+	f.Uint16Var(&o.TCPPort, "tcp-port", o.TCPPort, "`PORT` for NFS, MOUNT, NFSACL and NLM over TCP; 0 picks a free one")
 	f.Uint16Var(&o.mountPort, "mount-port", 0, "also serve MOUNT on `PORT`, and register that; 0 picks a free one (default: only --tcp-port)")
-	f.Var(newChoiceFlag(&o.portmap, portmapAuto, portmapOff), "portmap", "auto registers with a running rpcbind, or else serves port 111 if allowed")
+	f.Var(newChoiceFlag(&o.Portmap, daemon.PortmapAuto, daemon.PortmapOff), "portmap", "auto registers with a running rpcbind, or else serves port 111 if allowed")
 
-	f.Var(newChoiceFlag(&o.backend, chooseAuto, chooseVerbs, chooseSoft, chooseOff), "backend", "verbs uses RDMA devices; soft is iWARP in software, and needs none")
-	f.Uint8Var(&o.tos, "rdma-tos", 0, "traffic class `N` of RDMA connections")
-	f.BoolVar(&o.strictRegistration, "strict-registration", false, "with verbs: register memory for each RDMA Read on every device, not only on iWARP cards")
-	f.BoolVar(&o.optionalCRC, "optional-crc", false, "with soft: use CRC32C only if the client asks for it; cards do, and siw does not")
-	f.IntVar(&o.credits, "credits", svcrdma.DefaultCredits, "`N` calls at once on each connection")
-	f.IntVar(&o.inlineSize, "inline-size", svcrdma.DefaultInlineSize, "largest RDMA Send, in `BYTES`")
+	f.Var(newChoiceFlag(&o.Backend, daemon.BackendAuto, daemon.BackendVerbs, daemon.BackendSoft, daemon.BackendOff), "backend", "verbs uses RDMA devices; soft is iWARP in software, and needs none")
+	f.Uint8Var(&o.TOS, "rdma-tos", 0, "traffic class `N` of RDMA connections")
+	f.BoolVar(&o.StrictRegistration, "strict-registration", false, "with verbs: register memory for each RDMA Read on every device, not only on iWARP cards")
+	f.BoolVar(&o.OptionalCRC, "optional-crc", false, "with soft: use CRC32C only if the client asks for it; cards do, and siw does not")
+	f.IntVar(&o.Credits, "credits", o.Credits, "`N` calls at once on each connection")
+	f.IntVar(&o.InlineSize, "inline-size", o.InlineSize, "largest RDMA Send, in `BYTES`")
 
-	f.IntVar(&o.maxConns, "max-connections", oncrpc.DefaultMaxConns, "at most `N` connections on each transport")
-	f.IntVar(&o.maxConnsPerAddress, "max-connections-per-address", oncrpc.DefaultMaxConnsPerAddress, "at most `N` of them from one address")
-	f.IntVar(&o.bulkMiB, "bulk-memory", frmr.DefaultLimit/mebibyte, "`MIB` of memory for transfers on each transport; one address gets a quarter")
-	f.IntVar(&o.receiveMiB, "receive-memory", svcrdma.DefaultReceiveMemory/mebibyte, "`MIB` of memory for the small messages of all RDMA connections")
-	f.IntVar(&o.cacheEntries, "cache-entries", oncrpc.DefaultCacheEntries, "keep `N` replies for calls that are sent again")
-	f.IntVar(&o.maxDescriptors, "max-descriptors", 0, "keep at most `N` files open (default: from RLIMIT_NOFILE)")
-	f.IntVar(&o.maxHints, "max-path-hints", localfs.DefaultMaxHints, "without root: remember where `N` files are")
-	f.DurationVar(&o.stallTimeout, "stall-timeout", oncrpc.DefaultStallTimeout, "drop a client whose transfer stalls for `TIME`")
-	f.DurationVar(&o.idleTimeout, "idle-timeout", oncrpc.DefaultIdleTimeout, "close a connection that has had no call for `TIME`")
-	o.locks.register(cmd)
+	f.IntVar(&o.MaxConns, "max-connections", o.MaxConns, "at most `N` connections on each transport")
+	f.IntVar(&o.MaxConnsPerAddress, "max-connections-per-address", o.MaxConnsPerAddress, "at most `N` of them from one address")
+	f.IntVar(&o.BulkMiB, "bulk-memory", o.BulkMiB, "`MIB` of memory for transfers on each transport; one address gets a quarter")
+	f.IntVar(&o.ReceiveMiB, "receive-memory", o.ReceiveMiB, "`MIB` of memory for the small messages of all RDMA connections")
+	f.IntVar(&o.CacheEntries, "cache-entries", o.CacheEntries, "keep `N` replies for calls that are sent again")
+	f.IntVar(&o.MaxDescriptors, "max-descriptors", o.MaxDescriptors, "keep at most `N` files open (default: from RLIMIT_NOFILE)")
+	f.IntVar(&o.MaxHints, "max-path-hints", o.MaxHints, "without root: remember where `N` files are")
+	f.DurationVar(&o.StallTimeout, "stall-timeout", o.StallTimeout, "drop a client whose transfer stalls for `TIME`")
+	f.DurationVar(&o.IdleTimeout, "idle-timeout", o.IdleTimeout, "close a connection that has had no call for `TIME`")
+	f.IntVar(&o.Locks.Limit, "max-locks-per-address", o.Locks.Limit, "at most `N` file locks and waiters from one address")
+	f.DurationVar(&o.Locks.Grace, "grace-period", o.Locks.Grace, "after a restart, give clients `TIME` to reclaim their file locks")
+	f.Uint16Var(&o.Locks.PortmapPort, "client-portmap-port", o.Locks.PortmapPort, "clients have their port mapper on `PORT`")
+	f.Lookup("client-portmap-port").Hidden = true
 
-	registerStateDir(cmd, &o.stateDir)
-	f.StringVar(&o.keyFile, "key-file", "", "take the handle key from `FILE`, to share it with other servers")
-	o.log.register(cmd)
-	o.metrics.register(cmd)
+	registerStateDir(cmd, &o.StateDir)
+	f.StringVar(&o.KeyFile, "key-file", "", "take the handle key from `FILE`, to share it with other servers")
+	f.Var(newChoiceFlag(&o.logLevel, "info", "debug", "warn", "error"), "log-level", "the least that is logged")
+	f.Var(newChoiceFlag(&o.logFormat, logAuto, logText, logJSON), "log-format", "auto is text on a terminal, and JSON elsewhere")
+	f.StringVar(&o.MetricsAddr, "metrics", "", "serve /metrics for Prometheus, and /healthz, on `ADDR`, such as 127.0.0.1:9749 or :9749")
+	f.BoolVar(&o.Profiles, "pprof", false, "with --metrics: also serve Go's profiles, under /debug/pprof/")
 	f.StringVar(&o.cpuProfile, "cpu-profile", "", "write a CPU profile to `FILE`")
 	f.Lookup("cpu-profile").Hidden = true
 }
 
 // check rejects what the flags cannot mean together.
-func (o *serveOptions) check(cmd *cobra.Command) error {
-	if (o.dir == "") == (o.exportsFile == "") {
+func (o *serveOptions) check() error {
+	if (o.Dir == "") == (o.ExportsFile == "") {
 		return errors.New("name either a directory to serve or an --exports file, as in 'nfsrdmad serve /srv/data'")
 	}
 	for _, name := range []string{"allow", "read-only", "no-root-squash", "insecure"} {
-		if o.exportsFile != "" && cmd.Flags().Changed(name) {
-			return fmt.Errorf("--%s goes with a directory; with --exports, put it in %s", name, o.exportsFile)
+		if o.ExportsFile != "" && o.flags.Changed(name) {
+			return fmt.Errorf("--%s goes with a directory; with --exports, put it in %s", name, o.ExportsFile)
 		}
 	}
-	if err := o.locks.check(); err != nil {
-		return err
-	}
 	switch {
-	case o.credits < 1 || o.credits > svcrdma.MaxCredits:
+	case o.Locks.Limit < 1:
+		return errors.New("--max-locks-per-address must be at least 1")
+	case o.Locks.Grace < time.Second:
+		return errors.New("--grace-period must be at least 1s")
+	case o.Credits < 1 || o.Credits > svcrdma.MaxCredits:
 		return fmt.Errorf("--credits must be from 1 to %d", svcrdma.MaxCredits)
-	case o.inlineSize < rpcrdma.MinInline || o.inlineSize > rpcrdma.MaxInline || o.inlineSize%rpcrdma.MinInline != 0:
+	case o.InlineSize < rpcrdma.MinInline || o.InlineSize > rpcrdma.MaxInline || o.InlineSize%rpcrdma.MinInline != 0:
 		return fmt.Errorf("--inline-size must be a multiple of %d, up to %d", rpcrdma.MinInline, rpcrdma.MaxInline)
-	case min(o.maxConns, o.maxConnsPerAddress) < 1:
+	case min(o.MaxConns, o.MaxConnsPerAddress) < 1:
 		return errors.New("--max-connections and --max-connections-per-address must be at least 1")
-	case min(o.bulkMiB, o.receiveMiB) < 4 || max(o.bulkMiB, o.receiveMiB) > 1<<20:
+	case min(o.BulkMiB, o.ReceiveMiB) < 4 || max(o.BulkMiB, o.ReceiveMiB) > 1<<20:
 		return fmt.Errorf("--bulk-memory and --receive-memory must be from 4 to %d MiB", 1<<20)
-	case min(o.cacheEntries, o.maxHints) < 1:
+	case min(o.CacheEntries, o.MaxHints) < 1:
 		return errors.New("--cache-entries and --max-path-hints must be at least 1")
-	case o.maxDescriptors < 0:
+	case o.MaxDescriptors < 0:
 		return errors.New("--max-descriptors must not be negative")
-	case min(o.stallTimeout, o.idleTimeout) < time.Second:
+	case min(o.StallTimeout, o.IdleTimeout) < time.Second:
 		return errors.New("--stall-timeout and --idle-timeout must be at least 1s")
+	case o.MetricsAddr == "" && o.Profiles:
+		return errors.New("--pprof goes with --metrics")
 	}
-	return o.metrics.check()
-}
-
-// admitsOtherUsers reports whether there may be callers whom no socket of this host vouches for.
-func (o *serveOptions) admitsOtherUsers() bool {
-	return o.exportsFile != "" || o.directory.AdmitsOtherHosts()
+	if _, port, err := net.SplitHostPort(o.MetricsAddr); o.MetricsAddr != "" && (err != nil || port == "") {
+		return errors.New("--metrics takes an address and a port, as in 127.0.0.1:9749, or :9749 for all addresses")
+	}
+	return nil
 }
 
 // parseNetwork also takes a single address.

@@ -2,14 +2,9 @@ package main
 
 import (
 	"fmt"
-	"math"
 	"net"
 	"os"
-	"strings"
 	"testing"
-	"testing/fstest"
-
-	"github.com/spf13/cobra"
 )
 
 func TestLowDescriptorLimit(t *testing.T) {
@@ -20,7 +15,7 @@ func TestLowDescriptorLimit(t *testing.T) {
 	t.Setenv(descriptorLimit, "128")
 	s := startServer(t, dir)
 	t.Setenv(descriptorLimit, "")
-	s.log.await(t, "RLIMIT_NOFILE limits the connections")
+	s.log.Await(t, "RLIMIT_NOFILE limits the connections")
 	// Another address tries to use them all up.
 	for range 200 {
 		conn, err := (&net.Dialer{LocalAddr: &net.TCPAddr{IP: net.IPv4(127, 0, 0, 2)}}).Dial("tcp", s.tcp.String())
@@ -36,65 +31,5 @@ func TestLowDescriptorLimit(t *testing.T) {
 	succeeds(t, "cp", "-r", local, s.rdmaURL(dir+"/copy"))
 	if entries, err := os.ReadDir(dir + "/copy"); err != nil || len(entries) != files {
 		t.Errorf("%d files were copied: %v", len(entries), err)
-	}
-}
-
-func TestFitCalls(t *testing.T) {
-	for _, tc := range []struct{ descriptors, threads, calls, notes int }{
-		{1 << 19, math.MaxInt32, 4096, 0}, {1024, math.MaxInt32, 128, 0}, {1 << 19, 512, 256, 1},
-	} {
-		var o serveOptions
-		if o.fitCalls(tc.descriptors, tc.threads); o.maxCalls != tc.calls || len(o.shortages) != tc.notes {
-			t.Errorf("%+v gave %d calls, and %q", tc, o.maxCalls, o.shortages)
-		}
-	}
-}
-
-func TestCgroupTasks(t *testing.T) {
-	for groups, want := range map[string]int{"0::/a/b\n": 300, "1:cpu:/a\n0::/\n": 900, "8:pids:/a\n": math.MaxInt32} {
-		root := fstest.MapFS{
-			"proc/self/cgroup":           {Data: []byte(groups)},
-			"sys/fs/cgroup/pids.max":     {Data: []byte("900\n")},
-			"sys/fs/cgroup/a/pids.max":   {Data: []byte("300\n")},
-			"sys/fs/cgroup/a/b/pids.max": {Data: []byte("max\n")},
-		}
-		if got := cgroupTasks(root); got != want {
-			t.Errorf("%q gave %d, want %d", groups, got, want)
-		}
-	}
-}
-
-// FuzzCgroupTasks checks that no text lifts the root's limit, once it names a cgroup.
-func FuzzCgroupTasks(f *testing.F) {
-	f.Add("a/b\n", "300\n")
-	f.Add("../../a", "max")
-	f.Fuzz(func(t *testing.T, own, tasks string) {
-		root := fstest.MapFS{
-			"proc/self/cgroup":         {Data: []byte("0::/" + own)},
-			"sys/fs/cgroup/pids.max":   {Data: []byte("900\n")},
-			"sys/fs/cgroup/a/pids.max": {Data: []byte(tasks)},
-		}
-		if got := cgroupTasks(root); got > 900 {
-			t.Errorf("got %d", got)
-		}
-	})
-}
-
-func TestFitMemory(t *testing.T) {
-	fit := func(limitMiB int) (o serveOptions, err error) {
-		o.register(new(cobra.Command))
-		err = o.fitMemory(limitMiB)
-		return o, err
-	}
-	if _, err := fit(63); err == nil || !strings.Contains(err.Error(), "MemoryMax") {
-		t.Errorf("63 MiB gave %v", err)
-	}
-	if o, _ := fit(128); !strings.Contains(strings.Join(o.shortages, "\n"), "12800 replies and path hints") {
-		t.Errorf("128 MiB is reported as %q", o.shortages)
-	}
-	for limit, want := range map[int][5]int{128: {16, 16, 12800, 128, 64}, 1 << 20: {1024, 1024, 131072, 4096, 1024}} {
-		if o, err := fit(limit); err != nil || [5]int{o.bulkMiB, o.receiveMiB, o.cacheEntries, o.maxConns, o.maxConnsPerAddress} != want {
-			t.Errorf("%d MiB gave %+v, %v", limit, o, err)
-		}
 	}
 }

@@ -19,13 +19,13 @@ import (
 // applyNFSConf gives the flags that the command line and the environment have left
 // alone their values from nfs.conf, if the server stands in for the kernel's by
 // serving the host's own exports. root is "/" outside tests.
-func (o *serveOptions) applyNFSConf(root string, log *slog.Logger) error {
-	if o.exportsFile == "" || !sameFile(o.exportsFile, filepath.Join(root, "etc/exports")) {
+func (o *serveOptions) applyNFSConf(root string) error {
+	if o.ExportsFile == "" || !sameFile(o.ExportsFile, filepath.Join(root, "etc/exports")) {
 		return nil
 	}
-	h := hostSettings{conf: nfsconf.Read(nfsConfFiles(root, log)...), flags: o.flags, log: log}
+	h := hostSettings{conf: nfsconf.Read(nfsConfFiles(root, o.Logger)...), flags: o.flags, log: o.Logger}
 	for _, problem := range h.conf.Problems {
-		log.Warn(msgNFSConf, "finding", problem)
+		h.log.Warn(msgNFSConf, "finding", problem)
 	}
 	if s, ok := h.get("nfsd", "vers3"); ok && h.isSwitched(s, false) {
 		return fmt.Errorf("%s turns NFSv3 off, and nfsrdmad serves no other version; write vers3=y, or name another file with --exports", s.Position)

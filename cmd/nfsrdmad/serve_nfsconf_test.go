@@ -69,7 +69,8 @@ func TestNFSConf(t *testing.T) {
 			}
 
 			var log strings.Builder
-			err = o.applyNFSConf(root, slog.New(slog.NewTextHandler(&log, &slog.HandlerOptions{Level: slog.LevelWarn})))
+			o.Logger = slog.New(slog.NewTextHandler(&log, &slog.HandlerOptions{Level: slog.LevelWarn}))
+			err = o.applyNFSConf(root)
 			if (err == nil) != (tc.refuse == "") || !strings.Contains(fmt.Sprint(err), tc.refuse) {
 				t.Errorf("the error is %v, want %q", err, tc.refuse)
 			}

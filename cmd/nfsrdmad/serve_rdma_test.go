@@ -10,11 +10,11 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/backend/soft"
 	"github.com/nfsrdma/nfsrdma/internal/client"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
 // A lost reply would make the client repeat its call to the next server, whose reply
@@ -41,28 +41,41 @@ func TestShutdownDeliversRepliesToASlowClient(t *testing.T) {
 	}
 
 	wire.hold.Store(true)
+	got, read := make([]byte, len(want)), make(chan error, 1)
 	calls.Go(func() {
-		<-wire.held
-		_ = s.cmd.Process.Signal(syscall.SIGTERM)
-		// A server that does not wait is soon gone, and its kernel answers a call with
-		// a reset. The pauses only give it the time to fail.
-		time.Sleep(300 * time.Millisecond)
-		time.AfterFunc(100*time.Millisecond, func() { close(wire.resume) })
-		_ = v.Null(t.Context())
+		_, err := v.Read(t.Context(), place.File.Handle, 0, got)
+		read <- err
 	})
-	got := make([]byte, len(want))
-	if _, err := v.Read(t.Context(), place.File.Handle, 0, got); err != nil || string(got) != want {
+	resume := sync.OnceFunc(func() { close(wire.resume) })
+	defer resume()
+	wait.Eventually(t, "the reply is on its way", func() bool { return !wire.hold.Load() })
+	_ = s.cmd.Process.Signal(syscall.SIGTERM)
+	// A server that does not wait is soon gone: it gives no status, and its kernel
+	// answers a call with a reset.
+	wait.Eventually(t, "the server has closed its connections", func() bool { return len(s.status(t).Connections) == 0 })
+	sent := wire.sent.Load()
+	calls.Go(func() { _ = v.Null(t.Context()) })
+	wait.Eventually(t, "the server is sent another call", func() bool { return wire.sent.Load() > sent })
+	resume()
+	if err := <-read; err != nil || string(got) != want {
 		t.Errorf("the READ that had run was not answered: %v", err)
 	}
-	s.log.await(t, "counters")
+	s.log.Await(t, "counters")
 }
 
 // A slowWire carries one connection, and has room for few of the server's bytes.
 type slowWire struct {
 	listener net.Listener
-	// After hold is set, the server's next bytes close held, and wait for resume.
-	hold         atomic.Bool
-	held, resume chan struct{}
+	// After hold is set, the server's next bytes clear it, and wait for resume.
+	hold   atomic.Bool
+	resume chan struct{}
+	sent   atomic.Int64 // bytes to the server
+}
+
+// Write counts bytes that were passed to the server.
+func (w *slowWire) Write(p []byte) (int, error) {
+	w.sent.Add(int64(len(p)))
+	return len(p), nil
 }
 
 func newSlowWire(t *testing.T, addr string) *slowWire {
@@ -74,7 +87,7 @@ func newSlowWire(t *testing.T, addr string) *slowWire {
 	if err != nil {
 		t.Fatal(err)
 	}
-	w := &slowWire{held: make(chan struct{}), resume: make(chan struct{})}
+	w := &slowWire{resume: make(chan struct{})}
 	if w.listener, err = net.Listen("tcp", "127.0.0.1:0"); err != nil {
 		t.Fatal(err)
 	}
@@ -86,11 +99,10 @@ func newSlowWire(t *testing.T, addr string) *slowWire {
 		}
 		w.listener.Close()
 		defer peer.Close()
-		go func() { _, _ = io.Copy(server, peer) }()
+		go func() { _, _ = io.Copy(io.MultiWriter(server, w), peer) }()
 		// Once a reply's last bytes are passed on, hold may be set for the next.
 		for word := make([]byte, 4); err == nil; {
 			if _, err = io.ReadFull(server, word); w.hold.Swap(false) {
-				close(w.held)
 				<-w.resume
 			}
 			if err == nil {

@@ -42,7 +42,7 @@ func TestMountListsExportsAtEveryVersion(t *testing.T) {
 func TestMountOnAPortOfItsOwn(t *testing.T) {
 	dir := openDir(t)
 	s := startServer(t, dir, "--mount-port", "0")
-	port := s.log.await(t, `"port":(\d+).*MOUNT has a port`)[1]
+	port := s.log.Await(t, `"port":(\d+).*MOUNT has a port`)[1]
 	if port == fmt.Sprint(s.tcp.Port()) {
 		t.Errorf("MOUNT shares port %s", port)
 	}

@@ -14,6 +14,7 @@ import (
 	"testing"
 
 	"github.com/nfsrdma/nfsrdma/backend/verbs"
+	"github.com/nfsrdma/nfsrdma/internal/daemon"
 )
 
 func TestServeMovesFilesOverBothTransports(t *testing.T) {
@@ -39,7 +40,7 @@ func TestServeMovesFilesOverBothTransports(t *testing.T) {
 		Writes  int `json:"rdma_write_chunks"`
 		Errors  int `json:"rdma_errors"`
 	}
-	line := s.log.await(t, `.*"counters".*\n`)[0]
+	line := s.log.Await(t, `.*"counters".*\n`)[0]
 	if err := json.Unmarshal([]byte(line), &counters); err != nil || counters.Bundles < 4 || counters.Writes < 4 || counters.Errors > 0 {
 		t.Errorf("%s: %v", line, err)
 	}
@@ -53,7 +54,7 @@ func TestPrintedCommandWorksWhenPasted(t *testing.T) {
 	writeFile(t, dir+"/greeting", "")
 	s := startServer(t, dir)
 	self := program(t)
-	shell := exec.CommandContext(t.Context(), "sh", "-c", `"$0" `+s.log.await(t, `\n  nfsrdmad (ls .*)\n`)[1], self.Path)
+	shell := exec.CommandContext(t.Context(), "sh", "-c", `"$0" `+s.log.Await(t, `\n  nfsrdmad (ls .*)\n`)[1], self.Path)
 	shell.Env = self.Env
 	if out, err := shell.CombinedOutput(); err != nil || !strings.Contains(string(out), "greeting") {
 		t.Errorf("%v: %s", err, out)
@@ -75,7 +76,7 @@ func TestOnlyAdmittedHostsAreServed(t *testing.T) {
 	dir := openDir(t)
 	s := startServer(t, dir, "--allow", "192.0.2.0/24")
 	fails(t, []string{"ls", s.rdmaURL(dir)})
-	s.log.await(t, `mount refused.*127\.0\.0\.1|127\.0\.0\.1.*mount refused`)
+	s.log.Await(t, `mount refused.*127\.0\.0\.1|127\.0\.0\.1.*mount refused`)
 }
 
 func TestReload(t *testing.T) {
@@ -95,7 +96,7 @@ func TestReload(t *testing.T) {
 
 	writeFile(t, file, dir+" 192.0.2.1(rw,insecure)\n")
 	_ = s.cmd.Process.Signal(syscall.SIGHUP)
-	s.log.await(t, `(?s)"reloaded".*"reloaded"`)
+	s.log.Await(t, `(?s)"reloaded".*"reloaded"`)
 	fails(t, list)
 }
 
@@ -134,29 +135,12 @@ func TestServeNamesTheCauseAndTheWayOut(t *testing.T) {
 	}
 }
 
-func TestHintHost(t *testing.T) {
-	own := []hostAddress{
-		{network: netip.MustParsePrefix("127.0.0.1/8")},
-		{network: netip.MustParsePrefix("fe80::1/64")},
-		{network: netip.MustParsePrefix("2001:db8::1/64")},
-		{network: netip.MustParsePrefix("192.0.2.1/24")},
-		{network: netip.MustParsePrefix("198.51.100.1/24"), rdma: true},
-	}
-	for _, test := range []struct {
-		listen, allow string
-		local, device bool
-		want          string
-	}{
-		{"0.0.0.0", "127.0.0.1/32", true, false, "127.0.0.1"},
-		{"0.0.0.0", "0.0.0.0/0", false, false, "192.0.2.1"},
-		{"0.0.0.0", "198.51.100.7/32", false, false, "198.51.100.1"},
-		{"0.0.0.0", "0.0.0.0/0", false, true, "198.51.100.1"},
-		{"192.0.2.1", "0.0.0.0/0", false, true, "192.0.2.1"},
-		{"::", "::/0", false, false, "2001:db8::1"},
-	} {
-		listen := []netip.AddrPort{netip.AddrPortFrom(netip.MustParseAddr(test.listen), 1)}
-		if got := hintHost(own, listen, []netip.Prefix{netip.MustParsePrefix(test.allow)}, test.local, test.device); got.String() != test.want {
-			t.Errorf("%+v: got %v", test, got)
+func TestHintsSayNolockOnlyWithoutLocks(t *testing.T) {
+	for _, locks := range []bool{true, false} {
+		var hints strings.Builder
+		printHints(&hints, daemon.Reach{Host: netip.MustParseAddr("192.0.2.1"), Path: "/srv", Locks: locks})
+		if strings.Contains(hints.String(), "nolock") == locks {
+			t.Errorf("with locks %v, the hints are:\n%s", locks, &hints)
 		}
 	}
 }

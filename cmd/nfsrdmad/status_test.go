@@ -18,6 +18,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/client"
 	"github.com/nfsrdma/nfsrdma/internal/ops/activity"
 	"github.com/nfsrdma/nfsrdma/internal/ops/admin"
+	"github.com/nfsrdma/nfsrdma/internal/testing/transcript"
 )
 
 func (s *server) status(t *testing.T) (status admin.Status) {
@@ -77,8 +78,8 @@ func TestTopNamesTheBusiestFile(t *testing.T) {
 	writeFile(t, filepath.Join(dir, name), strings.Repeat("x", size))
 	s := startServer(t, dir)
 
-	var text, lines transcript
-	for out, args := range map[*transcript][]string{&text: nil, &lines: {"--json"}} {
+	var text, lines transcript.Text
+	for out, args := range map[*transcript.Text][]string{&text: nil, &lines: {"--json"}} {
 		top := program(t, append([]string{"top", "--interval", "100ms", "--state-dir", s.stateDir}, args...)...)
 		top.Stdout = out
 		if err := top.Start(); err != nil {
@@ -90,14 +91,14 @@ func TestTopNamesTheBusiestFile(t *testing.T) {
 				t.Errorf("top %q: %v", args, err)
 			}
 		}()
-		out.await(t, "calls")
+		out.Await(t, "calls")
 	}
 	succeeds(t, "cp", s.rdmaURL(dir+"/evil%1b[2J%0aname"), filepath.Join(t.TempDir(), "copy"))
 
 	shown := fmt.Sprintf("%q", filepath.Join(dir, name))
-	text.await(t, "(?m)^"+regexp.QuoteMeta(shown)+" ")
+	text.Await(t, "(?m)^"+regexp.QuoteMeta(shown)+" ")
 	var r activity.Report
-	if err := json.Unmarshal([]byte(lines.await(t, `(?m)^(.*"procedure":"READ".*)\n`)[1]), &r); err != nil {
+	if err := json.Unmarshal([]byte(lines.Await(t, `(?m)^(.*"procedure":"READ".*)\n`)[1]), &r); err != nil {
 		t.Fatal(err)
 	}
 	if r.Files[0].Path != shown || r.Files[0].ReadBytes != size || r.Exports[0].Path != dir ||
@@ -154,16 +155,4 @@ func TestAdminErrors(t *testing.T) {
 	fails(t, serveArgs(dir, t.TempDir(), "--pprof"), "--pprof goes with --metrics")
 	fails(t, serveArgs(dir, t.TempDir(), "--metrics", "9749"), "--metrics takes an address and a port")
 	fails(t, serveArgs(dir, t.TempDir(), "--log-level", "error", "--metrics", taken.Addr().String()), "--metrics", "address already in use")
-}
-
-func TestNotListeningForRDMAIsAProblem(t *testing.T) {
-	for choice, want := range map[backendChoice]int{chooseVerbs: 1, chooseOff: 0} {
-		d := daemon{rdma: &rdmaService{choice: choice}, locks: new(lockService)}
-		if got := d.problems(); len(got) != want {
-			t.Errorf("with --backend %s and no listener: %q", choice, got)
-		}
-		if d.admin.stopping.Store(true); len(d.problems()) != 1 {
-			t.Errorf("with --backend %s, shutting down is healthy", choice)
-		}
-	}
 }

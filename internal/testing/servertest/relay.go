@@ -7,8 +7,6 @@ import (
 	"testing"
 )
 
-const anyLoopbackPort = "127.0.0.1:0"
-
 // A relay passes connections on from a port that stays the same.
 type relay struct {
 	listener net.Listener
@@ -19,7 +17,7 @@ type relay struct {
 }
 
 func newRelay(t *testing.T) *relay {
-	l, err := net.Listen("tcp", anyLoopbackPort)
+	l, err := net.Listen("tcp", "127.0.0.1:0")
 	Must(t, err)
 	r := &relay{listener: l}
 	var running sync.WaitGroup

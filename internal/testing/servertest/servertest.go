@@ -1,13 +1,14 @@
-// Package servertest runs a whole server inside a test, for the tests of clients.
+// Package servertest runs the server of package daemon inside a test, for the tests of clients.
 // It serves a temporary directory on loopback, over TCP and soft RDMA. A test can
 // cut its connections, restart it, and change its answers.
 package servertest
 
 import (
+	"bytes"
 	"context"
 	"errors"
-	"net"
 	"net/netip"
+	"os"
 	"path/filepath"
 	"slices"
 	"sync"
@@ -17,14 +18,10 @@ import (
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/backend/soft"
 	"github.com/nfsrdma/nfsrdma/internal/client"
-	"github.com/nfsrdma/nfsrdma/internal/export"
-	"github.com/nfsrdma/nfsrdma/internal/export/exports"
-	"github.com/nfsrdma/nfsrdma/internal/nfs/mount"
-	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs3"
+	"github.com/nfsrdma/nfsrdma/internal/daemon"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
-	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
+	"github.com/nfsrdma/nfsrdma/internal/storage/state"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
-	"github.com/nfsrdma/nfsrdma/svcrdma"
 )
 
 // CacheEntries is the size of the duplicate request cache.
@@ -42,9 +39,10 @@ type Server struct {
 	t         *testing.T
 	tcp, rdma *relay
 	hooks     [nfsproto.ProcCommit + 1]atomic.Pointer[Hook]
+	keyFile   string
 
-	mu    sync.Mutex
-	stops []func() // one for each start
+	mu      sync.Mutex
+	started []*daemon.Server
 }
 
 // Each runs test once for each transport, with a server of its own.
@@ -59,15 +57,9 @@ func New(t *testing.T, transport oncrpc.Transport) *Server {
 	t.Helper()
 	dir, err := filepath.EvalSymlinks(t.TempDir())
 	Must(t, err)
-	s := &Server{Dir: dir, Transport: transport, t: t}
-	t.Cleanup(func() {
-		s.mu.Lock()
-		stops := s.stops
-		s.mu.Unlock()
-		for _, stop := range stops {
-			stop()
-		}
-	})
+	s := &Server{Dir: dir, Transport: transport, t: t, keyFile: filepath.Join(t.TempDir(), "key")}
+	Must(t, os.WriteFile(s.keyFile, bytes.Repeat([]byte("01"), state.KeySize), 0o600))
+	t.Cleanup(s.shutdown)
 	s.tcp, s.rdma = newRelay(t), newRelay(t)
 	Must(t, s.start())
 	return s
@@ -81,47 +73,45 @@ func Must(t *testing.T, err error) {
 	}
 }
 
+// start leaves earlier servers running, since a hook of theirs may be its caller. So
+// each has its own state directory, and they share the key of their handles.
 func (s *Server) start() error {
-	table, err := exports.ForDirectory(s.Dir, exports.DirectoryOptions{NoRootSquash: true})
+	cfg := daemon.Defaults()
+	cfg.Dir, cfg.Directory.NoRootSquash = s.Dir, true
+	cfg.StateDir, cfg.KeyFile = s.t.TempDir(), s.keyFile
+	cfg.Listen, cfg.RDMAPort, cfg.TCPPort = []netip.Addr{netip.MustParseAddr("127.0.0.1")}, 0, 0
+	cfg.Backend, cfg.Portmap = daemon.BackendSoft, daemon.PortmapOff
+	cfg.CacheEntries, cfg.Intercept = CacheEntries, s.withHooks
+	server, err := daemon.Start(context.Background(), cfg)
 	if err != nil {
 		return err
 	}
-	fs, err := localfs.New(localfs.Config{Key: [32]byte{1}})
-	if err != nil {
-		return err
-	}
-	g, err := export.New(export.Config{FS: fs, Table: table})
-	if err != nil {
-		return err
-	}
-	tcpListener, err := net.Listen("tcp", anyLoopbackPort)
-	if err != nil {
-		return err
-	}
-	rdmaListener, err := soft.New(soft.Config{}).Listen(netip.MustParseAddrPort(anyLoopbackPort))
-	if err != nil {
-		return err
-	}
-	mux := oncrpc.MuxConfig{CacheEntries: CacheEntries}.NewMux(s.withHooks(nfs3.Program(g)), mount.Program(g))
-	tcp, rdma := oncrpc.NewServer(mux, oncrpc.ServerConfig{}), svcrdma.NewServer(mux, svcrdma.Config{})
-	var serving sync.WaitGroup
-	serving.Go(func() { _ = tcp.Serve(tcpListener) })
-	serving.Go(func() { _ = rdma.Serve(rdmaListener) })
-	s.tcp.redirect(tcpListener.Addr().String())
-	s.rdma.redirect(rdmaListener.Addr().String())
+	reach := server.Reach()
+	s.tcp.redirect(reach.TCP.String())
+	s.rdma.redirect(reach.RDMA.String())
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.stops = append(s.stops, func() {
-		err := errors.Join(tcp.Shutdown(context.Background()), rdma.Shutdown(context.Background()), fs.Close())
-		if serving.Wait(); err != nil || mux.Stats().Panics > 0 {
-			s.t.Errorf("the server ended with %v, after %d panics", err, mux.Stats().Panics)
-		}
-	})
+	s.started = append(s.started, server)
 	return nil
 }
 
+func (s *Server) shutdown() {
+	s.mu.Lock()
+	started := s.started
+	s.mu.Unlock()
+	for _, server := range started {
+		err := server.Shutdown()
+		if panics := server.Snapshot().Mux.Panics; err != nil || panics > 0 {
+			s.t.Errorf("the server ended with %v, after %d panics", err, panics)
+		}
+	}
+}
+
 func (s *Server) withHooks(p oncrpc.Program) oncrpc.Program {
+	if p.Number != nfsproto.Program || p.Version != nfsproto.Version {
+		return p
+	}
 	for i, proc := range p.Procedures {
 		newTask := proc.Tasks()
 		p.Procedures[i].NewTask = func() oncrpc.Task { return &hookedTask{Task: newTask(), current: &s.hooks[i]} }

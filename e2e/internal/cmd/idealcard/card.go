@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log"
 	"net/netip"
@@ -20,9 +21,9 @@ const device = "ideal0"
 // address is only a name. There is no socket.
 var address = netip.MustParseAddrPort("127.0.0.1:20049")
 
-// A card is the listener, endpoint, queue pair and domain of one connection. It
-// completes every request at once, and touches no bulk data. Anything that goes
-// wrong ends the program.
+// A card is the provider, listener, endpoint, queue pair and domain of one
+// connection. It completes every request at once, and touches no bulk data. Anything
+// that goes wrong ends the program.
 type card struct {
 	accepted bool
 	depth    int
@@ -40,16 +41,16 @@ type card struct {
 	moved                uint64 // bytes of Reads and Writes
 }
 
-func newCard(caller *lean.Caller, depth int) *card {
-	c := &card{caller: caller, depth: depth, memory: make([][]byte, 1)}
+func newCard(depth int) *card {
+	c := &card{depth: depth, memory: make([][]byte, 1)}
 	c.polled.L, c.drained.L = &c.mu, &c.mu
 	return c
 }
 
-func (c *card) start() {
+func (c *card) start(caller *lean.Caller) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.running, c.answered, c.moved = true, 0, 0
+	c.caller, c.running, c.answered, c.moved = caller, true, 0, 0
 	c.deliver()
 }
 
@@ -138,6 +139,13 @@ func (c *card) newKey(memory []byte) backend.Key {
 	defer c.mu.Unlock()
 	c.memory = append(c.memory, memory)
 	return backend.Key(len(c.memory)-1) << 8
+}
+
+func (*card) Name() string                                      { return "ideal" }
+func (c *card) Listen(netip.AddrPort) (backend.Listener, error) { return c, nil }
+
+func (*card) Dial(context.Context, netip.AddrPort) (backend.Endpoint, error) {
+	return nil, errors.ErrUnsupported
 }
 
 func (c *card) Accept() (backend.Endpoint, error) {

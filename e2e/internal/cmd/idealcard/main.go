@@ -5,7 +5,8 @@
 //	idealcard FILE getattr|read|write SIZE DEPTH
 //
 // At each SIGUSR1 the card starts making calls, as a Linux client would, and at
-// the next it stops and prints how many were answered.
+// the next it stops and prints how many were answered. The server keeps its state
+// in FILE.state.
 package main
 
 import (
@@ -21,15 +22,12 @@ import (
 	"syscall"
 
 	"github.com/nfsrdma/nfsrdma/e2e/internal/lean"
-	"github.com/nfsrdma/nfsrdma/internal/export"
+	"github.com/nfsrdma/nfsrdma/internal/client"
+	"github.com/nfsrdma/nfsrdma/internal/daemon"
 	"github.com/nfsrdma/nfsrdma/internal/export/exports"
-	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs3"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
-	"github.com/nfsrdma/nfsrdma/internal/ops/activity"
 	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
-	"github.com/nfsrdma/nfsrdma/internal/testing/direct"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
-	"github.com/nfsrdma/nfsrdma/svcrdma"
 )
 
 var procedures = map[string]oncrpc.ProcedureNumber{"getattr": nfsproto.ProcGetattr, "read": nfsproto.ProcRead, "write": nfsproto.ProcWrite}
@@ -48,32 +46,28 @@ func main() {
 }
 
 func run(path string, procedure oncrpc.ProcedureNumber, size, depth int) error {
-	table, err := exports.ForDirectory(filepath.Dir(path), exports.DirectoryOptions{Allow: []netip.Prefix{netip.PrefixFrom(address.Addr(), 32)}, NoRootSquash: true})
+	c := newCard(depth)
+	cfg := daemon.Defaults()
+	cfg.Dir, cfg.StateDir = filepath.Dir(path), path+".state"
+	cfg.Directory = exports.DirectoryOptions{Allow: []netip.Prefix{netip.PrefixFrom(address.Addr(), 32)}, NoRootSquash: true}
+	cfg.Listen, cfg.TCPPort, cfg.Portmap = []netip.Addr{address.Addr()}, 0, daemon.PortmapOff
+	cfg.Backend, cfg.Provider = daemon.BackendSoft, c
+	server, err := daemon.Start(context.Background(), cfg)
 	if err != nil {
 		return err
 	}
-	fs, err := localfs.New(localfs.Config{Key: [32]byte{1}})
+	file, err := lookUp(context.Background(), server.Reach().TCP, path)
 	if err != nil {
 		return err
 	}
-	g, err := export.New(export.Config{FS: fs, Table: table})
-	if err != nil {
-		return err
-	}
-	file, err := lookUp(g, path)
-	if err != nil {
-		return err
-	}
-	c := newCard(lean.NewCaller(procedure, file, size), depth)
-	server := svcrdma.NewServer(oncrpc.MuxConfig{}.NewMux(activity.NewMeter().Wrap(nfs3.Program(g))...), svcrdma.Config{})
-	go func() { log.Fatal(server.Serve(c)) }()
+	caller := lean.NewCaller(procedure, file, size)
 
 	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, syscall.SIGUSR1)
 	fmt.Println("ready")
 	for {
 		<-signals
-		c.start()
+		c.start(caller)
 		<-signals
 		answered, err := c.stop()
 		if err != nil {
@@ -83,18 +77,13 @@ func run(path string, procedure oncrpc.ProcedureNumber, size, depth int) error {
 	}
 }
 
-func lookUp(g *export.Policy, path string) (res nfsproto.LookupResult, err error) {
-	call := oncrpc.Call{CallHeader: oncrpc.CallHeader{Cred: lean.Root}, Origin: oncrpc.Origin{Transport: oncrpc.RDMA, Peer: address, Device: device}}
-	dir, err := g.Mount(&call, filepath.Dir(path))
+// lookUp gets the file's handle over TCP, since the card makes only one kind of call.
+func lookUp(ctx context.Context, tcp netip.AddrPort, path string) (nfsproto.LookupResult, error) {
+	u := client.URL{Transport: oncrpc.TCP, Host: tcp.Addr().String(), Port: tcp.Port(), MountPort: tcp.Port(), Path: filepath.Dir(path)}
+	v, err := client.Open(ctx, u, client.Config{})
 	if err != nil {
-		return res, err
+		return nfsproto.LookupResult{}, err
 	}
-	call.Program, call.Version, call.Procedure = nfsproto.Program, nfsproto.Version, nfsproto.ProcLookup
-	args := nfsproto.DirOp{Dir: dir.Bytes(), Name: nfsproto.Name(filepath.Base(path))}
-	results, _, err := direct.Dial(context.Background(), oncrpc.NewMux(nfs3.Program(g)), call.Origin).Call(args.Append(call.Append(nil)))
-	if err != nil {
-		return res, err
-	}
-	err = res.Parse(results)
-	return res, errors.Join(err, res.Status.Err())
+	defer v.Close()
+	return v.Lookup(ctx, nfsproto.DirOp{Dir: v.Root.Handle, Name: nfsproto.Name(filepath.Base(path))})
 }

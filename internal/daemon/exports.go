@@ -1,4 +1,4 @@
-package main
+package daemon
 
 import (
 	"context"
@@ -14,25 +14,26 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/export/exports"
 )
 
-// namesPatience is how long loading waits to hear of host names that admit nobody.
-const namesPatience = 2 * time.Second
+// namesTimeout is how long loading waits to hear of host names that admit nobody.
+const namesTimeout = 2 * time.Second
 
-// loadExports builds the table that the command line asks for, and logs and
+// loadExports builds the table that the Config asks for, and logs and
 // returns what its author should know. previous is nil at the start, when mistakes
 // in the file cost only what they touch. Later they are an error.
-func loadExports(o *serveOptions, log *slog.Logger, previous *exports.Table) (*exports.Table, []string, error) {
-	if o.exportsFile == "" {
-		if err := checkDirectory(o.dir); err != nil {
+func (d *Server) loadExports(previous *exports.Table) (*exports.Table, []string, error) {
+	c, log := d.cfg, d.log
+	if c.ExportsFile == "" {
+		if err := checkDirectory(c.Dir); err != nil {
 			return nil, nil, err
 		}
-		table, err := exports.ForDirectory(o.dir, o.directory)
+		table, err := exports.ForDirectory(c.Dir, c.Directory)
 		return table, nil, err
 	}
-	table, diagnostics, err := exports.Load(o.exportsFile, exports.Config{Logger: log, Previous: previous})
+	table, diagnostics, err := exports.Load(c.ExportsFile, exports.Config{Logger: log, Previous: previous})
 	if _, mistakes := errors.AsType[exports.FileError](err); err != nil && (!mistakes || previous != nil) {
 		return nil, nil, err
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), namesPatience)
+	ctx, cancel := context.WithTimeout(context.Background(), namesTimeout)
 	defer cancel()
 	findings := logDiagnostics(log, append(diagnostics, table.CheckNames(ctx)...))
 	logLeftOut(log, table)
@@ -82,11 +83,11 @@ func checkDirectory(dir string) error {
 	return nil
 }
 
-// reload applies the exports file again. If it is bad, nothing changes.
-func (d *daemon) reload() (warnings []string, err error) {
+// Reload applies the exports file again. If it is bad, nothing changes.
+func (d *Server) Reload() (warnings []string, err error) {
 	d.reloading.Lock()
 	defer d.reloading.Unlock()
-	table, warnings, err := loadExports(d.options, d.log, d.policy.Table())
+	table, warnings, err := d.loadExports(d.policy.Table())
 	if err == nil {
 		err = d.policy.SetTable(table)
 	}

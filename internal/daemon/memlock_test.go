@@ -1,4 +1,4 @@
-package main
+package daemon
 
 import (
 	"log/slog"
@@ -12,12 +12,12 @@ import (
 )
 
 func TestPinnedMemoryStaysWithinMemlock(t *testing.T) {
-	o := serveOptions{bulkMiB: 1024, receiveMiB: 1024, maxConns: 4096, maxConnsPerAddress: 1024}
-	ample := o.ampleMemlock()
-	for _, limit := range []uint64{leastMemlock, 8 * mebibyte, 4096 * mebibyte, ample - 1, ample, unix.RLIM_INFINITY} {
+	o := Config{BulkMiB: 1024, ReceiveMiB: 1024, MaxConns: 4096, MaxConnsPerAddress: 1024}
+	ample := o.AmpleMemlock()
+	for _, limit := range []uint64{LeastMemlock, 8 * mebibyte, 4096 * mebibyte, ample - 1, ample, unix.RLIM_INFINITY} {
 		cfg := svcrdma.Config{
-			Bulk: frmr.Config{Limit: o.bulkMiB * mebibyte}, ReceiveMemory: o.receiveMiB * mebibyte,
-			MaxConns: o.maxConns, MaxConnsPerAddress: o.maxConnsPerAddress,
+			Bulk: frmr.Config{Limit: o.BulkMiB * mebibyte}, ReceiveMemory: o.ReceiveMiB * mebibyte,
+			MaxConns: o.MaxConns, MaxConnsPerAddress: o.MaxConnsPerAddress,
 		}
 		var log strings.Builder
 		if err := shareMemlock(&cfg, limit, slog.New(slog.NewTextHandler(&log, nil))); err != nil {

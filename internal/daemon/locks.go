@@ -1,4 +1,4 @@
-package main
+package daemon
 
 import (
 	"errors"
@@ -12,8 +12,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/spf13/cobra"
-
 	"github.com/nfsrdma/nfsrdma/internal/export"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/lockd"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nlm"
@@ -25,29 +23,14 @@ import (
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
-type lockOptions struct {
-	limit       int
-	grace       time.Duration
-	portmapPort uint16
+// A LockConfig is the part of a Config that concerns file locks.
+type LockConfig struct {
+	Limit       int           // of the locks and waiters from one address
+	Grace       time.Duration // for clients to reclaim theirs after a restart
+	PortmapPort uint16        // where clients have their port mapper
 }
 
-func (o *lockOptions) register(cmd *cobra.Command) {
-	f := cmd.Flags()
-	f.IntVar(&o.limit, "max-locks-per-address", locks.DefaultLimit, "at most `N` file locks and waiters from one address")
-	f.DurationVar(&o.grace, "grace-period", nsm.DefaultGrace, "after a restart, give clients `TIME` to reclaim their file locks")
-	f.Uint16Var(&o.portmapPort, "client-portmap-port", portmap.Port, "clients have their port mapper on `PORT`")
-	f.Lookup("client-portmap-port").Hidden = true
-}
-
-func (o *lockOptions) check() error {
-	switch {
-	case o.limit < 1:
-		return errors.New("--max-locks-per-address must be at least 1")
-	case o.grace < time.Second:
-		return errors.New("--grace-period must be at least 1s")
-	}
-	return nil
-}
+var defaultLocks = LockConfig{Limit: locks.DefaultLimit, Grace: nsm.DefaultGrace, PortmapPort: portmap.Port}
 
 // A lockService is the daemon's file locks.
 type lockService struct {
@@ -64,14 +47,14 @@ type lockService struct {
 	watching sync.WaitGroup
 }
 
-func newLockService(o *lockOptions, g *export.Policy, store *state.Dir, stateDir string, log *slog.Logger) (*lockService, error) {
+func newLockService(o *LockConfig, g *export.Policy, store *state.Dir, stateDir string, log *slog.Logger) (*lockService, error) {
 	// Locks get half of the descriptors, and one client leaves a quarter of that to the others.
 	descriptors := max(g.FS().Stats().MaxDescriptors*3/8, 1)
-	s := &lockService{log: log, table: locks.New(locks.Config{Limit: o.limit, Descriptors: descriptors})}
-	s.lockd, s.statd = lockd.Lockd{PortmapPort: o.portmapPort}, nsm.NewStatd(o.portmapPort)
-	dialer := nsm.Dialer{PortmapPort: o.portmapPort}
+	s := &lockService{log: log, table: locks.New(locks.Config{Limit: o.Limit, Descriptors: descriptors})}
+	s.lockd, s.statd = lockd.Lockd{PortmapPort: o.PortmapPort}, nsm.NewStatd(o.PortmapPort)
+	dialer := nsm.Dialer{PortmapPort: o.PortmapPort}
 	var err error
-	if s.monitor, err = nsm.Open(nsm.Config{Store: store, Table: s.table, Dialer: dialer, Statd: s.statd, Grace: o.grace, Logger: log}); err != nil {
+	if s.monitor, err = nsm.Open(nsm.Config{Store: store, Table: s.table, Dialer: dialer, Statd: s.statd, Grace: o.Grace, Logger: log}); err != nil {
 		return nil, fmt.Errorf("state directory %s: %w", stateDir, err)
 	}
 	s.manager = nlm.New(nlm.Config{Policy: g, Table: s.table, Monitor: s.monitor, Dialer: dialer, Lockd: s.lockd, Logger: log})

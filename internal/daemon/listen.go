@@ -1,4 +1,4 @@
-package main
+package daemon
 
 import (
 	"errors"
@@ -43,15 +43,19 @@ attempts:
 			if len(b.addrs) == 0 && i > 0 && !busy {
 				continue // this host has no IPv6
 			}
-			for _, l := range listeners {
-				l.Close()
-			}
+			closeAll(listeners)
 			if busy && b.port == 0 && try < portTries {
 				continue attempts
 			}
 			return nil, nil, b.explain(want, err)
 		}
 		return listeners, bound, nil
+	}
+}
+
+func closeAll[L io.Closer](listeners []L) {
+	for _, l := range listeners {
+		l.Close()
 	}
 }
 

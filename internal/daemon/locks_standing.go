@@ -1,4 +1,4 @@
-package main
+package daemon
 
 import (
 	"context"
@@ -16,12 +16,12 @@ const standingInterval = 3 * time.Second
 
 // announce lists the daemon's services in the port mapper, and starts the locks
 // that depend on it. It returns nil with --portmap off.
-func (d *daemon) announce(ctx context.Context) *portmap.Announcer {
+func (d *Server) announce(ctx context.Context) *portmap.Announcer {
 	s := d.locks
 	context.AfterFunc(ctx, s.manager.Stop)
 	// Clients are told to reclaim last, when they can find the lock manager.
 	defer s.monitor.Start()
-	if d.options.portmap != portmapAuto {
+	if d.cfg.Portmap != PortmapAuto {
 		s.update(lockStanding{unavailable: "they find the lock manager only through the port mapper; leave out --portmap off", expected: true})
 		return nil
 	}
@@ -34,7 +34,7 @@ func (d *daemon) announce(ctx context.Context) *portmap.Announcer {
 		}
 	}
 	announcer := portmap.Announce(ctx, d.services, d.log)
-	relays := newRelayListeners(d.log, d.sockets.bound, s.manager.HostProgram(), s.statd.Program())
+	relays := newRelayListeners(d.log, d.sockets.main.tcp, s.manager.HostProgram(), s.statd.Program())
 	look := func() {
 		if now := d.lookAtLocks(ctx, announcer.Status(), relays); ctx.Err() == nil {
 			s.update(now)
@@ -43,14 +43,7 @@ func (d *daemon) announce(ctx context.Context) *portmap.Announcer {
 	look()
 	s.watching.Go(func() {
 		defer relays.close()
-		for {
-			select {
-			case <-ctx.Done():
-				return
-			case <-time.After(standingInterval):
-				look()
-			}
-		}
+		repeat(ctx, standingInterval, look)
 	})
 	return announcer
 }
@@ -83,7 +76,7 @@ func standingOf(status portmap.Status) lockStanding {
 }
 
 // lookAtLocks also does what sharing the host with the kernel's lockd takes.
-func (d *daemon) lookAtLocks(ctx context.Context, status portmap.Status, relays *relayListeners) lockStanding {
+func (d *Server) lookAtLocks(ctx context.Context, status portmap.Status, relays *relayListeners) lockStanding {
 	ctx, cancel := context.WithTimeout(ctx, standingInterval)
 	defer cancel()
 	now, kernel := standingOf(status), d.locks.lockd

@@ -1,6 +1,7 @@
-package main
+package daemon
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -24,96 +25,93 @@ const devicePoll = time.Second
 
 // An rdmaService is the RDMA side of the daemon: a provider, and the server on it.
 type rdmaService struct {
-	options *serveOptions
-	log     *slog.Logger
-	choice  backendChoice // never auto
-	server  *svcrdma.Server
+	cfg    *Config
+	log    *slog.Logger
+	choice Backend // never auto
+	server *svcrdma.Server
 	// bulkLimit is --bulk-memory, or less if RLIMIT_MEMLOCK is low.
 	bulkLimit int
 	// bound is nil while nothing listens.
 	bound atomic.Pointer[[]netip.AddrPort]
 
-	// provider is nil while no device exists. After start, only run sets it.
+	// provider is nil while no device exists. After open, only run sets it.
 	provider  backend.Provider
-	device    *verbs.Provider
 	listeners []backend.Listener
 }
 
-// newRDMAService chooses the backend, and listens if it can.
-func newRDMAService(o *serveOptions, log *slog.Logger, mux *oncrpc.Mux, admit func(oncrpc.Origin) oncrpc.Admission) (*rdmaService, error) {
-	r := &rdmaService{options: o, log: log, choice: o.backend}
+// open chooses the backend, and listens if it can.
+func (r *rdmaService) open(mux *oncrpc.Mux, admit func(oncrpc.Origin) oncrpc.Admission) error {
+	c := r.cfg
 	if err := r.choose(); err != nil {
-		return nil, err
+		return err
 	}
 	cfg := svcrdma.Config{
-		Logger: log, Admit: admit, Credits: o.credits, InlineSize: o.inlineSize,
-		MaxConns: o.maxConns, MaxConnsPerAddress: o.maxConnsPerAddress,
-		Bulk: frmr.Config{Limit: o.bulkMiB * mebibyte}, ReceiveMemory: o.receiveMiB * mebibyte,
-		StallTimeout: o.stallTimeout, IdleTimeout: o.idleTimeout,
+		Logger: r.log, Admit: admit, Credits: c.Credits, InlineSize: c.InlineSize,
+		MaxConns: c.MaxConns, MaxConnsPerAddress: c.MaxConnsPerAddress,
+		Bulk: frmr.Config{Limit: c.BulkMiB * mebibyte}, ReceiveMemory: c.ReceiveMiB * mebibyte,
+		StallTimeout: c.StallTimeout, IdleTimeout: c.IdleTimeout,
 	}
-	var err error
-	if r.choice == chooseVerbs {
-		err = fitMemlock(&cfg, log)
-	}
-	if err == nil && r.provider != nil {
-		err = r.listen()
-	}
-	if err != nil {
-		r.close()
-		return nil, err
+	if r.choice == BackendVerbs {
+		if err := fitMemlock(&cfg, r.log); err != nil {
+			return err
+		}
 	}
 	r.server, r.bulkLimit = svcrdma.NewServer(mux, cfg), cfg.Bulk.Limit
-	return r, nil
+	if r.provider == nil {
+		return nil
+	}
+	return r.listen()
 }
 
 func (r *rdmaService) choose() error {
-	if r.choice == chooseAuto || r.choice == chooseVerbs {
+	if r.choice == BackendAuto || r.choice == BackendVerbs {
 		err := r.openDevices()
 		switch {
 		case err == nil:
-			r.choice = chooseVerbs
-		case r.choice == chooseVerbs && verbs.Built && errors.Is(err, backend.ErrNoDevice):
+			r.choice = BackendVerbs
+		case r.choice == BackendVerbs && verbs.Built && errors.Is(err, backend.ErrNoDevice):
 			r.log.Warn("waiting for an RDMA device, and serving only TCP until one appears", "reason", err.Error())
-		case r.choice == chooseVerbs:
+		case r.choice == BackendVerbs:
 			return fmt.Errorf("--backend verbs: %w", err)
-		case !r.options.softIsSafe():
-			r.choice = chooseOff
+		case !r.cfg.softIsSafe():
+			r.choice = BackendOff
 			if verbs.Built {
-				r.choice = chooseVerbs // run takes a device when one appears
+				r.choice = BackendVerbs // run takes a device when one appears
 			}
 			r.log.Warn("serving only TCP, for want of an RDMA device; --backend soft needs none, but lets every user of an admitted host claim to be any other",
 				"reason", err.Error())
 		default:
-			r.choice = chooseSoft
+			r.choice = BackendSoft
 			r.log.Info("using the soft backend, which iWARP and siw clients can reach", "reason", err.Error())
 		}
 	}
-	if r.choice == chooseSoft {
-		r.provider = soft.New(soft.Config{Logger: r.log, TOS: r.options.tos, OptionalCRC: r.options.optionalCRC, MaxHandshakes: r.options.maxConnsPerAddress})
+	if r.choice == BackendSoft {
+		cfg := soft.Config{Logger: r.log, TOS: r.cfg.TOS, OptionalCRC: r.cfg.OptionalCRC, MaxHandshakes: r.cfg.MaxConnsPerAddress}
+		r.provider = cmp.Or[backend.Provider](r.cfg.Provider, soft.New(cfg))
 	}
 	return nil
 }
 
 // softIsSafe reports whether soft, which any socket can reach, gives nobody more than TCP does.
-func (o *serveOptions) softIsSafe() bool {
-	return !o.admitsOtherUsers() || o.exportsFile == "" && !o.impersonates
+func (c *Config) softIsSafe() bool {
+	return !c.admitsOtherUsers() || c.ExportsFile == "" && !c.impersonates
 }
 
 func (r *rdmaService) openDevices() error {
-	p, err := verbs.New(verbs.Config{Logger: r.log, TOS: r.options.tos, StrictRegistration: r.options.strictRegistration})
+	p, err := verbs.New(verbs.Config{Logger: r.log, TOS: r.cfg.TOS, StrictRegistration: r.cfg.StrictRegistration})
 	if err != nil {
 		return err
 	}
-	r.provider, r.device = p, p
+	r.provider = p
 	devices, err := verbs.Devices()
-	if err == nil && !r.options.softIsSafe() && slices.ContainsFunc(devices, func(d verbs.Device) bool { return d.Fabric == verbs.IWARP }) {
+	if err == nil && !r.cfg.softIsSafe() && slices.ContainsFunc(devices, func(d verbs.Device) bool { return d.Fabric == verbs.IWARP }) {
 		r.log.Warn("an iWARP device takes connections from any TCP port, so every user of an admitted host can claim to be any other")
 	}
 	return nil
 }
 
 func (r *rdmaService) listen() (err error) {
-	b := binding{addrs: r.options.listen, port: r.options.rdmaPort, what: "RDMA", flag: "--rdma-port"}
+	b := binding{addrs: r.cfg.Listen, port: r.cfg.RDMAPort, what: "RDMA", flag: "--rdma-port"}
 	var bound []netip.AddrPort
 	r.listeners, bound, err = bind(b, func(addr netip.AddrPort) (backend.Listener, netip.AddrPort, error) {
 		l, err := r.provider.Listen(addr)
@@ -140,7 +138,7 @@ func (r *rdmaService) addresses() []netip.AddrPort {
 // a listener has failed, it keeps trying until ctx ends.
 func (r *rdmaService) run(ctx context.Context) {
 	var reported string
-	for r.choice != chooseOff {
+	for r.choice != BackendOff {
 		if len(r.listeners) > 0 {
 			err := r.serve()
 			if errors.Is(err, svcrdma.ErrServerClosed) {
@@ -179,9 +177,7 @@ func (r *rdmaService) serve() error {
 }
 
 func (r *rdmaService) closeListeners() {
-	for _, l := range r.listeners {
-		l.Close()
-	}
+	closeAll(r.listeners)
 	r.listeners = nil
 	r.bound.Store(nil)
 }
@@ -189,10 +185,10 @@ func (r *rdmaService) closeListeners() {
 // close releases the provider, once run has returned and the server has stopped.
 func (r *rdmaService) close() {
 	r.closeListeners()
-	if r.device != nil {
-		r.device.Close()
-	}
-	if p, ok := r.provider.(*soft.Provider); ok {
+	switch p := r.provider.(type) {
+	case *verbs.Provider:
+		p.Close()
+	case *soft.Provider:
 		p.Wait() // a client would repeat a call whose reply is lost, and the next server run it again
 	}
 }

@@ -1,4 +1,4 @@
-package main
+package daemon
 
 import (
 	"context"
@@ -18,6 +18,14 @@ import (
 
 // statusInterval is how often systemd's status line is brought up to date.
 const statusInterval = time.Second
+
+// NotifySystemd tells systemd that the server is ready, and keeps it informed until
+// ctx ends. After that, stopping tells it that Shutdown follows.
+func (d *Server) NotifySystemd(ctx context.Context) (stopping func()) {
+	s := &supervisor{log: d.log, status: d.summary, check: d.checkSelf}
+	s.ready(ctx)
+	return s.stopping
+}
 
 // A supervisor is systemd, as a service of Type=notify sees it. Without systemd
 // its methods do nothing. The variables that name it stay in the environment,
@@ -64,8 +72,8 @@ func (s *supervisor) ready(ctx context.Context) {
 	}
 }
 
-func (s *supervisor) feedWatchdog(ctx context.Context, patience time.Duration) {
-	checking, cancel := context.WithTimeout(ctx, patience)
+func (s *supervisor) feedWatchdog(ctx context.Context, timeout time.Duration) {
+	checking, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	if err := s.check(checking); err == nil {
 		s.notify(systemd.SdNotifyWatchdog)
@@ -94,32 +102,30 @@ func repeat(ctx context.Context, period time.Duration, f func()) {
 }
 
 // summary is the line that 'systemctl status' shows.
-func (d *daemon) summary() string {
-	rdma := "RDMA on " + firstOf(d.rdma.addresses())
-	switch {
-	case d.rdma.choice == chooseOff:
+func (d *Server) summary() string {
+	rdma := "waiting for RDMA"
+	if bound := d.rdma.addresses(); len(bound) > 0 {
+		rdma = "RDMA on " + bound[0].String()
+	} else if d.rdma.choice == BackendOff {
 		rdma = "RDMA is off"
-	case len(d.rdma.addresses()) == 0:
-		rdma = "waiting for RDMA"
 	}
-	return fmt.Sprintf("%s; TCP on %s; exports: %d", rdma, firstOf(d.sockets.bound), len(d.policy.Table().Exports()))
+	return fmt.Sprintf("%s; TCP on %s; exports: %d", rdma, d.sockets.main.tcp[0], len(d.policy.Table().Exports()))
 }
 
 // checkSelf finds a deadlock. It touches no disk and needs no device: a restart
 // mends neither, and would interrupt the exports that work.
-func (d *daemon) checkSelf(ctx context.Context) error {
-	d.snapshot() // takes the locks of both transports, their pools and connections, and the lock table
-	return callSelf(ctx, d.sockets.bound[0])
+func (d *Server) checkSelf(ctx context.Context) error {
+	d.Snapshot() // takes the locks of both transports, their pools and connections, and the lock table
+	return callSelf(ctx, d.sockets.main.tcp[0])
 }
 
 // callSelf fails if this host's listener takes a connection, and then neither
 // answers nor hangs up. It asks for a version that does not exist, so that the
 // call is not accounted as a client's.
 func callSelf(ctx context.Context, bound netip.AddrPort) error {
-	host := ownAddress(bound)
 	// Starting from the same address keeps the call here if that has moved to another host.
-	dialer := net.Dialer{LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(host, 0))}
-	conn, err := dialer.DialContext(ctx, "tcp", netip.AddrPortFrom(host, bound.Port()).String())
+	dialer := net.Dialer{LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(bound.Addr(), 0))}
+	conn, err := dialer.DialContext(ctx, "tcp", bound.String()) // a wildcard address leads to loopback
 	if err != nil {
 		return nil // connecting is the kernel's work, so a firewall or a lost address is to blame
 	}
@@ -130,15 +136,4 @@ func callSelf(ctx context.Context, bound netip.AddrPort) error {
 		return fmt.Errorf("no reply from %v", conn.RemoteAddr())
 	}
 	return nil
-}
-
-// ownAddress returns an address at which this host reaches its own listener.
-func ownAddress(bound netip.AddrPort) netip.Addr {
-	switch bound.Addr() {
-	case netip.IPv4Unspecified():
-		return netip.AddrFrom4([4]byte{127, 0, 0, 1})
-	case netip.IPv6Unspecified():
-		return netip.IPv6Loopback()
-	}
-	return bound.Addr()
 }

@@ -1,4 +1,4 @@
-package main
+package daemon
 
 import (
 	"fmt"
@@ -10,8 +10,8 @@ import (
 )
 
 const (
-	// leastMemlock holds a connection and the largest transfer.
-	leastMemlock = 4 * mebibyte
+	// LeastMemlock is the RLIMIT_MEMLOCK that holds a connection and the largest transfer.
+	LeastMemlock = 4 * mebibyte
 	// queueMemory is what a card's driver pins for the queues of one connection.
 	// By their source, mlx5's take about 320 KiB.
 	queueMemory = 384 << 10
@@ -20,9 +20,9 @@ const (
 	memlockParts = 4
 )
 
-// ampleMemlock is the least RLIMIT_MEMLOCK that lowers none of the options.
-func (o *serveOptions) ampleMemlock() uint64 {
-	return memlockParts * uint64(max(o.bulkMiB*mebibyte, o.receiveMiB*mebibyte, o.maxConns*queueMemory))
+// AmpleMemlock is the least RLIMIT_MEMLOCK that lowers none of the limits.
+func (c *Config) AmpleMemlock() uint64 {
+	return memlockParts * uint64(max(c.BulkMiB*mebibyte, c.ReceiveMiB*mebibyte, c.MaxConns*queueMemory))
 }
 
 // fitMemlock keeps the server's pinned memory within what the system allows, so
@@ -42,8 +42,8 @@ func fitMemlock(cfg *svcrdma.Config, log *slog.Logger) error {
 
 func shareMemlock(cfg *svcrdma.Config, limit uint64, log *slog.Logger) error {
 	const remedy = "raise it with 'ulimit -l unlimited', or LimitMEMLOCK=infinity in a systemd unit"
-	if limit < leastMemlock {
-		return fmt.Errorf("RDMA devices need at least %d KiB of locked memory, and RLIMIT_MEMLOCK allows %d; %s", leastMemlock>>10, limit>>10, remedy)
+	if limit < LeastMemlock {
+		return fmt.Errorf("RDMA devices need at least %d KiB of locked memory, and RLIMIT_MEMLOCK allows %d; %s", LeastMemlock>>10, limit>>10, remedy)
 	}
 	part := int(limit / memlockParts)
 	conns := part / queueMemory

@@ -1,0 +1,161 @@
+package daemon
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/netip"
+	"os"
+	"runtime"
+	"slices"
+	"time"
+
+	"github.com/nfsrdma/nfsrdma/internal/ops/activity"
+	"github.com/nfsrdma/nfsrdma/internal/ops/admin"
+	"github.com/nfsrdma/nfsrdma/internal/ops/metrics"
+	"github.com/nfsrdma/nfsrdma/oncrpc"
+)
+
+// startAdmin serves the metrics and the control socket of a server that listens.
+func (d *Server) startAdmin() (err error) {
+	if d.cfg.MetricsAddr != "" {
+		cfg := metrics.Config{Snapshot: d.Snapshot, Problems: d.problems, Notes: d.locks.notes, Profiles: d.cfg.Profiles, Logger: d.log}
+		if d.metrics, err = metrics.Listen(d.cfg.MetricsAddr, cfg); err != nil {
+			return fmt.Errorf("--metrics: %w", err)
+		}
+		d.scraping.Go(func() {
+			if err := d.metrics.Serve(); !errors.Is(err, http.ErrServerClosed) {
+				d.log.Error("the metrics listener failed", "reason", err.Error())
+			}
+		})
+		d.log.Info("serving metrics", "address", d.metrics.Addr().String())
+	}
+	d.control, err = admin.Listen(d.cfg.StateDir, admin.Actions{Reload: d.Reload, Status: d.status, Watch: d.watch, Locks: d.locks})
+	return err
+}
+
+func (d *Server) stopAdmin() {
+	if d.control != nil {
+		d.control.Close()
+	}
+	if d.metrics != nil {
+		d.metrics.Close()
+	}
+	d.scraping.Wait()
+}
+
+// problems returns why the server does not do all that it was asked to.
+func (d *Server) problems() []string {
+	if d.stopping.Load() {
+		return []string{"the server is shutting down"}
+	}
+	problems := []string{}
+	if d.rdma.choice != BackendOff && len(d.rdma.addresses()) == 0 {
+		problems = append(problems, "not listening for RDMA, so only TCP is served; the log says why")
+	}
+	return append(problems, d.locks.problems()...)
+}
+
+// callStats adds the calls that the lock manager finishes in the background.
+func (d *Server) callStats() oncrpc.MuxStats {
+	s := d.mux.Stats()
+	s.Panics += d.locks.manager.Panics()
+	return s
+}
+
+// Snapshot returns the figures that the metrics are made of.
+func (d *Server) Snapshot() metrics.Snapshot {
+	return metrics.Snapshot{
+		Version: d.cfg.Version, Backend: string(d.rdma.choice), Healthy: len(d.problems()) == 0,
+		Exports: len(d.policy.Table().Exports()), LeftOut: len(d.policy.Table().LeftOut()), Calls: d.meter.Totals(),
+		RDMA: d.rdma.server.Stats(), RDMAConns: d.rdma.server.Conns(), TCP: d.sockets.tcp.Stats(),
+		RDMABulkLimit: d.rdma.bulkLimit, TCPBulkLimit: d.cfg.BulkMiB * mebibyte,
+		Mux: d.callStats(), Policy: d.policy.Stats(), Files: d.fs.Stats(),
+		Locks: d.locks.table.Stats(), InGrace: d.locks.monitor.InGrace(),
+	}
+}
+
+// LogCounters writes one line of totals since the start.
+func (d *Server) LogCounters() {
+	rdma, tcp := d.rdma.server.Stats(), d.sockets.tcp.Stats()
+	d.log.Info("counters",
+		"rdma_connections", rdma.Accepted,
+		"rdma_calls", rdma.Calls,
+		"rdma_inline_calls", rdma.InlineCalls,
+		"rdma_bundles", rdma.Bulk.Bundles,
+		"rdma_read_chunks", rdma.ReadChunks,
+		"rdma_write_chunks", rdma.WriteChunks,
+		"rdma_reply_chunks", rdma.ReplyChunks,
+		"rdma_remote_invalidations", rdma.RemoteInvalidations,
+		"rdma_errors", rdma.BadMessages+rdma.Failed,
+		"tcp_calls", tcp.Calls,
+		"cache_hits", d.mux.Stats().CacheHits,
+		"panics", d.callStats().Panics,
+		"bytes_on_loan", rdma.Bulk.OnLoan+tcp.OnLoan,
+		"goroutines", runtime.NumGoroutine(),
+	)
+}
+
+func (d *Server) watch() (*activity.Watch, error) {
+	return d.meter.Watch(activity.Names{Export: d.policy.ExportPath, File: d.fs.Describe})
+}
+
+func (d *Server) status() admin.Status {
+	s := admin.Status{
+		Version: d.cfg.Version, PID: os.Getpid(), Started: d.started.UTC().Round(time.Millisecond), Backend: string(d.rdma.choice),
+		Problems: d.problems(), Notes: d.locks.notes(), Listeners: d.listeners(), Connections: d.connections(),
+		Exports: []admin.Export{}, LeftOut: []admin.Omission{},
+	}
+	for _, e := range d.policy.Table().Exports() {
+		export := admin.Export{Path: activity.Printable(e.Path), Mountpoint: activity.Printable(e.Mountpoint), Clients: []admin.Grant{}}
+		for _, c := range e.Clients {
+			export.Clients = append(export.Clients, admin.Grant{Hosts: activity.Printable(c.Name), Options: c.String()})
+		}
+		s.Exports = append(s.Exports, export)
+	}
+	for _, o := range d.policy.Table().LeftOut() {
+		s.LeftOut = append(s.LeftOut, admin.Omission{
+			Path: activity.Printable(o.Path), Hosts: activity.Printable(o.Hosts), Position: activity.Printable(o.Position.String()), Reason: o.Reason,
+		})
+	}
+	return s
+}
+
+func (d *Server) listeners() (list []admin.Listener) {
+	add := func(transport string, addrs ...netip.AddrPort) {
+		for _, addr := range addrs {
+			list = append(list, admin.Listener{Transport: transport, Address: addr})
+		}
+	}
+	add(oncrpc.RDMA.String(), d.rdma.addresses()...)
+	add(oncrpc.TCP.String(), d.sockets.main.tcp...)
+	add(oncrpc.UDP.String(), d.sockets.main.udp...)
+	add("mount-tcp", d.sockets.mount.tcp...)
+	add("mount-udp", d.sockets.mount.udp...)
+	if d.metrics != nil {
+		add("http", d.metrics.Addr())
+	}
+	return list
+}
+
+func (d *Server) connections() []admin.Connection {
+	list := []admin.Connection{}
+	add := func(o oncrpc.Origin, calls uint64, rdma *admin.RDMAConnection) {
+		list = append(list, admin.Connection{
+			Address: o.Peer.Addr(), Port: o.Peer.Port(), Local: o.Local, Transport: o.Transport.String(), Calls: calls, RDMA: rdma,
+		})
+	}
+	for _, c := range d.rdma.server.Conns() {
+		add(c.Origin, c.Calls, &admin.RDMAConnection{
+			Credits: c.Credits, Running: c.Running, InlineCall: c.InlineCall, InlineReply: c.InlineReply, RemoteInvalidation: c.RemoteInvalidation,
+		})
+	}
+	for _, c := range d.sockets.tcp.Conns() {
+		add(c.Origin, c.Calls, nil)
+	}
+	slices.SortFunc(list, func(a, b admin.Connection) int {
+		return cmp.Or(a.Address.Compare(b.Address), cmp.Compare(a.Transport, b.Transport), cmp.Compare(a.Port, b.Port))
+	})
+	return list
+}

@@ -1,0 +1,95 @@
+package daemon
+
+import (
+	"log/slog"
+	"net/netip"
+	"time"
+
+	"github.com/nfsrdma/nfsrdma/backend"
+	"github.com/nfsrdma/nfsrdma/frmr"
+	"github.com/nfsrdma/nfsrdma/internal/export/exports"
+	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
+	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/svcrdma"
+)
+
+const mebibyte = 1 << 20
+
+// A Backend says what provides RDMA.
+type Backend string
+
+// The backends.
+const (
+	BackendAuto  Backend = "auto"
+	BackendVerbs Backend = "verbs"
+	BackendSoft  Backend = "soft"
+	BackendOff   Backend = "off"
+)
+
+// A PortmapMode says whether the server lists itself in a port mapper.
+type PortmapMode string
+
+// The modes.
+const (
+	PortmapAuto PortmapMode = "auto"
+	PortmapOff  PortmapMode = "off"
+)
+
+// A Config describes a server. Begin with [Defaults]. The flags of 'nfsrdmad serve'
+// document the fields and check their ranges.
+type Config struct {
+	Logger  *slog.Logger
+	Version string
+
+	Dir, ExportsFile  string // exactly one is set
+	Directory         exports.DirectoryOptions
+	ManageGIDs        bool
+	StateDir, KeyFile string
+
+	Listen            []netip.Addr // empty for all
+	RDMAPort, TCPPort uint16
+	MountPort         *uint16 // nil serves MOUNT only on TCPPort
+	Portmap           PortmapMode
+	MetricsAddr       string
+	Profiles          bool
+
+	Backend                         Backend
+	TOS                             uint8
+	StrictRegistration, OptionalCRC bool
+	Credits, InlineSize             int
+
+	MaxConns, MaxConnsPerAddress int
+	BulkMiB, ReceiveMiB          int
+	CacheEntries                 int
+	MaxDescriptors, MaxHints     int
+	StallTimeout, IdleTimeout    time.Duration
+	Locks                        LockConfig
+
+	// Intercept, if set, lets a test change each program before it is served.
+	Intercept func(oncrpc.Program) oncrpc.Program
+	// Provider, if set, lets a benchmark replace the provider of BackendSoft.
+	Provider backend.Provider
+
+	// Start learns these from the system.
+	impersonates bool     // the server can act as its callers
+	maxCalls     int      // that run at once
+	shortages    []string // which limits were lowered, and why
+}
+
+// Defaults lacks only what to serve, and a state directory.
+func Defaults() Config {
+	return Config{
+		Logger: slog.New(slog.DiscardHandler), Locks: defaultLocks,
+		RDMAPort: 20049, TCPPort: 2049, Portmap: PortmapAuto,
+		Backend: BackendAuto, Credits: svcrdma.DefaultCredits, InlineSize: svcrdma.DefaultInlineSize,
+		MaxConns: oncrpc.DefaultMaxConns, MaxConnsPerAddress: oncrpc.DefaultMaxConnsPerAddress,
+		BulkMiB: frmr.DefaultLimit / mebibyte, ReceiveMiB: svcrdma.DefaultReceiveMemory / mebibyte,
+		CacheEntries: oncrpc.DefaultCacheEntries, MaxHints: localfs.DefaultMaxHints,
+		StallTimeout: oncrpc.DefaultStallTimeout, IdleTimeout: oncrpc.DefaultIdleTimeout,
+	}
+}
+
+// admitsOtherUsers reports whether there may be callers whom no socket of this host vouches for.
+func (c *Config) admitsOtherUsers() bool {
+	return c.ExportsFile != "" || c.Directory.AdmitsOtherHosts()
+}
