@@ -45,7 +45,13 @@ it measures the server and the network, not the disk.
   nfsrdmad bench --op write --size 4k --depth 32 --connections 4 nfs+rdma://server/data
   nfsrdmad bench --op getattr --depth 1 --json nfs://server/data`,
 		Args: argumentCount(1),
-		RunE: o.run(func(cmd *cobra.Command, args []string) error { return o.bench(cmd, args[0]) }),
+		RunE: o.run(func(cmd *cobra.Command, args []string) error {
+			if err := o.check(cmd); err != nil {
+				return err
+			}
+			o.client.RDMA.Credits = o.Depth
+			return o.withVolume(cmd.Context(), args[0], func(v *client.Volume, dir string) error { return o.bench(cmd, v, dir) })
+		}),
 	}
 	o.register(cmd, client.DefaultTimeout)
 	f := cmd.Flags()
@@ -88,31 +94,13 @@ func (o *benchOptions) check(cmd *cobra.Command) error {
 	return nil
 }
 
-func (o *benchOptions) bench(cmd *cobra.Command, url string) error {
-	if err := o.check(cmd); err != nil {
-		return err
-	}
-	u, err := client.ParseURL(url)
-	if err != nil {
-		return err
-	}
-	config, err := o.config(u)
-	if err != nil {
-		return err
-	}
-	config.RDMA.Credits = o.Depth
-	v, err := client.Open(cmd.Context(), u, config)
-	if err != nil {
-		return err
-	}
-	defer v.Close()
-
+func (o *benchOptions) bench(cmd *cobra.Command, v *client.Volume, dir string) error {
 	stderr := cmd.ErrOrStderr()
 	if isTerminal(stderr) {
 		fmt.Fprint(stderr, "preparing")
 		o.Progress = benchProgress(stderr, o.Duration)
 	}
-	res, err := load.Run(cmd.Context(), v, u.Path, o.Config)
+	res, err := load.Run(cmd.Context(), v, dir, o.Config)
 	if o.Progress != nil {
 		fmt.Fprint(stderr, eraseLine)
 	}

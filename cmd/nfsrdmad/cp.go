@@ -7,8 +7,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
-	"strconv"
-	"strings"
+	"syscall"
 
 	"github.com/spf13/cobra"
 
@@ -51,7 +50,6 @@ A file takes its name only once it is complete, so a copy that fails leaves the 
 	return cmd
 }
 
-// copy goes on to the next source after a failure, as cp(1) does.
 func (o *cpOptions) copy(ctx context.Context, stderr io.Writer, sources []string, target string) error {
 	if err := checkDirection(sources, target); err != nil {
 		return err
@@ -61,21 +59,17 @@ func (o *cpOptions) copy(ctx context.Context, stderr io.Writer, sources []string
 	if isTerminal(stderr) && !o.quiet && !isTerminalPath(target) {
 		o.transfer.Progress = progress
 	}
-	copyOne := func(source string) error { return o.download(ctx, source, target) }
 	if client.IsURL(target) {
-		u, err := client.ParseURL(target)
-		if err != nil {
-			return err
-		}
-		v, err := o.open(ctx, u)
-		if err != nil {
-			return err
-		}
-		defer v.Close()
-		copyOne = func(source string) error { return transfer.Upload(ctx, source, v, u.Path, o.transfer) }
+		return o.withVolume(ctx, target, func(v *client.Volume, path string) error {
+			return copyEach(sources, progress, func(source string) error { return transfer.Upload(ctx, source, v, path, o.transfer) })
+		})
 	}
+	download := func(v *client.Volume, path string) error { return transfer.Download(ctx, v, path, target, o.transfer) }
+	return copyEach(sources, progress, func(source string) error { return o.withVolume(ctx, source, download) })
+}
 
-	var last error
+// copyEach goes on to the next source after a failure, as cp(1) does.
+func copyEach(sources []string, progress *byteProgress, copyOne func(source string) error) (last error) {
 	for _, source := range sources {
 		err := copyOne(source)
 		progress.end(err != nil)
@@ -90,19 +84,6 @@ func (o *cpOptions) copy(ctx context.Context, stderr io.Writer, sources []string
 		}
 	}
 	return last
-}
-
-func (o *cpOptions) download(ctx context.Context, source, target string) error {
-	u, err := client.ParseURL(source)
-	if err != nil {
-		return err
-	}
-	v, err := o.open(ctx, u)
-	if err != nil {
-		return err
-	}
-	defer v.Close()
-	return transfer.Download(ctx, v, u.Path, target, o.transfer)
 }
 
 func checkDirection(sources []string, target string) error {
@@ -129,16 +110,9 @@ func isTerminalPath(target string) bool {
 	return err == nil && stderrErr == nil && os.SameFile(here, there)
 }
 
-// currentUmask reads the mask from /proc, since umask(2) cannot without changing it
-// for all threads. If that fails it takes the strictest usual one.
+// currentUmask changes the mask for a moment, so no file may be made meanwhile.
 func currentUmask() fs.FileMode {
-	status, _ := os.ReadFile("/proc/self/status")
-	for line := range strings.Lines(string(status)) {
-		if digits, ok := strings.CutPrefix(line, "Umask:"); ok {
-			if mask, err := strconv.ParseUint(strings.TrimSpace(digits), 8, 32); err == nil {
-				return fs.FileMode(mask)
-			}
-		}
-	}
-	return 0o077
+	mask := syscall.Umask(0o077)
+	syscall.Umask(mask)
+	return fs.FileMode(mask)
 }

@@ -12,16 +12,12 @@ import (
 const environmentHelp = `Every flag can also come from the environment: --state-dir is NFSRDMAD_STATE_DIR.
 The command line wins. Separate the values of a repeatable flag with commas.`
 
-func environmentName(flag string) string {
-	return "NFSRDMAD_" + strings.ToUpper(strings.ReplaceAll(flag, "-", "_"))
-}
-
 // applyEnvironment sets the flags that the command line has left alone. An empty
 // variable counts as absent, as templates of units and containers need.
 func applyEnvironment(cmd *cobra.Command, _ []string) (err error) {
 	flags := cmd.Flags()
 	flags.VisitAll(func(f *pflag.Flag) {
-		name := environmentName(f.Name)
+		name := "NFSRDMAD_" + strings.ToUpper(strings.ReplaceAll(f.Name, "-", "_"))
 		if value := os.Getenv(name); err == nil && value != "" && !f.Changed && f.Name != "help" {
 			if err = flags.Set(f.Name, value); err != nil {
 				err = fmt.Errorf("%s in the environment: %w", name, err)

@@ -20,11 +20,7 @@ import (
 // exportsLookupTimeout bounds the wait for name services.
 const exportsLookupTimeout = 35 * time.Second
 
-func newExportsCommand() *cobra.Command { return exportsTool{}.command() }
-
-type exportsTool struct{ config exports.Config }
-
-func (x exportsTool) command() *cobra.Command {
+func newExportsCommand(config exports.Config) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "exports",
 		Short: "Check an exports file, or explain what it allows",
@@ -39,7 +35,7 @@ It fails if the file has an error or an entry would be left out. Warnings do not
 		Example: "  nfsrdmad exports check /etc/exports",
 		Args:    argumentCount(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return x.check(cmd.Context(), cmd.OutOrStdout(), args[0])
+			return checkExports(cmd.Context(), cmd.OutOrStdout(), config, args[0])
 		},
 	}, &cobra.Command{
 		Use:   "explain FILE ADDRESS PATH",
@@ -49,7 +45,7 @@ It fails unless ADDRESS is admitted.`,
 		Example: "  nfsrdmad exports explain /etc/exports 10.0.0.7 /data/run7",
 		Args:    argumentCount(3),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return x.explain(cmd.Context(), cmd.OutOrStdout(), args[0], args[1], args[2])
+			return explainExports(cmd.Context(), cmd.OutOrStdout(), config, args[0], args[1], args[2])
 		},
 	})
 	return cmd
@@ -65,8 +61,8 @@ func argumentCount(n int) cobra.PositionalArgs {
 	}
 }
 
-func (x exportsTool) check(ctx context.Context, out io.Writer, file string) error {
-	table, diagnostics, err := exports.Load(file, x.config)
+func checkExports(ctx context.Context, out io.Writer, config exports.Config, file string) error {
+	table, diagnostics, err := exports.Load(file, config)
 	if table == nil {
 		return err
 	}
@@ -114,7 +110,7 @@ func describeExport(e *exports.Export) string {
 	return text
 }
 
-func (x exportsTool) explain(ctx context.Context, out io.Writer, file, address, name string) error {
+func explainExports(ctx context.Context, out io.Writer, config exports.Config, file, address, name string) error {
 	addr, err := netip.ParseAddr(strings.Trim(address, "[]"))
 	if err != nil {
 		return fmt.Errorf("%q is not an IP address; give the one that the client connects from", address)
@@ -122,7 +118,7 @@ func (x exportsTool) explain(ctx context.Context, out io.Writer, file, address, 
 	if !path.IsAbs(name) {
 		return fmt.Errorf("%q is not an absolute path; give the one that the client mounts", name)
 	}
-	table, diagnostics, err := exports.Load(file, x.config)
+	table, diagnostics, err := exports.Load(file, config)
 	if table == nil {
 		return err
 	}

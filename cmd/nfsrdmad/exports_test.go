@@ -102,7 +102,7 @@ $F:1: error: unknown option "r0"; did you mean ro?
 				t.Fatal(err)
 			}
 			var out strings.Builder
-			cmd := exportsTool{exports.Config{Resolver: labResolver{}}}.command()
+			cmd := newExportsCommand(exports.Config{Resolver: labResolver{}})
 			cmd.SilenceErrors, cmd.SilenceUsage = true, true
 			cmd.SetOut(&out)
 			cmd.SetArgs(strings.Fields(expand(tc.args)))

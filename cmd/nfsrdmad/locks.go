@@ -59,20 +59,6 @@ address, and all new locks wait for a grace period while they reclaim theirs.`,
 	return cmd
 }
 
-// onServer makes cmd run with the state directory of the server that it is for.
-func onServer(cmd *cobra.Command, run func(cmd *cobra.Command, stateDir string, args []string) error) *cobra.Command {
-	var flag string
-	registerStateDir(cmd, &flag)
-	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		stateDir, err := resolveStateDir(flag)
-		if err != nil {
-			return err
-		}
-		return run(cmd, stateDir, args)
-	}
-	return cmd
-}
-
 func releaseLocks(cmd *cobra.Command, stateDir string, args []string) error {
 	client, err := netip.ParseAddr(args[0])
 	if err != nil {

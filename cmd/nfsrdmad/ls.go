@@ -36,20 +36,14 @@ A name that is not plain text is shown in quotes, with escapes.
 		Example: "  nfsrdmad ls -l nfs+rdma://server/data",
 		Args:    argumentCount(1),
 		RunE: o.run(func(cmd *cobra.Command, args []string) error {
-			u, err := client.ParseURL(args[0])
-			if err != nil {
-				return err
-			}
-			v, err := o.open(cmd.Context(), u)
-			if err != nil {
-				return err
-			}
-			defer v.Close()
-			out := bufio.NewWriter(cmd.OutOrStdout())
-			if err = o.list(cmd.Context(), out, v, u.Path); err != nil {
-				err = fmt.Errorf("%s: %w", v.Name(u.Path), client.Advise(err))
-			}
-			return errors.Join(err, out.Flush())
+			return o.withVolume(cmd.Context(), args[0], func(v *client.Volume, name string) error {
+				out := bufio.NewWriter(cmd.OutOrStdout())
+				err := o.list(cmd.Context(), out, v, name)
+				if err != nil {
+					err = fmt.Errorf("%s: %w", v.Name(name), client.Advise(err))
+				}
+				return errors.Join(err, out.Flush())
+			})
 		}),
 	}
 	o.register(cmd, client.DefaultTimeout)

@@ -11,6 +11,8 @@ import (
 	"syscall"
 
 	"github.com/spf13/cobra"
+
+	"github.com/nfsrdma/nfsrdma/internal/export/exports"
 )
 
 func main() {
@@ -42,7 +44,7 @@ func newRootCommand() *cobra.Command {
 		newCpCommand(),
 		newPingCommand(),
 		newBenchCommand(),
-		newExportsCommand(),
+		newExportsCommand(exports.Config{}),
 		newDoctorCommand(),
 		newStatusCommand(),
 		newTopCommand(),

@@ -33,15 +33,11 @@ It mounts nothing, so the URL needs no path.
 		Example: "  nfsrdmad ping nfs+rdma://server",
 		Args:    argumentCount(1),
 		RunE: o.run(func(cmd *cobra.Command, args []string) error {
-			u, err := client.ParseURL(args[0])
+			u, err := o.resolve(args[0])
 			if err != nil {
 				return err
 			}
-			config, err := o.config(u)
-			if err != nil {
-				return err
-			}
-			c, err := client.Dial(cmd.Context(), u, config)
+			c, err := client.Dial(cmd.Context(), u, o.client)
 			if err != nil {
 				return err
 			}

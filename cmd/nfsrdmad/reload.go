@@ -10,26 +10,32 @@ import (
 )
 
 func newReloadCommand() *cobra.Command {
-	var stateDir string
-	cmd := &cobra.Command{
+	return onServer(&cobra.Command{
 		Use:   "reload",
 		Short: "Make the running server read its exports file again",
 		Long: `Make the running server read its exports file again, as SIGHUP does.
 The new exports apply to mounted clients at once. A bad file changes nothing.`,
 		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			dir, err := resolveStateDir(stateDir)
-			if err != nil {
-				return err
-			}
-			warnings, err := admin.Reload(cmd.Context(), dir)
-			for _, w := range warnings {
-				fmt.Fprintln(cmd.ErrOrStderr(), w)
-			}
+	}, func(cmd *cobra.Command, stateDir string, _ []string) error {
+		warnings, err := admin.Reload(cmd.Context(), stateDir)
+		for _, w := range warnings {
+			fmt.Fprintln(cmd.ErrOrStderr(), w)
+		}
+		return err
+	})
+}
+
+// onServer makes cmd run with the state directory of the server that it is for.
+func onServer(cmd *cobra.Command, run func(cmd *cobra.Command, stateDir string, args []string) error) *cobra.Command {
+	var flag string
+	registerStateDir(cmd, &flag)
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		stateDir, err := resolveStateDir(flag)
+		if err != nil {
 			return err
-		},
+		}
+		return run(cmd, stateDir, args)
 	}
-	registerStateDir(cmd, &stateDir)
 	return cmd
 }
 

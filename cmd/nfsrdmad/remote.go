@@ -25,20 +25,20 @@ var errInterrupted = errors.New("interrupted")
 // remoteOptions holds the flags that the client subcommands share.
 type remoteOptions struct {
 	backend daemon.Backend
-	timeout time.Duration
+	client  client.Config
 
 	device *verbs.Provider // once opened
 }
 
 func (o *remoteOptions) register(cmd *cobra.Command, timeout time.Duration) {
 	cmd.Flags().Var(newChoiceFlag(&o.backend, daemon.BackendAuto, daemon.BackendVerbs, daemon.BackendSoft), "backend", "for RDMA; auto tries this host's devices, then soft")
-	cmd.Flags().DurationVar(&o.timeout, "timeout", timeout, "how long to keep trying when the server does not answer")
+	cmd.Flags().DurationVar(&o.client.Timeout, "timeout", timeout, "how long to keep trying when the server does not answer")
 }
 
 // run makes a subcommand's body of f.
 func (o *remoteOptions) run(f func(cmd *cobra.Command, args []string) error) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, args []string) error {
-		if o.timeout <= 0 {
+		if o.client.Timeout <= 0 {
 			return errors.New("--timeout must be more than zero, as in --timeout 30s")
 		}
 		if !signal.Ignored(syscall.SIGHUP) { // a lost terminal must leave no temporary file
@@ -57,34 +57,35 @@ func (o *remoteOptions) run(f func(cmd *cobra.Command, args []string) error) fun
 	}
 }
 
-// config returns what a client needs to reach u.
-func (o *remoteOptions) config(u client.URL) (client.Config, error) {
-	config := client.Config{Timeout: o.timeout}
-	if u.Transport != oncrpc.RDMA {
-		return config, nil
+// resolve parses a URL, and gives o.client the providers that it takes to reach it.
+func (o *remoteOptions) resolve(url string) (client.URL, error) {
+	u, err := client.ParseURL(url)
+	if err != nil || u.Transport != oncrpc.RDMA || o.client.Providers != nil {
+		return u, err
 	}
-	if o.backend != daemon.BackendSoft && o.device == nil {
-		device, err := verbs.New(verbs.Config{})
-		if err == nil {
-			o.device = device
+	if o.backend != daemon.BackendSoft {
+		if o.device, err = verbs.New(verbs.Config{}); err == nil {
+			o.client.Providers = append(o.client.Providers, o.device)
 		} else if o.backend == daemon.BackendVerbs {
-			return config, fmt.Errorf("--backend verbs: %w; or use --backend soft, which needs no device and reaches iWARP servers", err)
+			return u, fmt.Errorf("--backend verbs: %w; or use --backend soft, which needs no device and reaches iWARP servers", err)
 		}
 	}
-	if o.device != nil {
-		config.Providers = append(config.Providers, o.device)
-	}
 	if o.backend != daemon.BackendVerbs {
-		config.Providers = append(config.Providers, soft.New(soft.Config{}))
+		o.client.Providers = append(o.client.Providers, soft.New(soft.Config{}))
 	}
-	return config, nil
+	return u, nil
 }
 
-// open mounts the export that holds u's path.
-func (o *remoteOptions) open(ctx context.Context, u client.URL) (*client.Volume, error) {
-	config, err := o.config(u)
+// withVolume runs f while the export that holds a URL's path is mounted.
+func (o *remoteOptions) withVolume(ctx context.Context, url string, f func(v *client.Volume, path string) error) error {
+	u, err := o.resolve(url)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	return client.Open(ctx, u, config)
+	v, err := client.Open(ctx, u, o.client)
+	if err != nil {
+		return err
+	}
+	defer v.Close()
+	return f(v, u.Path)
 }

@@ -19,31 +19,24 @@ import (
 const statusTimeout = 30 * time.Second
 
 func newStatusCommand() *cobra.Command {
-	var stateDir string
 	var asJSON bool
-	cmd := &cobra.Command{
+	cmd := onServer(&cobra.Command{
 		Use:   "status",
 		Short: "Show the running server's listeners, exports and clients",
 		Long: `Show the running server's listeners, its exports, and each connection with its
 transport. For RDMA it adds the credits, the calls that use one now, and the
 largest call and reply that travel inline.`,
 		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			dir, err := resolveStateDir(stateDir)
-			if err != nil {
-				return err
-			}
-			status, err := readStatus(cmd.Context(), dir)
-			if err != nil {
-				return err
-			}
-			if asJSON {
-				return json.NewEncoder(cmd.OutOrStdout()).Encode(status)
-			}
-			return writeStatus(cmd.OutOrStdout(), &status)
-		},
-	}
-	registerStateDir(cmd, &stateDir)
+	}, func(cmd *cobra.Command, stateDir string, _ []string) error {
+		status, err := readStatus(cmd.Context(), stateDir)
+		if err != nil {
+			return err
+		}
+		if asJSON {
+			return json.NewEncoder(cmd.OutOrStdout()).Encode(status)
+		}
+		return writeStatus(cmd.OutOrStdout(), &status)
+	})
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
 }

@@ -17,7 +17,6 @@ import (
 )
 
 type topOptions struct {
-	stateDir string
 	interval time.Duration
 	count    int
 	json     bool
@@ -25,7 +24,7 @@ type topOptions struct {
 
 func newTopCommand() *cobra.Command {
 	var o topOptions
-	cmd := &cobra.Command{
+	cmd := onServer(&cobra.Command{
 		Use:   "top",
 		Short: "Watch who uses the running server, and for what",
 		Long: `Show calls, throughput and latency by client, user, export and procedure, and the
@@ -38,9 +37,7 @@ plain text after each interval.`,
   nfsrdmad top --count 1 --interval 10s
   nfsrdmad top --json | jq '.clients[0]'`,
 		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error { return o.run(cmd) },
-	}
-	registerStateDir(cmd, &o.stateDir)
+	}, o.run)
 	f := cmd.Flags()
 	f.DurationVar(&o.interval, "interval", time.Second, "`TIME` between reports")
 	f.IntVarP(&o.count, "count", "n", 0, "print `N` reports and end (default: go on)")
@@ -48,16 +45,12 @@ plain text after each interval.`,
 	return cmd
 }
 
-func (o *topOptions) run(cmd *cobra.Command) error {
+func (o *topOptions) run(cmd *cobra.Command, dir string, _ []string) error {
 	switch {
 	case o.interval < admin.MinInterval || o.interval > admin.MaxInterval:
 		return fmt.Errorf("--interval must be from %v to %v", admin.MinInterval, admin.MaxInterval)
 	case o.count < 0:
 		return errors.New("--count must not be negative")
-	}
-	dir, err := resolveStateDir(o.stateDir)
-	if err != nil {
-		return err
 	}
 	// The live view would wait for a server, where a wrong directory deserves an error.
 	if _, err := readStatus(cmd.Context(), dir); err != nil {

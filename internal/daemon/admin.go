@@ -57,42 +57,37 @@ func (d *Server) problems() []string {
 	return append(problems, d.locks.problems()...)
 }
 
-// callStats adds the calls that the lock manager finishes in the background.
-func (d *Server) callStats() oncrpc.MuxStats {
-	s := d.mux.Stats()
-	s.Panics += d.locks.manager.Panics()
-	return s
-}
-
 // Snapshot returns the figures that the metrics are made of.
 func (d *Server) Snapshot() metrics.Snapshot {
+	calls := d.mux.Stats()
+	calls.Panics += d.locks.manager.Panics() // in calls that it finishes in the background
 	return metrics.Snapshot{
 		Version: d.cfg.Version, Backend: string(d.rdma.choice), Healthy: len(d.problems()) == 0,
 		Exports: len(d.policy.Table().Exports()), LeftOut: len(d.policy.Table().LeftOut()), Calls: d.meter.Totals(),
 		RDMA: d.rdma.server.Stats(), RDMAConns: d.rdma.server.Conns(), TCP: d.sockets.tcp.Stats(),
 		RDMABulkLimit: d.rdma.bulkLimit, TCPBulkLimit: d.cfg.BulkMiB * mebibyte,
-		Mux: d.callStats(), Policy: d.policy.Stats(), Files: d.fs.Stats(),
+		Mux: calls, Policy: d.policy.Stats(), Files: d.fs.Stats(),
 		Locks: d.locks.table.Stats(), InGrace: d.locks.monitor.InGrace(),
 	}
 }
 
 // LogCounters writes one line of totals since the start.
 func (d *Server) LogCounters() {
-	rdma, tcp := d.rdma.server.Stats(), d.sockets.tcp.Stats()
+	s := d.Snapshot()
 	d.log.Info("counters",
-		"rdma_connections", rdma.Accepted,
-		"rdma_calls", rdma.Calls,
-		"rdma_inline_calls", rdma.InlineCalls,
-		"rdma_bundles", rdma.Bulk.Bundles,
-		"rdma_read_chunks", rdma.ReadChunks,
-		"rdma_write_chunks", rdma.WriteChunks,
-		"rdma_reply_chunks", rdma.ReplyChunks,
-		"rdma_remote_invalidations", rdma.RemoteInvalidations,
-		"rdma_errors", rdma.BadMessages+rdma.Failed,
-		"tcp_calls", tcp.Calls,
-		"cache_hits", d.mux.Stats().CacheHits,
-		"panics", d.callStats().Panics,
-		"bytes_on_loan", rdma.Bulk.OnLoan+tcp.OnLoan,
+		"rdma_connections", s.RDMA.Accepted,
+		"rdma_calls", s.RDMA.Calls,
+		"rdma_inline_calls", s.RDMA.InlineCalls,
+		"rdma_bundles", s.RDMA.Bulk.Bundles,
+		"rdma_read_chunks", s.RDMA.ReadChunks,
+		"rdma_write_chunks", s.RDMA.WriteChunks,
+		"rdma_reply_chunks", s.RDMA.ReplyChunks,
+		"rdma_remote_invalidations", s.RDMA.RemoteInvalidations,
+		"rdma_errors", s.RDMA.BadMessages+s.RDMA.Failed,
+		"tcp_calls", s.TCP.Calls,
+		"cache_hits", s.Mux.CacheHits,
+		"panics", s.Mux.Panics,
+		"bytes_on_loan", s.RDMA.Bulk.OnLoan+s.TCP.OnLoan,
 		"goroutines", runtime.NumGoroutine(),
 	)
 }

@@ -1,8 +1,8 @@
 // Package daemon builds a server from a [Config], runs it, reloads it and stops it.
 // The program and the tests start the same one.
 //
-// Start fits the limits to the system, opens the storage, and serves the programs
-// of listen on sockets and RDMA. Signals, flags and printing are left to its caller.
+// Start fits the limits to the system, opens the storage, and serves one list of RPC
+// programs on sockets and RDMA. Signals, flags and printing are left to its caller.
 package daemon
 
 import (

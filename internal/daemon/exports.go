@@ -35,7 +35,15 @@ func (d *Server) loadExports(previous *exports.Table) (*exports.Table, []string,
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), namesTimeout)
 	defer cancel()
-	findings := logDiagnostics(log, append(diagnostics, table.CheckNames(ctx)...))
+	var findings []string
+	for _, finding := range append(diagnostics, table.CheckNames(ctx)...) {
+		level := slog.LevelWarn
+		if finding.Severity != exports.Warning {
+			level = slog.LevelError
+		}
+		log.Log(ctx, level, "the exports file needs attention", "finding", finding.String())
+		findings = append(findings, finding.String())
+	}
 	logLeftOut(log, table)
 	return table, findings, nil
 }
@@ -54,18 +62,6 @@ func logLeftOut(log *slog.Logger, table *exports.Table) {
 				"hosts", client.Printable(strings.Join(hosts, " ")), "entries_served", len(e.Clients))
 		}
 	}
-}
-
-func logDiagnostics(log *slog.Logger, diagnostics []exports.Diagnostic) (lines []string) {
-	for _, d := range diagnostics {
-		level := slog.LevelWarn
-		if d.Severity != exports.Warning {
-			level = slog.LevelError
-		}
-		log.Log(context.Background(), level, "the exports file needs attention", "finding", d.String())
-		lines = append(lines, d.String())
-	}
-	return lines
 }
 
 func checkDirectory(dir string) error {

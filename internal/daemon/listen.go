@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"slices"
 	"syscall"
 )
 
@@ -73,6 +74,13 @@ func (b binding) explain(addr netip.AddrPort, err error) error {
 		return fmt.Errorf("cannot listen for %s on %v: %w", b.what, addr, err)
 	}
 	return fmt.Errorf("cannot listen for %s on %v: %w; %s", b.what, addr, errno, remedy)
+}
+
+// covers reports whether one of the bound listeners takes what is sent to addr.
+func covers(bound []netip.AddrPort, addr netip.Addr) bool {
+	return slices.ContainsFunc(bound, func(b netip.AddrPort) bool {
+		return b.Addr() == addr || b.Addr().IsUnspecified() && b.Addr().Is4() == addr.Is4()
+	})
 }
 
 // family keeps a wildcard socket to one address family, as RDMA listeners are.

@@ -53,8 +53,7 @@ func (r *relayListeners) listenOn(addrs []hostAddress) (failures []error) {
 // needs is false for a family that the server does not listen on, and so has no entries for.
 func (r *relayListeners) needs(addr netip.Addr) bool {
 	sameFamily := func(b netip.AddrPort) bool { return b.Addr().Is4() == addr.Is4() }
-	covers := func(b netip.AddrPort) bool { return b.Addr() == addr || b.Addr().IsUnspecified() && sameFamily(b) }
-	return !addr.IsLinkLocalUnicast() && slices.ContainsFunc(r.bound, sameFamily) && !slices.ContainsFunc(r.bound, covers)
+	return !addr.IsLinkLocalUnicast() && slices.ContainsFunc(r.bound, sameFamily) && !covers(r.bound, addr)
 }
 
 func (r *relayListeners) serve(at netip.AddrPort) error {

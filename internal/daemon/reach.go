@@ -61,9 +61,7 @@ func hintHost(own []hostAddress, listen []netip.AddrPort, allow []netip.Prefix, 
 	best, bestScore := listen[0].Addr(), -1
 	for _, a := range own {
 		addr := a.network.Addr()
-		if addr.IsLinkLocalUnicast() || !slices.ContainsFunc(listen, func(l netip.AddrPort) bool {
-			return l.Addr() == addr || l.Addr().IsUnspecified() && l.Addr().Is4() == addr.Is4()
-		}) {
+		if addr.IsLinkLocalUnicast() || !covers(listen, addr) {
 			continue
 		}
 		score := 0
