@@ -186,7 +186,8 @@ func (r *serving) checkPortmapper(ctx context.Context, s *step) (reg registratio
 	case reg.mount != r.TCPPort:
 		s.say("does not list the server")
 		s.find(Warning, portmapAbsent, "The port mapper does not list the server, so %s.", withoutPortmapper).
-			fix("Start the server without --portmap off. If its log says that an entry was declined, remove the old ones", "rpcinfo -d 100003 3", "rpcinfo -d 100005 3")
+			fix("Start the server without --portmap off. If its log says that an entry was declined, remove the old ones",
+				"rpcinfo -d 100003 3", "rpcinfo -d 100005 1", "rpcinfo -d 100005 2", "rpcinfo -d 100005 3")
 	default:
 		s.say("lists the server")
 	}

@@ -178,6 +178,7 @@ func TestServing(t *testing.T) {
 		}, "", "nfsrdmad (pid 7) runs"},
 		{"running with little memory", func(s *site) { s.start("verbs"); s.write("proc/7/limits", limits("8388608")) }, "memlock-low?", "The server may lock"},
 		{"running unannounced", func(s *site) { s.start("verbs"); s.portmapper(registrations{}) }, "portmap-absent?", "does not list the server"},
+		{"old entries for MOUNT", func(s *site) { s.start("verbs"); s.portmapper(registrations{}) }, "portmap-absent?", "rpcinfo -d 100005 1"},
 		{"running without locks", func(s *site) { s.start("verbs"); s.portmapper(registrations{mount: 3049}) }, "no-lock-manager?", "lists no lock manager"},
 		{"fallen back to soft", func(s *site) { s.start("soft"); s.remove(card) }, "no-device?", "cannot reach"},
 		{"waiting for a device", func(s *site) { s.start("verbs", "not listening"); s.remove(card) }, "server-degraded no-device", "not listening"},
