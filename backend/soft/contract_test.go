@@ -18,7 +18,7 @@ func TestContract(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			p := New(cfg)
 			backendtest.Run(t, p, loopback)
-			if s := p.Stats(); s.QueuePairs != 0 || s.Handshakes != 0 || s.RegisteredBytes != 0 || s.BadCRCs != 0 {
+			if s := &p.count; s.queuePairs.Load() != 0 || s.handshakes.Load() != 0 || s.registeredBytes.Load() != 0 || s.badCRCs.Load() != 0 {
 				t.Errorf("left behind: %+v", s)
 			}
 		})

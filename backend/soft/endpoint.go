@@ -33,7 +33,7 @@ func newEndpoint(p *Provider, conn net.Conn, request *wire.Handshake) (*endpoint
 		RemoteRegions: true, SendWithInv: true,
 	}}
 	if request != nil {
-		ep.info.PrivateData, ep.info.PeerIRD = request.PrivateData, p.cfg.peerIRD(request)
+		ep.info.PrivateData, ep.info.PeerIRD = request.PrivateData, peerIRD(request)
 	}
 	p.lingering.makeRoom()
 	var err error
@@ -109,7 +109,7 @@ func (q *queuePair) handshake(ctx context.Context, p backend.Params) (info backe
 	request := cfg.request(p)
 	var reply wire.Handshake
 	if _, err = q.sock.file.Write(request.Append(nil, wire.Request)); err == nil {
-		reply, err = readHandshake(ctx, q.sock.file, wire.Reply, cfg.HandshakeTimeout)
+		reply, err = readHandshake(ctx, q.sock.file, wire.Reply, q.provider.handshakeTimeout)
 	}
 	switch {
 	case errors.Is(err, io.EOF) || hungUp(err):
@@ -126,7 +126,7 @@ func (q *queuePair) handshake(ctx context.Context, p backend.Params) (info backe
 	if err == nil && t.rtr != 0 {
 		_, err = q.sock.file.Write(readyToReceive(t))
 	}
-	info.PrivateData, info.PeerIRD = reply.PrivateData, cfg.peerIRD(&reply)
+	info.PrivateData, info.PeerIRD = reply.PrivateData, peerIRD(&reply)
 	return info, t, nil, err
 }
 

@@ -25,9 +25,7 @@ func (f *fifo[T]) push(v T) {
 func (f *fifo[T]) pop() T {
 	v := f.ring[f.head]
 	f.head = (f.head + 1) & (len(f.ring) - 1)
-	if f.size--; f.size == 0 {
-		f.head = 0 // so that a short queue stays in the same cache lines
-	}
+	f.size--
 	return v
 }
 

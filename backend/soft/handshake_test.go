@@ -36,10 +36,10 @@ func TestResponder(t *testing.T) {
 		{"siw with optional CRC", Config{OptionalCRC: true}, "10 02 0006 0080 0000", "10 02 0005 0000 0080", 128, nil},
 		{"CRC at the peer's wish", Config{OptionalCRC: true}, "50 02 0006 0003 0000", "50 02 0005 0000 0003", 3, nil},
 		{"revision 1", Config{}, "40 01 0002", "40 01 0001", 1, nil},
-		{"revision 1 with reserved bits", Config{AssumedIRD: 16}, "7f 01 0002", "40 01 0001", 16, nil},
-		{"revision 2 unenhanced", Config{AssumedIRD: 2}, "48 02 0002", "40 02 0001", 2, nil},
-		{"not negotiated", Config{AssumedIRD: 8}, "50 02 0006 3fff 3fff", "50 02 0005 3fff 3fff", 8, nil},
-		{"IRD not negotiated", Config{AssumedIRD: 8}, "50 02 0006 3fff 0000", "50 02 0005 0000 3fff", 8, nil},
+		{"revision 1 with reserved bits", Config{}, "7f 01 0002", "40 01 0001", 1, nil},
+		{"revision 2 unenhanced", Config{}, "48 02 0002", "40 02 0001", 1, nil},
+		{"not negotiated", Config{}, "50 02 0006 3fff 3fff", "50 02 0005 3fff 3fff", 1, nil},
+		{"IRD not negotiated", Config{}, "50 02 0006 3fff 0000", "50 02 0005 0000 3fff", 1, nil},
 		{"large IRD", Config{}, "50 02 0006 1000 0000", "50 02 0005 0000 0080", 128, nil},
 		{"RTR bits without peer-to-peer", Config{}, "50 02 0006 4020 c000", "50 02 0005 0000 0020", 32, nil},
 		{"any RTR", Config{}, "50 02 0006 c020 c020", "50 02 0005 8000 8020", 32, rtrWrite},
@@ -65,8 +65,8 @@ func TestResponder(t *testing.T) {
 
 			// The responder's Send waits for the initiator's first FPDU.
 			e.post(work(2, backend.OpSend, backend.Span{}))
-			if sent := e.qp.provider.Stats().BytesSent; sent != 0 {
-				t.Fatalf("the responder sent %d bytes first", sent)
+			if writes := e.qp.provider.count.writes.Load(); writes != 0 {
+				t.Fatalf("the responder wrote %d times first", writes)
 			}
 			msn := uint32(1)
 			if c.rtr != nil {
@@ -138,7 +138,7 @@ func TestBadRequests(t *testing.T) {
 			_ = p.conn.CloseWrite() // fails if the listener has hung up first
 			p.wantBytes(c.reply)
 			p.wantHangUp()
-			eventually(t, "the handshake to end", func() bool { s := provider.Stats(); return s.FailedHandshakes == 1 && s.Handshakes == 0 })
+			eventually(t, "the handshake to end", func() bool { return provider.count.handshakes.Load() == 0 })
 			if !strings.Contains(log.String(), c.logged) {
 				t.Errorf("logged %q, want %q in it", &log, c.logged)
 			}
@@ -148,13 +148,16 @@ func TestBadRequests(t *testing.T) {
 }
 
 func TestSilentPeerTimesOut(t *testing.T) {
-	p := dialPeer(t, listen(t, New(Config{HandshakeTimeout: 10 * time.Millisecond})), 0)
+	provider := New(Config{})
+	provider.handshakeTimeout = 10 * time.Millisecond
+	p := dialPeer(t, listen(t, provider), 0)
 	p.wantHangUp()
 }
 
 func TestSilentPeersAreDisplaced(t *testing.T) {
 	const limit = 4
-	provider := New(Config{MaxHandshakes: limit, HandshakeTimeout: time.Hour})
+	provider := New(Config{MaxHandshakes: limit})
+	provider.handshakeTimeout = time.Hour
 	l := listen(t, provider)
 	var silent []*peer
 	for range 3 * limit {
@@ -164,7 +167,7 @@ func TestSilentPeersAreDisplaced(t *testing.T) {
 	for _, p := range silent[:2*limit+1] {
 		p.wantHangUp()
 	}
-	eventually(t, "the newest handshakes alone", func() bool { return provider.Stats().Handshakes == limit-1 })
+	eventually(t, "the newest handshakes alone", func() bool { return provider.count.handshakes.Load() == limit-1 })
 	check(t, l.Close())
 	silent[len(silent)-1].wantHangUp()
 }
@@ -183,13 +186,13 @@ func TestOpenedAndAbandonedIsRejected(t *testing.T) {
 }
 
 // dialScripted dials a scripted responder, and starts Establish.
-func dialScripted(t *testing.T, cfg Config) (*end, *peer, func() (backend.Info, error)) {
+func dialScripted(t *testing.T, cfg Config, timeout time.Duration) (*end, *peer, func() (backend.Info, error)) {
 	t.Helper()
 	l, err := net.Listen("tcp4", "127.0.0.1:0")
 	check(t, err)
 	defer l.Close()
 	provider := New(cfg)
-	provider.firstNudge = time.Hour
+	provider.handshakeTimeout, provider.firstNudge = timeout, time.Hour
 	ep, err := provider.Dial(t.Context(), addrPort(l.Addr()))
 	check(t, err)
 	conn, err := l.Accept()
@@ -222,14 +225,13 @@ func TestInitiator(t *testing.T) {
 		{"RTR by Read", Config{}, enhancedRequest, "50 02 0005 8001 4002 cc", 1, rtrRead},
 		{"RTR by Send", Config{}, enhancedRequest, "50 02 0005 c080 0000 cc", 4, rtrSend},
 		{"no peer-to-peer", Config{}, enhancedRequest, "10 02 0005 0004 0002 cc", 4, nil},
-		{"not negotiated", Config{AssumedIRD: 2}, enhancedRequest, "50 02 0005 3fff 3fff cc", 2, nil},
+		{"not negotiated", Config{}, enhancedRequest, "50 02 0005 3fff 3fff cc", 1, nil},
 		{"revision 1 in answer", Config{}, enhancedRequest, "40 01 0001 cc", 1, nil},
-		{"revision 1", Config{DialRevision1: true, AssumedIRD: 3}, "40 01 0001 aa", "00 01 0001 cc", 3, nil},
-		{"no CRC", Config{DialRevision1: true, OptionalCRC: true}, "00 01 0001 aa", "00 01 0001 cc", 1, nil},
-		{"CRC at the peer's wish", Config{DialRevision1: true, OptionalCRC: true}, "00 01 0001 aa", "40 01 0001 cc", 1, nil},
+		{"no CRC", Config{OptionalCRC: true}, "10 02 0005 c002 c004 aa", "00 01 0001 cc", 1, nil},
+		{"CRC at the peer's wish", Config{OptionalCRC: true}, "10 02 0005 c002 c004 aa", "40 01 0001 cc", 1, nil},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			e, p, established := dialScripted(t, c.cfg)
+			e, p, established := dialScripted(t, c.cfg, handshakeTimeout)
 			p.crc = (unhex(c.request)[0]|unhex(c.reply)[0])&0x40 != 0
 			p.wantBytes(mpaRequest(c.request))
 			p.write(mpaReply(c.reply))
@@ -262,7 +264,7 @@ func TestInitiator(t *testing.T) {
 // A responder that has missed the first FPDUs gets more, until it is heard from.
 func TestInitiatorNudges(t *testing.T) {
 	for _, silent := range []bool{true, false} {
-		e, p, established := dialScripted(t, Config{})
+		e, p, established := dialScripted(t, Config{}, handshakeTimeout)
 		if silent {
 			e.qp.mu.Lock()
 			e.qp.provider.firstNudge = time.Millisecond
@@ -300,7 +302,7 @@ func TestBadReplies(t *testing.T) {
 		{"no RTR", mpaReply("50 02 0004 8004 0002"), wire.ErrRTR, 0x2007},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			e, p, established := dialScripted(t, Config{})
+			e, p, established := dialScripted(t, Config{}, handshakeTimeout)
 			p.wantBytes(mpaRequest(enhancedRequest))
 			p.write(c.reply)
 			_ = p.conn.CloseWrite() // fails if the initiator has hung up first
@@ -317,11 +319,11 @@ func TestBadReplies(t *testing.T) {
 }
 
 func TestEstablishGivesUp(t *testing.T) {
-	_, _, established := dialScripted(t, Config{HandshakeTimeout: 10 * time.Millisecond})
+	_, _, established := dialScripted(t, Config{}, 10*time.Millisecond)
 	if _, err := established(); !errors.Is(err, os.ErrDeadlineExceeded) {
 		t.Errorf("without a reply, Establish returned %v", err)
 	}
-	e, p, established := dialScripted(t, Config{HandshakeTimeout: time.Hour})
+	e, p, established := dialScripted(t, Config{}, time.Hour)
 	p.wantBytes(mpaRequest(enhancedRequest))
 	e.qp.Disconnect()
 	if _, err := established(); !errors.Is(err, backend.ErrClosed) {

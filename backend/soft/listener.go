@@ -86,7 +86,6 @@ func (l *listener) start(conn net.Conn) {
 		if err == nil || l.ctx.Err() != nil {
 			return
 		}
-		p.count.failedHandshakes.Add(1)
 		level := slog.LevelWarn
 		if errors.Is(err, io.EOF) || hungUp(err) {
 			level = slog.LevelDebug // a health check or a port scan
@@ -97,7 +96,7 @@ func (l *listener) start(conn net.Conn) {
 
 // handshake hands conn to Accept, or closes it.
 func (l *listener) handshake(ctx context.Context, conn net.Conn) error {
-	request, err := readHandshake(ctx, conn, wire.Request, l.provider.cfg.HandshakeTimeout)
+	request, err := readHandshake(ctx, conn, wire.Request, l.provider.handshakeTimeout)
 	if err != nil {
 		conn.Close()
 		return err

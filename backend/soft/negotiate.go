@@ -12,6 +12,8 @@ const (
 	maxPrivateData = 56
 	// maxReads bounds IRD and ORD. siw ends a connection that offers more.
 	maxReads = 128
+	// assumedIRD stands in for the IRD of a peer that states none, as in MPA revision 1.
+	assumedIRD = 1
 )
 
 var errMarkers = errors.New("the peer asks for MPA markers, which are not supported")
@@ -45,9 +47,9 @@ func checkParams(p backend.Params) error {
 }
 
 // peerIRD is how many Reads the sender of h serves at once.
-func (c *Config) peerIRD(h *wire.Handshake) int {
+func peerIRD(h *wire.Handshake) int {
 	if !h.Enhanced || h.IRD == wire.Unnegotiated {
-		return c.AssumedIRD
+		return assumedIRD
 	}
 	return h.IRD
 }
@@ -55,17 +57,15 @@ func (c *Config) peerIRD(h *wire.Handshake) int {
 // request makes the initiator's frame. It offers peer-to-peer mode, without
 // which Intel's cards refuse revision 2.
 func (c *Config) request(p backend.Params) wire.Handshake {
-	h := wire.Handshake{Revision: 1, CRC: !c.OptionalCRC, PrivateData: p.PrivateData}
-	if !c.DialRevision1 {
-		h.Revision, h.Enhanced, h.PeerToPeer, h.RTR = 2, true, true, wire.AnyRTR
-		h.IRD, h.ORD = min(p.IRD, maxReads), min(p.ORD, maxReads)
+	return wire.Handshake{
+		Revision: 2, CRC: !c.OptionalCRC, PrivateData: p.PrivateData,
+		Enhanced: true, PeerToPeer: true, RTR: wire.AnyRTR, IRD: min(p.IRD, maxReads), ORD: min(p.ORD, maxReads),
 	}
-	return h
 }
 
 // answer makes the responder's frame, in kind (RFC 6581, 9 and 10).
 func (c *Config) answer(request *wire.Handshake, p backend.Params) (wire.Handshake, terms) {
-	t := terms{crc: request.CRC || !c.OptionalCRC, ird: min(p.IRD, maxReads), ord: min(p.ORD, maxReads, c.peerIRD(request))}
+	t := terms{crc: request.CRC || !c.OptionalCRC, ird: min(p.IRD, maxReads), ord: min(p.ORD, maxReads, peerIRD(request))}
 	if request.PeerToPeer {
 		// If the initiator names none, it is for it to take ours or leave.
 		if t.rtr = request.RTR.Best(); t.rtr == 0 {
@@ -97,15 +97,12 @@ func rejection(request *wire.Handshake) []byte {
 // conclude is the initiator's reading of the reply. An error of type wire.Cause
 // is owed to the peer as a Terminate, for which the terms hold.
 func (c *Config) conclude(reply *wire.Handshake, p backend.Params) (terms, error) {
-	t := terms{crc: reply.CRC || !c.OptionalCRC, ird: min(p.IRD, maxReads), ord: min(p.ORD, maxReads, c.peerIRD(reply))}
+	t := terms{crc: reply.CRC || !c.OptionalCRC, ird: min(p.IRD, maxReads), ord: min(p.ORD, maxReads, peerIRD(reply))}
 	if reply.Reject {
 		return t, backend.ErrRejected
 	}
 	if err := supported(reply); err != nil {
 		return t, err
-	}
-	if c.DialRevision1 && reply.Revision != 1 {
-		return t, fmt.Errorf("%w: revision %d in answer to 1", wire.ErrHandshake, reply.Revision)
 	}
 	if reply.ORD != wire.Unnegotiated && reply.ORD > t.ird {
 		return t, wire.ErrIRD

@@ -16,6 +16,12 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/rpc/lograte"
 )
 
+const (
+	// handshakeTimeout bounds the wait for the peer's MPA frame.
+	handshakeTimeout     = 10 * time.Second
+	defaultMaxHandshakes = 1024
+)
+
 // A Provider makes iWARP connections. It holds nothing that needs closing.
 type Provider struct {
 	cfg    Config
@@ -23,25 +29,29 @@ type Provider struct {
 	count  counters
 	owners atomic.Uint64 // the last keys.Owner given out
 
-	lingering  roster
-	firstNudge time.Duration
+	lingering roster
+
+	// Tests shorten these.
+	handshakeTimeout, firstNudge time.Duration
 
 	mu     sync.Mutex // also guards domain.users
 	shared *domain    // of the accepted connections; nil while there are none
 }
 
-// New returns a provider. Numbers in cfg that are not positive get their defaults.
+// counters let tests find leaks, and see what the sockets have done.
+type counters struct {
+	queuePairs, handshakes, registeredBytes atomic.Int64 // what exists now
+
+	writes, stalls         atomic.Uint64 // system calls that sent, and those that found the socket full
+	bytesReceived, badCRCs atomic.Uint64
+}
+
+// New returns a provider.
 func New(cfg Config) *Provider {
-	if cfg.HandshakeTimeout <= 0 {
-		cfg.HandshakeTimeout = defaultHandshakeTimeout
-	}
 	if cfg.MaxHandshakes <= 0 {
 		cfg.MaxHandshakes = defaultMaxHandshakes
 	}
-	if cfg.AssumedIRD <= 0 {
-		cfg.AssumedIRD = defaultAssumedIRD
-	}
-	return &Provider{cfg: cfg, log: lograte.New(cfg.Logger), lingering: roster{limit: maxLingering}, firstNudge: firstNudge}
+	return &Provider{cfg: cfg, log: lograte.New(cfg.Logger), lingering: roster{limit: maxLingering}, handshakeTimeout: handshakeTimeout, firstNudge: firstNudge}
 }
 
 // Name returns "soft".

@@ -203,9 +203,8 @@ func (q *queuePair) fail(err error, culprit []byte) {
 	}
 }
 
-// violation counts and words a peer's breach of the protocol.
+// violation wraps the error of a peer that broke the protocol.
 func (p *Provider) violation(err error) error {
-	p.count.violations.Add(1)
 	if errors.Is(err, wire.ErrCRC) {
 		p.count.badCRCs.Add(1)
 	}

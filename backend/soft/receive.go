@@ -184,7 +184,6 @@ func (r *receiver) small(fpdu []byte) error {
 	}
 	payload := fpdu[r.header.Op.HeaderSize():][:r.header.Length]
 	if r.header.Op == wire.Terminate {
-		r.q.provider.count.terminated.Add(1)
 		return errors.New("the peer terminated the connection: " + wire.DescribeTerminate(payload))
 	}
 	if err := r.beginSegment(); err != nil {

@@ -118,8 +118,7 @@ func (q *queuePair) start(r *request) {
 	s := &q.sq
 	switch r.Op {
 	case backend.OpRegMR:
-		_, err := q.domain.keys.Register(r.Key, r.Local, r.Access, q.owner)
-		q.finishLocal(r, err)
+		q.finishLocal(r, q.domain.keys.Register(r.Key, r.Local, r.Access, q.owner))
 	case backend.OpLocalInv:
 		if r.Flags&backend.Fence != 0 {
 			r.fence = s.readsDone + uint64(s.reads.len())

@@ -29,11 +29,7 @@
 // the last bytes. Of more than 64 such sockets, the oldest is reset.
 package soft
 
-import (
-	"log/slog"
-	"sync/atomic"
-	"time"
-)
+import "log/slog"
 
 // Config holds the options of a provider. The zero value is ready to use.
 type Config struct {
@@ -45,60 +41,7 @@ type Config struct {
 	// OptionalCRC leaves CRC32C off unless the peer asks for it, so that only
 	// TCP's checksum guards the data. Cards ask for it, and siw does not.
 	OptionalCRC bool
-	// HandshakeTimeout bounds the wait for the peer's MPA frame. The default is
-	// 10 seconds.
-	HandshakeTimeout time.Duration
 	// MaxHandshakes bounds the connections that a listener holds before Accept
 	// has returned them. One more displaces the oldest. The default is 1024.
 	MaxHandshakes int
-	// AssumedIRD stands in for the IRD of a peer that does not state one, as in
-	// MPA revision 1, and so bounds our ORD. The default is 1.
-	AssumedIRD int
-	// DialRevision1 dials with MPA revision 1, for peers that know no other.
-	// Listeners always answer in the revision of the request.
-	DialRevision1 bool
-}
-
-const (
-	defaultHandshakeTimeout = 10 * time.Second
-	defaultMaxHandshakes    = 1024
-	defaultAssumedIRD       = 1
-)
-
-// Stats is a snapshot of a provider's counters.
-type Stats struct {
-	// QueuePairs, Handshakes and RegisteredBytes are what exists now.
-	QueuePairs, Handshakes, RegisteredBytes int64
-	// FailedHandshakes counts the connections that a listener dropped before
-	// Accept: malformed, unsupported, timed out, displaced or abandoned.
-	FailedHandshakes uint64
-	// BytesSent and BytesReceived count FPDUs, with their headers.
-	BytesSent, BytesReceived uint64
-	// Writes counts the system calls that sent them, and Stalls those that found
-	// the socket full.
-	Writes, Stalls uint64
-	// Violations counts the connections ended for a peer's breach of the
-	// protocol, and BadCRCs those of them where it was a CRC.
-	Violations, BadCRCs uint64
-	// Terminated counts the connections that a peer ended with a Terminate.
-	Terminated uint64
-}
-
-type counters struct {
-	queuePairs, handshakes, registeredBytes atomic.Int64
-
-	failedHandshakes, bytesSent, bytesReceived, writes, stalls atomic.Uint64
-	violations, badCRCs, terminated                            atomic.Uint64
-}
-
-// Stats returns the counters.
-func (p *Provider) Stats() Stats {
-	c := &p.count
-	return Stats{
-		QueuePairs: c.queuePairs.Load(), Handshakes: c.handshakes.Load(), RegisteredBytes: c.registeredBytes.Load(),
-		FailedHandshakes: c.failedHandshakes.Load(),
-		BytesSent:        c.bytesSent.Load(), BytesReceived: c.bytesReceived.Load(),
-		Writes: c.writes.Load(), Stalls: c.stalls.Load(),
-		Violations: c.violations.Load(), BadCRCs: c.badCRCs.Load(), Terminated: c.terminated.Load(),
-	}
 }

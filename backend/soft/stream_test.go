@@ -154,9 +154,9 @@ func TestSegmentation(t *testing.T) {
 func TestChainTakesOneSystemCall(t *testing.T) {
 	e, p := connect(t)
 	m := e.alloc(4096, 0)
-	before := e.qp.provider.Stats().Writes
+	before := e.qp.provider.count.writes.Load()
 	e.post(work(1, backend.OpWrite, m.Span(0, 4096)), work(2, backend.OpWrite, m.Span(0, 3)), work(3, backend.OpSend, m.Span(0, 100)))
-	if n := e.qp.provider.Stats().Writes - before; n != 1 {
+	if n := e.qp.provider.count.writes.Load() - before; n != 1 {
 		t.Errorf("PostSend made %d system calls", n)
 	}
 	p.want(tagged(ctlWrite, farKey, farAddr, m.Bytes), tagged(ctlWrite, farKey, farAddr, m.Bytes[:3]), sendMessage(1, m.Bytes[:100]))
@@ -180,7 +180,7 @@ func connectNarrow(t *testing.T) (*end, *peer) {
 
 func (e *end) awaitStall() {
 	e.Helper()
-	eventually(e, "the socket to fill", func() bool { return e.qp.provider.Stats().Stalls > 0 })
+	eventually(e, "the socket to fill", func() bool { return e.qp.provider.count.stalls.Load() > 0 })
 }
 
 // While the peer does not read, posts return and the reader goes on.

@@ -111,8 +111,8 @@ func TestViolations(t *testing.T) {
 			if _, err := g.qp.domain.local(through(g.foreign, g.open), 0); err != nil {
 				t.Errorf("the other connection's region: %v", err)
 			}
-			if s := g.qp.provider.Stats(); s.Violations != 1 {
-				t.Errorf("got %+v, want one violation", s)
+			if !strings.Contains(g.err.Error(), "the peer broke the iWARP protocol") {
+				t.Errorf("Poll returned %q, want it to blame the peer", g.err)
 			}
 		})
 	}
@@ -148,8 +148,8 @@ func TestBadCRC(t *testing.T) {
 			p.write(stream)
 			p.wantTerminate(0x2002)
 			g.wantFailure(backend.StatusFlushed, backend.StatusFlushed)
-			if s := g.qp.provider.Stats(); s.BadCRCs != 1 {
-				t.Errorf("got %+v, want one bad CRC", s)
+			if n := g.qp.provider.count.badCRCs.Load(); n != 1 {
+				t.Errorf("got %d bad CRCs, want one", n)
 			}
 		}
 	}
@@ -196,8 +196,8 @@ func TestPeerTerminates(t *testing.T) {
 		p.send(untagged(ctlTerminate, 0, 2, 1, 0, unhex(payload)))
 		p.wantHangUp()
 		g.wantFailure(backend.StatusFlushed, backend.StatusFlushed)
-		if !strings.Contains(g.err.Error(), want) || g.qp.provider.Stats().Terminated != 1 {
-			t.Errorf("Poll returned %q, want %q in it and a count", g.err, want)
+		if !strings.Contains(g.err.Error(), want) {
+			t.Errorf("Poll returned %q, want %q in it", g.err, want)
 		}
 	}
 }

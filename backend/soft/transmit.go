@@ -119,7 +119,6 @@ func (t *transmitter) write() (progress bool) {
 	t.batch.consume(n)
 	count := &t.q.provider.count
 	count.writes.Add(1)
-	count.bytesSent.Add(uint64(n))
 	if n == 0 && t.err == nil {
 		count.stalls.Add(1)
 		return false

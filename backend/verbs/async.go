@@ -86,14 +86,11 @@ func (d *device) readEvents(p *Provider) {
 		what := C.GoString(C.ibv_event_type_str(event.kind))
 		switch {
 		case qp != nil:
-			qp.conn.p.deviceEvents.Add(1)
 			qp.handleEvent(event.kind, what)
 		case event.kind == C.IBV_EVENT_DEVICE_FATAL:
-			p.deviceEvents.Add(1)
 			p.log.Log(slog.LevelError, netip.Addr{}, "RDMA device has failed or is being removed", slog.String("device", d.name))
 			d.endAll(fmt.Errorf("%s: %s", d.name, what))
 		case event.object == 0:
-			p.deviceEvents.Add(1)
 			p.log.Log(slog.LevelInfo, netip.Addr{}, "RDMA device event", slog.String("device", d.name), slog.String("event", what))
 		}
 	}

@@ -160,9 +160,6 @@ func (h *hardware) Wait() ([]workq.Result, error) {
 
 func (h *hardware) pollOrArm(uintptr) bool {
 	h.polled = C.shim_poll_or_arm(h.c, &h.raw[0], C.int(len(h.raw)))
-	if h.polled == 0 {
-		h.conn.p.waits.Add(1)
-	}
 	return h.polled != 0
 }
 

@@ -32,9 +32,9 @@ type Provider struct {
 	keeping sync.Mutex // guards keepers; taken before openDevices and cm.mu
 	keepers map[*C.struct_ibv_context]*keeper
 
-	queuePairs, domains, registeredBytes         atomic.Int64
-	waitingListeners                             atomic.Int64
-	transfers, posts, waits, sinks, deviceEvents atomic.Uint64
+	// These counters let tests find leaks, and see what the device is given.
+	queuePairs, domains, registeredBytes, waitingListeners atomic.Int64
+	transfers, posts, sinks                                atomic.Uint64
 }
 
 // New returns a provider. If the machine has no RDMA device that the process
@@ -61,21 +61,6 @@ func New(cfg Config) (*Provider, error) {
 
 // Name returns "verbs".
 func (*Provider) Name() string { return "verbs" }
-
-// Stats returns the current counters.
-func (p *Provider) Stats() Stats {
-	return Stats{
-		QueuePairs:        p.queuePairs.Load(),
-		Domains:           p.domains.Load(),
-		RegisteredBytes:   p.registeredBytes.Load(),
-		WaitingListeners:  p.waitingListeners.Load(),
-		Transfers:         p.transfers.Load(),
-		Posts:             p.posts.Load(),
-		Waits:             p.waits.Load(),
-		SinkRegistrations: p.sinks.Load(),
-		DeviceEvents:      p.deviceEvents.Load(),
-	}
-}
 
 // Close closes the listeners and ends the connections that are left. Their
 // owners must still reject the endpoints and close the queue pairs.

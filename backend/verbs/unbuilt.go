@@ -36,8 +36,5 @@ func (*Provider) Dial(context.Context, netip.AddrPort) (backend.Endpoint, error)
 	return nil, errNotBuilt
 }
 
-// Stats returns zeros.
-func (*Provider) Stats() Stats { return Stats{} }
-
 // Close does nothing.
 func (*Provider) Close() error { return nil }

@@ -46,23 +46,6 @@ type Config struct {
 	StrictRegistration bool
 }
 
-// Stats is a snapshot of a provider's counters.
-type Stats struct {
-	// QueuePairs, Domains and RegisteredBytes are what exists now.
-	QueuePairs, Domains, RegisteredBytes int64
-	// WaitingListeners have lost their device, and wait for its return.
-	WaitingListeners int64
-	// Transfers counts the Sends, Writes and Reads given to devices, and Posts
-	// the calls that carried them.
-	Transfers, Posts uint64
-	// Waits counts the times that Poll found nothing and slept.
-	Waits uint64
-	// SinkRegistrations counts the registrations made for single bundles.
-	SinkRegistrations uint64
-	// DeviceEvents counts asynchronous events, most of which are errors.
-	DeviceEvents uint64
-}
-
 // A Fabric is a kind of RDMA network.
 type Fabric string
 

@@ -101,9 +101,3 @@ func (d *directory[P]) all() (entries []*entry[P]) {
 	}
 	return entries
 }
-
-func (d *directory[P]) len() int {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	return d.count
-}

@@ -79,7 +79,7 @@ type entry[P any] struct {
 
 type mapping[P any] struct {
 	memory     *entry[P]   // the entry itself for memory; nil while unmapped
-	lkey, rkey backend.Key // rkey is zero without remote rights
+	lkey, rkey backend.Key // rkey is lkey, or zero without remote rights
 	addr, size uint64
 	access     backend.Access
 	owner      Owner
@@ -139,9 +139,6 @@ func (t *Table[P]) Clear() []P {
 	}
 	return payloads
 }
-
-// Len counts memory and regions.
-func (t *Table[P]) Len() int { return t.entries.len() }
 
 func (t *Table[P]) remove(e *entry[P]) bool {
 	if !t.entries.remove(e) {

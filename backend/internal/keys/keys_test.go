@@ -37,8 +37,7 @@ func newFixture(t testing.TB, access backend.Access) *fixture {
 	check(t, err, nil)
 	f.region = f.memory
 	f.region.Key = f.old.Next()
-	_, err = f.Register(f.region.Key, f.memory, access, owner)
-	check(t, err, nil)
+	check(t, f.Register(f.region.Key, f.memory, access, owner), nil)
 	return f
 }
 
@@ -108,8 +107,7 @@ func TestRegister(t *testing.T) {
 	f := newFixture(t, backend.LocalWrite)
 	next := f.region.Key.Next()
 	register := func(key backend.Key, span backend.Span, access backend.Access) error {
-		_, err := f.Register(key, span, access, owner)
-		return err
+		return f.Register(key, span, access, owner)
 	}
 	check(t, register(next, f.memory, 0), ErrMapped)
 	check(t, register(next, f.region, 0), ErrNotMemory)
@@ -123,9 +121,6 @@ func TestRegister(t *testing.T) {
 	check(t, register(readOnly, f.memory, 0), ErrNotRegion)
 	check(t, f.Invalidate(readOnly), ErrNotRegion)
 
-	previous, err := f.Register(next, f.memory, 0, owner)
-	check(t, err, nil)
-	check(t, f.Unregister(next, previous), nil)
 	check(t, f.CheckInvalidate(next), ErrKey)
 	check(t, f.CheckInvalidate(f.region.Key), nil)
 	check(t, register(next, f.memory, 0), nil)
@@ -179,8 +174,8 @@ func TestRemove(t *testing.T) {
 	_, err = f.RemoveMemory(f.memory.Key.Next())
 	check(t, err, ErrKey)
 	check(t, f.RemoveRegion(f.memory.Key), ErrNotRegion)
-	if left := f.Clear(); len(left) != 1 || left[0] != "bytes" || f.Len() != 0 {
-		t.Errorf("Clear gave %q and left %d keys", left, f.Len())
+	if left := f.Clear(); len(left) != 1 || left[0] != "bytes" || f.entries.count != 0 {
+		t.Errorf("Clear gave %q and left %d keys", left, f.entries.count)
 	}
 	check(t, f.RemoveRegion(f.old), ErrKey)
 }
@@ -190,8 +185,7 @@ func TestBundleDoesNotAllocate(t *testing.T) {
 	allocs := testing.AllocsPerRun(300, func() {
 		check(t, f.Invalidate(f.region.Key), nil)
 		f.region.Key = f.region.Key.Next()
-		_, err := f.Register(f.region.Key, f.memory, readWrite, owner)
-		check(t, err, nil)
+		check(t, f.Register(f.region.Key, f.memory, readWrite, owner), nil)
 		pin, err := f.Pin(f.region, backend.RemoteRead, owner)
 		check(t, err, nil)
 		pin.Release()
@@ -230,8 +224,8 @@ func TestKeysStayApartWhileTheTableGrows(t *testing.T) {
 		})
 	}
 	running.Wait()
-	if n := table.Len(); n != workers*each || len(table.Clear()) != n {
-		t.Errorf("the table had %d keys, and has %d after Clear", n, table.Len())
+	if n := table.entries.count; n != workers*each || len(table.Clear()) != n {
+		t.Errorf("the table had %d keys, and has %d after Clear", n, table.entries.count)
 	}
 }
 

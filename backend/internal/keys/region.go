@@ -3,45 +3,31 @@ package keys
 import "github.com/nfsrdma/nfsrdma/backend"
 
 // Register is REG_MR. It maps span, a range of memory, into the unmapped region
-// with key's index. Any remote rights go to owner's peer alone. It returns the
-// key that the region had before, for Unregister.
-func (t *Table[P]) Register(key backend.Key, span backend.Span, access backend.Access, owner Owner) (previous backend.Key, err error) {
+// with key's index. Any remote rights go to owner's peer alone.
+func (t *Table[P]) Register(key backend.Key, span backend.Span, access backend.Access, owner Owner) error {
 	if err := CheckAccess(access); err != nil {
-		return 0, err
+		return err
 	}
 	memory := t.find(span.Key)
 	switch {
 	case memory == nil:
-		return 0, ErrKey
+		return ErrKey
 	case memory.region:
-		return 0, ErrNotMemory
+		return ErrNotMemory
 	}
 	if err := memory.allows(span, access&backend.LocalWrite); err != nil {
-		return 0, err
+		return err
 	}
 	e, err := t.lockRegion(key)
-	if err != nil {
-		return 0, err
-	}
-	defer e.mu.Unlock()
-	if e.memory != nil {
-		return 0, ErrMapped
-	}
-	previous = e.lkey
-	e.mapping = mapping[P]{memory: memory, addr: span.Addr, size: uint64(span.Length), access: access, owner: owner}
-	e.setKey(key)
-	return previous, nil
-}
-
-// Unregister takes back a Register whose request was not accepted after all.
-func (t *Table[P]) Unregister(key, previous backend.Key) error {
-	e, err := t.lockCurrent(key)
 	if err != nil {
 		return err
 	}
 	defer e.mu.Unlock()
-	e.setKey(previous)
-	e.unmap()
+	if e.memory != nil {
+		return ErrMapped
+	}
+	e.mapping = mapping[P]{memory: memory, addr: span.Addr, size: uint64(span.Length), access: access, owner: owner}
+	e.setKey(key)
 	return nil
 }
 
@@ -103,18 +89,13 @@ func (t *Table[P]) lockRegion(key backend.Key) (*entry[P], error) {
 	return e, nil
 }
 
-// lockCurrent locks the region that an invalidate of key names. The key is
-// compared with the rkey if there is one, else with the lkey.
+// lockCurrent locks the region whose current key, variant included, is key.
 func (t *Table[P]) lockCurrent(key backend.Key) (*entry[P], error) {
 	e, err := t.lockRegion(key)
 	if err != nil {
 		return nil, err
 	}
-	current := e.rkey
-	if current == 0 {
-		current = e.lkey
-	}
-	if key != current {
+	if key != e.lkey {
 		e.mu.Unlock()
 		return nil, ErrKey
 	}

@@ -117,7 +117,7 @@ func (q *Queues) admitSend(r *backend.WorkRequest) (err error) {
 			return errRemoteRegion
 		}
 		s.status = backend.StatusOK
-		_, err = q.cfg.Keys.Register(r.Key, r.Local, r.Access, 0)
+		err = q.cfg.Keys.Register(r.Key, r.Local, r.Access, 0)
 	case backend.OpLocalInv:
 		if sq.held > 0 || fenced && sq.fence < sq.tail {
 			if err = q.cfg.Keys.CheckInvalidate(r.Key); err == nil {
