@@ -53,7 +53,7 @@ func (c *Client) connectFirst(parent context.Context) error {
 	deadline := time.Now().Add(c.config.Timeout)
 	ctx, cancel := context.WithDeadline(parent, deadline)
 	defer cancel()
-	addrs, err := resolve(ctx, c.url.Host)
+	addrs, err := Resolve(ctx, c.url.Host)
 	if err != nil {
 		return err
 	}
@@ -86,7 +86,8 @@ func (c *Client) connectFirst(parent context.Context) error {
 	return failure
 }
 
-func resolve(ctx context.Context, host string) ([]netip.Addr, error) {
+// Resolve returns the addresses of a host, in the order in which [Dial] tries them.
+func Resolve(ctx context.Context, host string) ([]netip.Addr, error) {
 	if addr, err := netip.ParseAddr(host); err == nil {
 		return []netip.Addr{addr.Unmap()}, nil
 	}

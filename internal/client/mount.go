@@ -111,11 +111,6 @@ func (m *Mounter) Unmount(ctx context.Context, path string) error {
 	return m.call(ctx, nfsproto.MountProcUmnt, &nfsproto.MountArgs{Path: path}, nil)
 }
 
-// UnmountAll calls UMNTALL.
-func (m *Mounter) UnmountAll(ctx context.Context) error {
-	return m.call(ctx, nfsproto.MountProcUmntAll, nil, nil)
-}
-
 // Dump calls DUMP.
 func (m *Mounter) Dump(ctx context.Context) ([]nfsproto.Mount, error) {
 	var res nfsproto.DumpResult

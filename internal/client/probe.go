@@ -10,9 +10,6 @@ import (
 	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
-// Resolve returns the addresses of a host, in the order in which [Dial] tries them.
-func Resolve(ctx context.Context, host string) ([]netip.Addr, error) { return resolve(ctx, host) }
-
 // DialMount connects to the MOUNT service at addr and calls its NULL, for a
 // caller that has no connection to the NFS service.
 func DialMount(ctx context.Context, addr netip.AddrPort, config Config) (*Mounter, error) {

@@ -161,19 +161,9 @@ func (c *Client) Mkdir(ctx context.Context, args nfsproto.MkdirArgs) (nfsproto.C
 	return invoke[nfsproto.CreateResult](ctx, c, nfsproto.ProcMkdir, &args, nfsproto.MaxCreateResult)
 }
 
-// Mknod calls MKNOD.
-func (c *Client) Mknod(ctx context.Context, args nfsproto.MknodArgs) (nfsproto.CreateResult, error) {
-	return invoke[nfsproto.CreateResult](ctx, c, nfsproto.ProcMknod, &args, nfsproto.MaxCreateResult)
-}
-
 // Remove calls REMOVE.
 func (c *Client) Remove(ctx context.Context, args nfsproto.DirOp) (nfsproto.WCCResult, error) {
 	return invoke[nfsproto.WCCResult](ctx, c, nfsproto.ProcRemove, &args, nfsproto.MaxWCCResult)
-}
-
-// Rmdir calls RMDIR.
-func (c *Client) Rmdir(ctx context.Context, args nfsproto.DirOp) (nfsproto.WCCResult, error) {
-	return invoke[nfsproto.WCCResult](ctx, c, nfsproto.ProcRmdir, &args, nfsproto.MaxWCCResult)
 }
 
 // Rename calls RENAME.
@@ -181,24 +171,9 @@ func (c *Client) Rename(ctx context.Context, args nfsproto.RenameArgs) (nfsproto
 	return invoke[nfsproto.RenameResult](ctx, c, nfsproto.ProcRename, &args, nfsproto.MaxRenameResult)
 }
 
-// Link calls LINK.
-func (c *Client) Link(ctx context.Context, args nfsproto.LinkArgs) (nfsproto.LinkResult, error) {
-	return invoke[nfsproto.LinkResult](ctx, c, nfsproto.ProcLink, &args, nfsproto.MaxLinkResult)
-}
-
-// Fsstat calls FSSTAT.
-func (c *Client) Fsstat(ctx context.Context, file nfsproto.Handle) (nfsproto.FsstatResult, error) {
-	return invoke[nfsproto.FsstatResult](ctx, c, nfsproto.ProcFsstat, &nfsproto.HandleArgs{File: file}, nfsproto.MaxFsstatResult)
-}
-
 // Fsinfo calls FSINFO.
 func (c *Client) Fsinfo(ctx context.Context, file nfsproto.Handle) (nfsproto.FsinfoResult, error) {
 	return invoke[nfsproto.FsinfoResult](ctx, c, nfsproto.ProcFsinfo, &nfsproto.HandleArgs{File: file}, nfsproto.MaxFsinfoResult)
-}
-
-// Pathconf calls PATHCONF.
-func (c *Client) Pathconf(ctx context.Context, file nfsproto.Handle) (nfsproto.PathconfResult, error) {
-	return invoke[nfsproto.PathconfResult](ctx, c, nfsproto.ProcPathconf, &nfsproto.HandleArgs{File: file}, nfsproto.MaxPathconfResult)
 }
 
 // Commit calls COMMIT.

@@ -207,9 +207,6 @@ func (s *Stats) count(call *rpcrdma.Header) {
 	s.Calls++
 	s.ReadChunks += uint64(len(call.Chunks.Reads))
 	s.WriteChunks += uint64(len(call.Chunks.Writes))
-	if call.Chunks.HasReply {
-		s.ReplyChunks++
-	}
 	if call.Type == rpcrdma.TypeNoMsg {
 		s.LongCalls++
 	}

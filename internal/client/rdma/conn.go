@@ -62,11 +62,11 @@ type Config struct {
 // Stats counts what a connection has done.
 type Stats struct {
 	Calls uint64
-	// ReadChunks, WriteChunks and ReplyChunks count chunks offered. LongCalls
+	// ReadChunks and WriteChunks count chunks offered. LongCalls
 	// counts the Read chunks at position zero, and LongReplies the Reply chunks used.
-	ReadChunks, WriteChunks, ReplyChunks, LongCalls, LongReplies uint64
-	// RemoteInvalidations and LocalInvalidations count who closed a region.
-	RemoteInvalidations, LocalInvalidations uint64
+	ReadChunks, WriteChunks, LongCalls, LongReplies uint64
+	// RemoteInvalidations counts the regions that the server invalidated.
+	RemoteInvalidations uint64
 	// Unmatched counts messages that answered no call.
 	Unmatched uint64
 }

@@ -117,7 +117,6 @@ func (c *Conn) closeWindows(b *batch, s *slot, invalidated backend.Key) bool {
 		default:
 			b.invalidations = append(b.invalidations, backend.WorkRequest{ID: s.id(), Op: backend.OpLocalInv, Flags: backend.Signaled, Key: w.region})
 			s.awaited++
-			c.stats.LocalInvalidations++
 		}
 	}
 	return invalidated == 0

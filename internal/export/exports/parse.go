@@ -59,7 +59,7 @@ func (b *builder) parse(file, text string) {
 
 // checkPath reports and returns the mistake in the first word of e, if it has one.
 func (b *builder) checkPath(file string, e entry) (mistake string) {
-	at, name := Position{file, e.words[0].line}, unescape(e.words[0].text)
+	at, name := Position{file, e.words[0].line}, Unescape(e.words[0].text)
 	switch {
 	case e.words[0].mistake != "":
 		return e.words[0].mistake
@@ -81,7 +81,7 @@ func (b *builder) checkPath(file string, e entry) (mistake string) {
 }
 
 func (b *builder) parseExport(file string, words []word) {
-	at, name := Position{file, words[0].line}, path.Clean(unescape(words[0].text))
+	at, name := Position{file, words[0].line}, path.Clean(Unescape(words[0].text))
 	if !slices.ContainsFunc(words[1:], func(w word) bool { return !strings.HasPrefix(w.text, "-") || w.mistake != "" }) {
 		b.warnOf(at, name, "name the clients, or write * if that is meant", "%s has no client, so everyone may use it")
 		words = append(words, word{text: "*", line: at.Line})
@@ -152,7 +152,7 @@ func (b *builder) readClients(file string, words []word) []listing {
 }
 
 func (r *clientReader) readDefaults(at Position, w word, list string, last bool) {
-	r.applyOptions(at, &r.defaults, unescape(list))
+	r.applyOptions(at, &r.defaults, Unescape(list))
 	if r.defaults.mistake != "" && strings.Contains(list, "(") {
 		r.readPieces(at, w, r.defaults.mistake) // it may be a client, with a stray dash
 		return
@@ -171,7 +171,7 @@ func (r *clientReader) readClient(at Position, w word) {
 		return
 	}
 	s := r.defaults
-	r.applyOptions(at, &s, unescape(list))
+	r.applyOptions(at, &s, Unescape(list))
 	switch {
 	case name != "":
 	case r.bare != nil:
@@ -183,7 +183,7 @@ func (r *clientReader) readClient(at Position, w word) {
 	default:
 		r.warnOf(at, w.text, fmt.Sprintf("write *%s if that is meant", w.text), "%s names no client, so it is for everyone")
 	}
-	r.list(at, cmp.Or(unescape(name), "*"), &s, w.mistake, name != w.text)
+	r.list(at, cmp.Or(Unescape(name), "*"), &s, w.mistake, name != w.text)
 }
 
 func (r *clientReader) splitClient(at Position, text string) (name, list, mistake string) {

@@ -36,7 +36,7 @@ func spoil(words []word, mistake string) []word {
 
 // isStray reports whether e has no path, and may be the rest of the entry before.
 func (e entry) isStray() bool {
-	first := unescape(e.words[0].text)
+	first := Unescape(e.words[0].text)
 	switch {
 	case isPath(first), strings.IndexAny(first, wrongQuotes) == 0:
 		return false
@@ -62,7 +62,7 @@ func guessPath(words []word) (name string, rest []word) {
 	name, taken := "/", 0
 	var parts []string
 	for i, w := range rest[:min(len(rest), maxPathWords)] {
-		parts = append(parts, strings.Trim(strings.ReplaceAll(unescape(w.text), "\x00", ""), wrongQuotes+`\`))
+		parts = append(parts, strings.Trim(strings.ReplaceAll(Unescape(w.text), "\x00", ""), wrongQuotes+`\`))
 		if joined := path.Join("/", strings.Join(parts, " ")); i == 0 || isDirectory(joined) {
 			name, taken = joined, i+1
 		}

@@ -137,7 +137,8 @@ func (s *scanner) scanWord(number int, line string) (rest string) {
 
 var octalEscape = regexp.MustCompile(`\\[0-3][0-7][0-7]`)
 
-func unescape(text string) string {
+// Unescape replaces octal escapes such as \040, which exports(5) and /proc/self/mounts both use.
+func Unescape(text string) string {
 	return octalEscape.ReplaceAllStringFunc(text, func(escape string) string {
 		b, _ := strconv.ParseUint(escape[1:], 8, 8) // the pattern admits only a byte
 		return string([]byte{byte(b)})

@@ -51,9 +51,6 @@ func (r *ReadResult) Append(dst []byte) []byte {
 	return xdr.AppendUint32(xdr.AppendBool(xdr.AppendUint32(dst, r.Count), r.EOF), r.Count)
 }
 
-// Size returns the encoded size of a, which ends with the length of the data.
-func (a *WriteArgs) Size() int { return xdr.OpaqueSize(len(a.File)) + 5*xdr.Unit }
-
 // Parse implements [Message]. The length of the data must equal the count.
 func (r *ReadResult) Parse(msg []byte) error {
 	d := xdr.NewDecoder(msg)
@@ -93,6 +90,9 @@ func (a *WriteArgs) Parse(msg []byte) error {
 	}
 	return d.Err()
 }
+
+// Size returns the encoded size of a, which ends with the length of the data.
+func (a *WriteArgs) Size() int { return xdr.OpaqueSize(len(a.File)) + 5*xdr.Unit }
 
 // WriteResult is the results of WRITE.
 type WriteResult struct {

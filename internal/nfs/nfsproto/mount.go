@@ -115,15 +115,6 @@ type Export struct {
 	Groups []string
 }
 
-// Size returns the encoded size of e in a list.
-func (e Export) Size() int {
-	size := 4 + xdr.OpaqueSize(len(e.Path)) + 4
-	for _, g := range e.Groups {
-		size += 4 + xdr.OpaqueSize(len(g))
-	}
-	return size
-}
-
 // ExportResult is the results of EXPORT.
 type ExportResult struct {
 	Exports []Export

@@ -225,9 +225,9 @@ func TestListItemSizes(t *testing.T) {
 			t.Errorf("wrong size for %+v", e)
 		}
 	}
-	m, e := Mount{"host1", "/a"}, Export{"/a", []string{"b", "cdefg"}}
-	if m.Size()+4 != len((&DumpResult{[]Mount{m}}).Append(nil)) || e.Size()+4 != len((&ExportResult{[]Export{e}}).Append(nil)) {
-		t.Error("wrong size for a mount or an export")
+	m := Mount{"host1", "/a"}
+	if m.Size()+4 != len((&DumpResult{[]Mount{m}}).Append(nil)) {
+		t.Error("wrong size for a mount")
 	}
 }
 

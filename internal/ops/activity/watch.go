@@ -1,16 +1,15 @@
 package activity
 
 import (
-	"encoding/binary"
 	"fmt"
 	"net/netip"
 	"slices"
 	"sync"
 	"time"
 
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
-	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 const (
@@ -123,7 +122,7 @@ func (s *watchShard) record(p *procedure, call *oncrpc.Call, e *event) {
 		s.files, s.index = new(fileTable), make(map[flowKey]int)
 	}
 	if p.handle && e.fault.namesExport() {
-		if file := s.files.find(leadingHandle(call.Args)); file != nil {
+		if file := s.files.find(nfsproto.FirstHandle(call.Args)); file != nil {
 			export = file.handle.Export()
 			file.count(p, e)
 			file.served = file.served || e.fault == noFault || e.fault == faultNoEnt
@@ -157,18 +156,6 @@ func (s *watchShard) flow(key flowKey, machine []byte) *flow {
 		s.flows, s.index[key] = append(s.flows, f), i
 	}
 	return &s.flows[i]
-}
-
-// leadingHandle returns the opaque data at the start of args, or nil.
-func leadingHandle(args []byte) []byte {
-	if len(args) < xdr.Unit {
-		return nil
-	}
-	size, rest := binary.BigEndian.Uint32(args), args[xdr.Unit:]
-	if uint64(size) > uint64(len(rest)) {
-		return nil
-	}
-	return rest[:size]
 }
 
 // take moves all that the shard has counted into c.

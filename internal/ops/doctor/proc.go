@@ -5,12 +5,13 @@ import (
 	"io/fs"
 	"net/netip"
 	"path"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nfsrdma/nfsrdma/internal/export/exports"
 )
 
 // A process is a directory of /proc.
@@ -109,18 +110,10 @@ type mountEntry struct {
 	options           []string
 }
 
-var octalEscape = regexp.MustCompile(`\\[0-3][0-7][0-7]`)
-
 func (h *Machine) mounts() (all []mountEntry) {
-	unescape := func(field string) string {
-		return octalEscape.ReplaceAllStringFunc(field, func(escape string) string {
-			c, _ := strconv.ParseUint(escape[1:], 8, 8)
-			return string([]byte{byte(c)})
-		})
-	}
 	for line := range strings.Lines(h.read("/proc/self/mounts")) {
 		if f := strings.Split(line, " "); len(f) > 3 {
-			all = append(all, mountEntry{unescape(f[0]), unescape(f[1]), f[2], strings.Split(unescape(f[3]), ",")})
+			all = append(all, mountEntry{exports.Unescape(f[0]), exports.Unescape(f[1]), f[2], strings.Split(exports.Unescape(f[3]), ",")})
 		}
 	}
 	return all
