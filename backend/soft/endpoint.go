@@ -48,7 +48,8 @@ func (ep *endpoint) Reject() {
 	ep.sock.close(&ep.provider.lingering)
 }
 
-// refusal is what the peer is owed if the connection is never established.
+// refusal returns the MPA reject frame for a connection that is never established,
+// or nil on the side that dials.
 func (ep *endpoint) refusal() []byte {
 	if ep.request == nil {
 		return nil
@@ -76,16 +77,16 @@ func (q *queuePair) Establish(ctx context.Context, p backend.Params) (backend.In
 	}
 	q.writing = true
 	q.mu.Unlock()
-	info, t, farewell, err := q.handshake(ctx, p)
+	info, t, finalBytes, err := q.handshake(ctx, p)
 	q.mu.Lock()
 	defer q.stopWriting()
 
-	q.farewell = farewell
+	q.finalBytes = finalBytes
 	if q.ended != nil {
 		return backend.Info{}, q.ended
 	}
 	if err != nil {
-		q.end(err, farewell)
+		q.end(err, finalBytes)
 		return backend.Info{}, err
 	}
 	q.begin(t)
@@ -93,8 +94,8 @@ func (q *queuePair) Establish(ctx context.Context, p backend.Params) (backend.In
 	return info, nil
 }
 
-// handshake exchanges MPA frames. If it fails, farewell is for the peer.
-func (q *queuePair) handshake(ctx context.Context, p backend.Params) (info backend.Info, t terms, farewell []byte, err error) {
+// handshake exchanges MPA frames. If it fails, finalBytes is to be sent to the peer.
+func (q *queuePair) handshake(ctx context.Context, p backend.Params) (info backend.Info, t terms, finalBytes []byte, err error) {
 	cfg, info := &q.provider.cfg, q.info
 	if err := errors.Join(checkParams(p), ctx.Err()); err != nil {
 		return info, t, q.refusal(), err
@@ -144,13 +145,13 @@ func readyToReceive(t terms) []byte {
 	}
 }
 
-// begin puts the terms into effect. q.mu is held.
+// begin applies the negotiated terms. q.mu is held.
 func (q *queuePair) begin(t terms) {
 	q.terms, q.established = t, true
 	q.rx.sum.Enabled, q.tx.batch.sum.Enabled = t.crc, t.crc
 	switch {
 	case q.request != nil:
-		q.muted, q.rx.opening = true, true
+		q.sendBlocked, q.rx.opening = true, true
 	case t.rtr == wire.RTRWrite:
 		q.nudge(q.provider.firstNudge, maxNudges)
 	case t.rtr == wire.RTRSend:

@@ -71,9 +71,9 @@ func isRTR(h *wire.Header, rtr wire.RTR) bool {
 	}
 }
 
-// swallowing reports whether the Send in hand is the ready-to-receive message,
+// inRTRSend reports whether the current Send is the ready-to-receive message,
 // which takes a sequence number but no receive.
-func (r *receiver) swallowing() bool { return r.opening && r.q.terms.rtr == wire.RTRSend }
+func (r *receiver) inRTRSend() bool { return r.opening && r.q.terms.rtr == wire.RTRSend }
 
 func (r *receiver) beginSend() error {
 	q, h, a := r.q, &r.header, &r.send
@@ -82,7 +82,7 @@ func (r *receiver) beginSend() error {
 		return wire.ErrMSN
 	case h.Offset != uint64(a.filled):
 		return wire.ErrOffset
-	case r.swallowing():
+	case r.inRTRSend():
 		return nil
 	}
 	if !a.begun {
@@ -99,7 +99,7 @@ func (r *receiver) beginSend() error {
 		return wire.ErrNoBuffer
 	}
 	if !a.fits(h.Length) {
-		r.blameReceive(backend.StatusLocalLength)
+		r.failReceive(backend.StatusLocalLength)
 		return fmt.Errorf("%w of %d bytes", wire.ErrTooLong, a.buffer.Length)
 	}
 	r.target = a.take(h.Length)
@@ -132,7 +132,7 @@ func (r *receiver) beginResponse() error {
 		r.target = a.take(h.Length)
 		return nil
 	}
-	r.blameRead(backend.StatusTransport)
+	r.failRead(backend.StatusTransport)
 	return err
 }
 
@@ -168,9 +168,9 @@ func (r *receiver) resolve() ([]byte, pin, error) {
 	op := backend.OpRecv
 	if r.header.Op == wire.ReadResponse {
 		op = backend.OpRead
-		r.blameRead(backend.StatusLocalProtection)
+		r.failRead(backend.StatusLocalProtection)
 	} else {
-		r.blameReceive(backend.StatusLocalProtection)
+		r.failReceive(backend.StatusLocalProtection)
 	}
 	return nil, pin{}, fmt.Errorf("%w: %v: %w", wire.ErrLocal, op, err)
 }
@@ -178,7 +178,7 @@ func (r *receiver) resolve() ([]byte, pin, error) {
 // endSegment follows a segment that is placed and has passed its CRC.
 func (r *receiver) endSegment() error {
 	q, h := r.q, &r.header
-	swallowed := r.swallowing()
+	wasRTR := r.inRTRSend()
 	r.open()
 	switch {
 	case !h.Last || h.Op == wire.Write:
@@ -187,7 +187,7 @@ func (r *receiver) endSegment() error {
 		q.mu.Lock()
 		q.finishRead()
 		q.mu.Unlock()
-	case swallowed:
+	case wasRTR:
 		r.sendMSN++
 	default:
 		return r.endSend()
@@ -250,17 +250,17 @@ func (r *receiver) open() {
 		r.opening = false
 		r.q.mu.Lock()
 		defer r.q.mu.Unlock()
-		r.q.muted = false
+		r.q.sendBlocked = false
 	}
 }
 
-func (r *receiver) blameReceive(status backend.Status) {
+func (r *receiver) failReceive(status backend.Status) {
 	r.q.mu.Lock()
 	defer r.q.mu.Unlock()
 	r.q.recvStatus = status
 }
 
-func (r *receiver) blameRead(status backend.Status) {
+func (r *receiver) failRead(status backend.Status) {
 	r.q.mu.Lock()
 	defer r.q.mu.Unlock()
 	(*r.q.sq.reads.at(0)).status = status

@@ -28,11 +28,11 @@ type listener struct {
 	ctx      context.Context // ends at Close
 	cancel   context.CancelFunc
 	running  sync.WaitGroup
-	pending  roster
+	pending  waitList
 }
 
 func newListener(p *Provider, tcp net.Listener) *listener {
-	l := &listener{provider: p, tcp: tcp, ready: make(chan *endpoint), pending: roster{limit: p.cfg.MaxHandshakes}}
+	l := &listener{provider: p, tcp: tcp, ready: make(chan *endpoint), pending: waitList{limit: p.cfg.MaxHandshakes}}
 	l.ctx, l.cancel = context.WithCancel(context.Background())
 	l.running.Go(l.run)
 	return l

@@ -63,7 +63,7 @@ func (c *Config) request(p backend.Params) wire.Handshake {
 	}
 }
 
-// answer makes the responder's frame, in kind (RFC 6581, 9 and 10).
+// answer makes the responder's frame, in the request's revision (RFC 6581, 9 and 10).
 func (c *Config) answer(request *wire.Handshake, p backend.Params) (wire.Handshake, terms) {
 	t := terms{crc: request.CRC || !c.OptionalCRC, ird: min(p.IRD, maxReads), ord: min(p.ORD, maxReads, peerIRD(request))}
 	if request.PeerToPeer {
@@ -94,8 +94,8 @@ func rejection(request *wire.Handshake) []byte {
 	return reply.Append(nil, wire.Reply)
 }
 
-// conclude is the initiator's reading of the reply. An error of type wire.Cause
-// is owed to the peer as a Terminate, for which the terms hold.
+// conclude checks the responder's frame at the initiator. An error of type wire.Cause
+// must be sent to the peer as a Terminate, under the returned terms.
 func (c *Config) conclude(reply *wire.Handshake, p backend.Params) (terms, error) {
 	t := terms{crc: reply.CRC || !c.OptionalCRC, ird: min(p.IRD, maxReads), ord: min(p.ORD, maxReads, peerIRD(reply))}
 	if reply.Reject {

@@ -29,7 +29,7 @@ type Provider struct {
 	count  counters
 	owners atomic.Uint64 // the last keys.Owner given out
 
-	lingering roster
+	lingering waitList
 
 	// Tests shorten these.
 	handshakeTimeout, firstNudge time.Duration
@@ -51,7 +51,7 @@ func New(cfg Config) *Provider {
 	if cfg.MaxHandshakes <= 0 {
 		cfg.MaxHandshakes = defaultMaxHandshakes
 	}
-	return &Provider{cfg: cfg, log: lograte.New(cfg.Logger), lingering: roster{limit: maxLingering}, handshakeTimeout: handshakeTimeout, firstNudge: firstNudge}
+	return &Provider{cfg: cfg, log: lograte.New(cfg.Logger), lingering: waitList{limit: maxLingering}, handshakeTimeout: handshakeTimeout, firstNudge: firstNudge}
 }
 
 // Name returns "soft".
@@ -69,7 +69,7 @@ func (p *Provider) Listen(addr netip.AddrPort) (backend.Listener, error) {
 }
 
 // Dial makes the TCP connection. Establish must follow within the peer's
-// patience, which for siw is five seconds.
+// handshake timeout, which for siw is five seconds.
 func (p *Provider) Dial(ctx context.Context, addr netip.AddrPort) (backend.Endpoint, error) {
 	dialer := net.Dialer{Control: p.setTOS}
 	conn, err := dialer.DialContext(ctx, network(addr), unmap(addr).String())

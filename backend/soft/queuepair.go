@@ -13,7 +13,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/rpc/spin"
 )
 
-// maxPollsUnread is how often Poll may return without a look at the socket, so
+// maxPollsUnread is how often Poll may return without reading the socket, so
 // that a stream of send completions cannot starve the peer.
 const maxPollsUnread = 16
 
@@ -45,16 +45,16 @@ type queuePair struct {
 	established bool
 	writing     bool
 	nudger      *time.Timer
-	// muted holds back all FPDUs: at the responder until one has arrived
+	// sendBlocked holds back all FPDUs: at the responder until one has arrived
 	// (RFC 5044, 7.1.2), and for good once the peer has closed its socket.
-	muted         bool
+	sendBlocked   bool
 	asleep, woken bool // the reader waits for the socket; its deadline is set
 
 	// A connection ends in steps. Setting ended stops new work. Once there is no
 	// writer, the stream is shut down. Once there is no reader either, the
 	// requests are flushed and the socket is closed.
 	ended           *backend.ClosedError
-	farewell        []byte // the last bytes for the peer
+	finalBytes      []byte // the last bytes for the peer
 	flushed, closed bool
 }
 
@@ -161,11 +161,11 @@ func (q *queuePair) Close() error {
 }
 
 // end starts the end of the connection, unless it has started. q.mu is held.
-func (q *queuePair) end(cause error, farewell []byte) {
+func (q *queuePair) end(cause error, finalBytes []byte) {
 	if q.ended != nil {
 		return
 	}
-	q.ended, q.farewell = &backend.ClosedError{Cause: cause}, farewell
+	q.ended, q.finalBytes = &backend.ClosedError{Cause: cause}, finalBytes
 	q.stopNudging()
 	q.sock.wakeReader()
 	q.sock.wakeWriter()
@@ -174,23 +174,23 @@ func (q *queuePair) end(cause error, farewell []byte) {
 		return
 	}
 	if !q.established {
-		q.farewell = q.refusal()
+		q.finalBytes = q.refusal()
 	}
 	q.shutdown()
 }
 
 // abort ends the connection for a failure on this side. q.mu is held.
 func (q *queuePair) abort(cause error) {
-	var farewell []byte
-	if !q.muted {
-		farewell = wire.AppendTerminate(nil, wire.ErrLocal, nil, q.terms.crc)
+	var finalBytes []byte
+	if !q.sendBlocked {
+		finalBytes = wire.AppendTerminate(nil, wire.ErrLocal, nil, q.terms.crc)
 	}
-	q.end(cause, farewell)
+	q.end(cause, finalBytes)
 }
 
 // fail ends the connection with an error of the reader or writer. One that holds
-// a wire.Cause is the peer's fault; culprit starts the FPDU. q.mu is held.
-func (q *queuePair) fail(err error, culprit []byte) {
+// a wire.Cause is the peer's fault; badFPDU starts the FPDU. q.mu is held.
+func (q *queuePair) fail(err error, badFPDU []byte) {
 	cause, ok := errors.AsType[wire.Cause](err)
 	switch {
 	case q.ended != nil:
@@ -199,7 +199,7 @@ func (q *queuePair) fail(err error, culprit []byte) {
 	case cause == wire.ErrLocal:
 		q.abort(err)
 	default:
-		q.end(q.provider.violation(err), wire.AppendTerminate(nil, cause, culprit, q.terms.crc))
+		q.end(q.provider.violation(err), wire.AppendTerminate(nil, cause, badFPDU, q.terms.crc))
 	}
 }
 
@@ -224,7 +224,7 @@ func (q *queuePair) stopWriting() {
 func (q *queuePair) shutdown() {
 	last, ok := q.tx.restOfFrame()
 	if ok {
-		last = append(last, q.farewell...)
+		last = append(last, q.finalBytes...)
 	}
 	q.sock.shutdown(last)
 }
@@ -249,7 +249,8 @@ func (q *queuePair) flush() {
 	}
 }
 
-// failure is the completion of a request that the end overtook, or that caused it.
+// failure is the completion of a request that was outstanding when the connection
+// ended, or that ended it.
 func failure(id backend.RequestID, op backend.Opcode, status backend.Status) completion {
 	if status == backend.StatusOK {
 		status = backend.StatusFlushed

@@ -41,7 +41,7 @@ type receiver struct {
 	attempt func(uintptr) bool
 	ready   func() bool
 
-	// The FPDU in hand.
+	// The current FPDU.
 	header    wire.Header
 	quote     []byte       // its start, for a Terminate
 	streaming bool         // it is large, and its header is parsed
@@ -94,13 +94,13 @@ func (r *receiver) await(uintptr) bool {
 	if r.fill() {
 		return true
 	}
-	idle, lone := r.q.lull()
+	idle, lone := r.q.idleState()
 	return !idle || r.waiter.Wait(lone, r.ready) || !r.q.fallAsleep()
 }
 
-// lull reports whether the reader has nothing to do, and whether that follows one
+// idleState reports whether the reader has nothing to do, and whether that follows one
 // Send each way, ours last.
-func (q *queuePair) lull() (idle, lone bool) {
+func (q *queuePair) idleState() (idle, lone bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if q.completions.len() > 0 || q.ended != nil {

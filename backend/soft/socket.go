@@ -134,7 +134,7 @@ func (s *socket) shutdown(last []byte) {
 
 // close follows shutdown. A closed socket answers incoming data with a reset
 // and drops what it has not delivered, so one with a backlog lingers first.
-func (s *socket) close(lingering *roster) {
+func (s *socket) close(lingering *waitList) {
 	if s.delivered() {
 		s.file.Close()
 		return

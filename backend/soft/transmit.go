@@ -46,7 +46,7 @@ func (t *transmitter) init(q *queuePair) {
 // transmit writes what it can without waiting. q.mu is held, and is released
 // meanwhile.
 func (q *queuePair) transmit() {
-	if q.writing || q.muted || q.ended != nil || q.outbox.len() == 0 {
+	if q.writing || q.sendBlocked || q.ended != nil || q.outbox.len() == 0 {
 		return
 	}
 	q.writing = true
@@ -91,7 +91,7 @@ func (q *queuePair) exchange() bool {
 	}
 	if t.err != nil {
 		if hungUp(t.err) {
-			q.muted = true // the reader ends it, after what the peer sent last
+			q.sendBlocked = true // the reader ends it, after what the peer sent last
 		} else {
 			q.fail(t.err, nil)
 		}

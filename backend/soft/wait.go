@@ -11,7 +11,7 @@ func (p *Provider) Wait() {
 	}
 }
 
-func (r *roster) empty() bool {
+func (r *waitList) empty() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.members.Len() == 0

@@ -44,7 +44,7 @@ type manager struct {
 
 // A handler owns an identifier.
 type handler interface {
-	// handle runs on the manager's goroutine, or a keeper's for a removal, which
+	// handle runs on the manager's goroutine, or a deviceMonitor's for a removal, which
 	// may be repeated. It must not wait for a peer.
 	handle(*cmID, cmEvent)
 	// providerClosed says that no more events will come.

@@ -43,7 +43,7 @@ func (p *Provider) newConn() *conn {
 func (p *Provider) requested(event cmEvent) (*conn, error) {
 	c := p.newConn()
 	c.id, c.accepted = event.request, true
-	err := p.keep(c.id)
+	err := p.watchRemoval(c.id)
 	if err == nil {
 		err = c.attach()
 	}
@@ -84,7 +84,7 @@ func (c *conn) resolve(ctx context.Context, addr netip.AddrPort) error {
 	if _, err := c.await(ctx, nil); err != nil {
 		return err
 	}
-	if err := c.p.keep(c.id); err != nil {
+	if err := c.p.watchRemoval(c.id); err != nil {
 		return err
 	}
 	if result, errno := C.rdma_resolve_route(c.id.c, resolveMillis); result != 0 {

@@ -74,7 +74,7 @@ func (l *listener) bind(addr netip.AddrPort) error {
 		}
 	}
 	if err == nil {
-		err = l.p.keep(id)
+		err = l.p.watchRemoval(id)
 	}
 	if err == nil {
 		result, errno := C.rdma_listen(id.c, backlog)

@@ -29,8 +29,8 @@ type Provider struct {
 	mu     sync.Mutex // guards shared, and the users of every domain
 	shared map[*device]*domain
 
-	keeping sync.Mutex // guards keepers; taken before openDevices and cm.mu
-	keepers map[*C.struct_ibv_context]*keeper
+	monitorsMu sync.Mutex // guards monitors; taken before openDevices and cm.mu
+	monitors   map[*C.struct_ibv_context]*deviceMonitor
 
 	// These counters let tests find leaks, and see what the device is given.
 	queuePairs, domains, registeredBytes, waitingListeners atomic.Int64
@@ -51,7 +51,7 @@ func New(cfg Config) (*Provider, error) {
 	}
 	p := &Provider{
 		cfg: cfg, log: lograte.New(cfg.Logger),
-		shared: make(map[*device]*domain), keepers: make(map[*C.struct_ibv_context]*keeper),
+		shared: make(map[*device]*domain), monitors: make(map[*C.struct_ibv_context]*deviceMonitor),
 	}
 	if p.cm, err = newManager(p.log); err != nil {
 		return nil, err

@@ -18,7 +18,7 @@ import (
 
 const maxPrivateData = 56
 
-// A queuePair joins the books of a connection to its hardware.
+// A queuePair joins a connection's work queues to its hardware.
 type queuePair struct {
 	conn    *conn
 	domain  *domain

@@ -17,55 +17,55 @@ import (
 )
 
 const (
-	// presenceInterval paces the look at whether a device still exists.
+	// presenceInterval is the time between checks that a device still exists.
 	presenceInterval = 2 * time.Second
 	// vacateInterval paces the wait for a removed device's connections to close.
 	vacateInterval = 100 * time.Millisecond
 )
 
-// A keeper lets go of a device that is being removed.
+// A deviceMonitor closes a device that is being removed.
 //
 // librdmacm opens a device at first use, and closes it only when it meets a new
 // one. Where a driver cannot revoke an open device (rdma_rxe and siw among them)
 // the kernel waits for that close without end, and may hold back its removal
-// events until then. So the keeper also watches sysfs, ends what uses the
+// events until then. So the monitor also watches sysfs, ends what uses the
 // device, and closes the library's descriptors.
-type keeper struct {
+type deviceMonitor struct {
 	p       *Provider
 	context *C.struct_ibv_context
 	name    string
 	path    string      // in sysfs; it goes when the removal begins
 	entry   fs.FileInfo // of path, or nil without sysfs
 
-	// p.keeping guards these.
+	// p.monitorsMu guards these.
 	id    *cmID // keeps the library from freeing context; nil once done
 	timer *time.Timer
 	gone  bool
 }
 
-// keep makes sure that the device which id is bound to, if any, has a keeper.
+// watchRemoval makes sure that the device which id is bound to, if any, has a monitor.
 // It refuses a device that is being removed: that still carries connections, and
 // clients which reconnect at once would keep it open.
-func (p *Provider) keep(id *cmID) error {
+func (p *Provider) watchRemoval(id *cmID) error {
 	context := id.c.verbs
 	if context == nil {
 		return nil
 	}
 	id.setContext(context)
-	p.keeping.Lock()
-	defer p.keeping.Unlock()
-	switch k := p.keepers[context]; {
-	case k == nil:
-		p.addKeeper(context, addrPort(C.rdma_get_local_addr(id.c)).Addr())
-	case k.gone:
+	p.monitorsMu.Lock()
+	defer p.monitorsMu.Unlock()
+	switch m := p.monitors[context]; {
+	case m == nil:
+		p.addMonitor(context, addrPort(C.rdma_get_local_addr(id.c)).Addr())
+	case m.gone:
 		return errDeviceRemoved
 	}
 	return nil
 }
 
-// addKeeper may fail, and then the device's next use tries again.
-func (p *Provider) addKeeper(context *C.struct_ibv_context, local netip.Addr) {
-	k := &keeper{
+// addMonitor may fail, and then the device's next use tries again.
+func (p *Provider) addMonitor(context *C.struct_ibv_context, local netip.Addr) {
+	m := &deviceMonitor{
 		p: p, context: context,
 		name: C.GoString(C.ibv_get_device_name(context.device)),
 		path: C.GoString(&context.device.dev_path[0]),
@@ -74,7 +74,7 @@ func (p *Provider) addKeeper(context *C.struct_ibv_context, local netip.Addr) {
 	if err != nil {
 		return
 	}
-	own, err := p.cm.newID(k)
+	own, err := p.cm.newID(m)
 	if err != nil {
 		return
 	}
@@ -82,73 +82,73 @@ func (p *Provider) addKeeper(context *C.struct_ibv_context, local netip.Addr) {
 		own.destroy()
 		return
 	}
-	k.entry, _ = os.Stat(k.path)
-	k.id, k.timer = own, time.AfterFunc(presenceInterval, func() { k.check(false) })
-	p.keepers[context] = k
+	m.entry, _ = os.Stat(m.path)
+	m.id, m.timer = own, time.AfterFunc(presenceInterval, func() { m.check(false) })
+	p.monitors[context] = m
 }
 
-func (k *keeper) handle(_ *cmID, event cmEvent) {
+func (m *deviceMonitor) handle(_ *cmID, event cmEvent) {
 	if event.kind == C.RDMA_CM_EVENT_DEVICE_REMOVAL {
-		k.check(true)
+		m.check(true)
 	}
 }
 
-func (k *keeper) check(removed bool) {
-	// Handlers take locks under which keep is called.
-	for id, h := range k.users(removed) {
+func (m *deviceMonitor) check(removed bool) {
+	// Handlers take locks under which watchRemoval is called.
+	for id, h := range m.users(removed) {
 		h.handle(id, cmEvent{kind: C.RDMA_CM_EVENT_DEVICE_REMOVAL})
 	}
-	k.p.keeping.Lock()
-	defer k.p.keeping.Unlock()
+	m.p.monitorsMu.Lock()
+	defer m.p.monitorsMu.Unlock()
 	switch {
-	case k.id == nil:
-	case !k.gone:
-		k.timer.Reset(presenceInterval)
-	case !closeUnused(k.context):
-		k.timer.Reset(vacateInterval)
+	case m.id == nil:
+	case !m.gone:
+		m.timer.Reset(presenceInterval)
+	case !closeUnused(m.context):
+		m.timer.Reset(vacateInterval)
 	default:
-		k.finish()
+		m.finish()
 	}
 }
 
 // users returns what is bound to the device, once that is gone.
-func (k *keeper) users(removed bool) map[*cmID]handler {
-	k.p.keeping.Lock()
-	defer k.p.keeping.Unlock()
-	if k.id == nil || !k.gone && !removed && k.present() {
+func (m *deviceMonitor) users(removed bool) map[*cmID]handler {
+	m.p.monitorsMu.Lock()
+	defer m.p.monitorsMu.Unlock()
+	if m.id == nil || !m.gone && !removed && m.present() {
 		return nil
 	}
-	if !k.gone {
-		k.gone = true
-		k.p.log.Log(slog.LevelWarn, netip.Addr{}, "RDMA device was removed", slog.String("device", k.name))
+	if !m.gone {
+		m.gone = true
+		m.p.log.Log(slog.LevelWarn, netip.Addr{}, "RDMA device was removed", slog.String("device", m.name))
 	}
-	return k.p.cm.boundTo(k.context)
+	return m.p.cm.boundTo(m.context)
 }
 
-func (k *keeper) present() bool {
-	if k.entry == nil {
+func (m *deviceMonitor) present() bool {
+	if m.entry == nil {
 		return true
 	}
-	now, err := os.Stat(k.path)
+	now, err := os.Stat(m.path)
 	if err != nil {
 		return !errors.Is(err, fs.ErrNotExist)
 	}
-	return os.SameFile(now, k.entry)
+	return os.SameFile(now, m.entry)
 }
 
-func (k *keeper) providerClosed() {
-	k.p.keeping.Lock()
-	defer k.p.keeping.Unlock()
-	if k.id != nil {
-		k.finish()
+func (m *deviceMonitor) providerClosed() {
+	m.p.monitorsMu.Lock()
+	defer m.p.monitorsMu.Unlock()
+	if m.id != nil {
+		m.finish()
 	}
 }
 
-func (k *keeper) finish() {
-	k.timer.Stop()
-	delete(k.p.keepers, k.context)
-	k.id.destroy()
-	k.id = nil
+func (m *deviceMonitor) finish() {
+	m.timer.Stop()
+	delete(m.p.monitors, m.context)
+	m.id.destroy()
+	m.id = nil
 }
 
 // closeUnused closes a device unless a connection has it. The descriptors'

@@ -18,29 +18,29 @@ const (
 	longestPause = 2 * time.Second
 )
 
-// An exchange is the reusable memory of one call.
-type exchange struct {
+// A callState is the reusable memory of one call.
+type callState struct {
 	oncrpc.Request
 	reply      oncrpc.Reply
 	maxResults int
 }
 
-var exchanges = sync.Pool{New: func() any { return new(exchange) }}
+var callStates = sync.Pool{New: func() any { return new(callState) }}
 
-func (c *Client) begin(proc oncrpc.ProcedureNumber, maxResults int) *exchange {
-	x := exchanges.Get().(*exchange)
+func (c *Client) begin(proc oncrpc.ProcedureNumber, maxResults int) *callState {
+	x := callStates.Get().(*callState)
 	x.CallHeader = oncrpc.CallHeader{Program: nfsproto.Program, Version: nfsproto.Version, Procedure: proc, Cred: *c.config.Credential}
 	x.maxResults = maxResults
 	return x
 }
 
-func (x *exchange) free() {
-	*x = exchange{Request: oncrpc.Request{Args: x.Args[:0]}, reply: oncrpc.Reply{Results: x.reply.Results[:0]}}
-	exchanges.Put(x)
+func (x *callState) free() {
+	*x = callState{Request: oncrpc.Request{Args: x.Args[:0]}, reply: oncrpc.Reply{Results: x.reply.Results[:0]}}
+	callStates.Put(x)
 }
 
 // call runs x. Every result but NULL's starts with a status, which becomes the error.
-func (c *Client) call(ctx context.Context, x *exchange) error {
+func (c *Client) call(ctx context.Context, x *callState) error {
 	var deadline time.Time
 	for pause := firstPause; ; pause = min(2*pause, longestPause) {
 		// After JUKEBOX the XID must change, or a cache of replies would repeat it.
@@ -85,25 +85,25 @@ func (c *Client) unavailable(cause error) error {
 	return fmt.Errorf("%w: gave up on %v after %v (%w); check the server, or raise --timeout", ErrUnavailable, c.addr, c.config.Timeout, cause)
 }
 
-func (c *Client) attempt(ctx context.Context, l *link, x *exchange) error {
+func (c *Client) attempt(ctx context.Context, l *connection, x *callState) error {
 	c.begun.Add(1)
 	defer c.ended.Add(1)
 	return l.do(ctx, x)
 }
 
 // transmit gets a reply to x, on a new connection if need be.
-func (c *Client) transmit(parent context.Context, x *exchange) error {
-	l := c.link.Load()
+func (c *Client) transmit(parent context.Context, x *callState) error {
+	l := c.conn.Load()
 	err := c.attempt(parent, l, x)
 	if !errors.Is(err, oncrpc.ErrClientClosed) {
 		return err
 	}
 
-	patience := c.config.Timeout
+	timeout := c.config.Timeout
 	if l.silent.Load() {
-		patience, err = patience/2, errSilent // the other half has passed
+		timeout, err = timeout/2, errSilent // the watchdog has waited for the other half
 	}
-	ctx, cancel := context.WithTimeout(parent, patience)
+	ctx, cancel := context.WithTimeout(parent, timeout)
 	defer cancel()
 	for pause := time.Duration(0); sleep(ctx, pause) == nil; pause = min(max(2*pause, firstPause), longestPause) {
 		if c.lifetime.Err() != nil {
@@ -135,16 +135,16 @@ func (c *Client) transmit(parent context.Context, x *exchange) error {
 
 var errSilent = errors.New("no reply")
 
-// replace returns the link that follows a broken one, and makes it if no other
+// replace returns the connection that follows a broken one, and makes it if no other
 // call has.
-func (c *Client) replace(ctx context.Context, broken *link) (*link, error) {
+func (c *Client) replace(ctx context.Context, broken *connection) (*connection, error) {
 	select {
 	case c.dialing <- struct{}{}:
 		defer func() { <-c.dialing }()
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
-	if l := c.link.Load(); l != broken {
+	if l := c.conn.Load(); l != broken {
 		return l, nil
 	}
 	if c.lifetime.Err() != nil {
@@ -158,16 +158,16 @@ func (c *Client) replace(ctx context.Context, broken *link) (*link, error) {
 	if err != nil {
 		return nil, err
 	}
-	c.link.Store(l)
+	c.conn.Store(l)
 	c.reconnects.Add(1)
 	return l, nil
 }
 
-// watch ends a connection on which calls have waited for half the timeout with no
-// reply to any of them. That costs calls less than a timer each.
+// watch is the watchdog. It ends a connection on which calls have waited for half the
+// timeout with no reply to any of them. One ticker costs less than a timer for each call.
 func (c *Client) watch() {
-	const looks = 4
-	ticker := time.NewTicker(max(c.config.Timeout/2/looks, time.Millisecond))
+	const ticks = 4
+	ticker := time.NewTicker(max(c.config.Timeout/2/ticks, time.Millisecond))
 	defer ticker.Stop()
 	var ended uint64
 	for stalled := 0; ; {
@@ -176,10 +176,10 @@ func (c *Client) watch() {
 			return
 		case <-ticker.C:
 		}
-		l, before := c.link.Load(), ended
+		l, before := c.conn.Load(), ended
 		if ended = c.ended.Load(); ended != before || c.begun.Load() == ended {
 			stalled = 0
-		} else if stalled++; stalled > looks {
+		} else if stalled++; stalled > ticks {
 			stalled = 0
 			l.silent.Store(true)
 			l.close()

@@ -151,7 +151,7 @@ func TestCloseEndsCalls(t *testing.T) {
 	})
 }
 
-// Each Close collects all lanes, so two must not get some each.
+// Each Close collects all buffers, so two must not get some each.
 func TestClosesAtOnce(t *testing.T) {
 	s := servertest.New(t, oncrpc.TCP)
 	for range 20 {

@@ -61,9 +61,9 @@ type Client struct {
 	begun, ended                atomic.Uint64
 	reconnects, retransmissions atomic.Uint64
 
-	link     atomic.Pointer[link] // never nil, but perhaps broken
-	dialing  chan struct{}        // holds a token while link is being replaced
-	lifetime context.Context      // ends at Close
+	conn     atomic.Pointer[connection] // never nil, but perhaps broken
+	dialing  chan struct{}              // holds a token while conn is being replaced
+	lifetime context.Context            // ends at Close
 	stop     context.CancelFunc
 	watchdog sync.WaitGroup
 }
@@ -107,7 +107,7 @@ func (c *Client) Close() error {
 	c.watchdog.Wait()
 	c.dialing <- struct{}{}
 	defer func() { <-c.dialing }()
-	c.link.Load().close()
+	c.conn.Load().close()
 	return nil
 }
 
@@ -133,7 +133,7 @@ func (r Route) String() string {
 // Route says how the client reaches its server.
 func (c *Client) Route() Route {
 	r := Route{Addr: c.addr, Transport: c.url.Transport}
-	if conn := c.link.Load().rdma; conn != nil {
+	if conn := c.conn.Load().rdma; conn != nil {
 		r.Backend, r.Device = c.provider.Name(), conn.Info().Device
 	}
 	return r
@@ -149,7 +149,7 @@ type Stats struct {
 // Stats returns the client's counters.
 func (c *Client) Stats() Stats {
 	s := Stats{Reconnects: c.reconnects.Load(), Retransmissions: c.retransmissions.Load()}
-	if conn := c.link.Load().rdma; conn != nil {
+	if conn := c.conn.Load().rdma; conn != nil {
 		s.RDMA = conn.Stats()
 	}
 	return s
@@ -160,23 +160,23 @@ func (c *Client) Stats() Stats {
 type Buffer struct {
 	Bytes []byte
 
-	link       *link
+	conn       *connection
 	registered *rdma.Buffer
 }
 
 // NewBuffer returns a buffer of size bytes, which the caller must free.
 func (c *Client) NewBuffer(size int) (*Buffer, error) {
-	l := c.link.Load()
+	l := c.conn.Load()
 	if l.rdma != nil && size > 0 {
 		registered, err := l.rdma.NewBuffer(size)
 		if err == nil {
-			return &Buffer{Bytes: registered.Bytes, link: l, registered: registered}, nil
+			return &Buffer{Bytes: registered.Bytes, conn: l, registered: registered}, nil
 		}
 		if !errors.Is(err, oncrpc.ErrClientClosed) {
 			return nil, explainMemory(err)
 		}
 	}
-	return &Buffer{Bytes: make([]byte, size), link: l}, nil
+	return &Buffer{Bytes: make([]byte, size), conn: l}, nil
 }
 
 // Free releases a buffer that no call is using.

@@ -23,8 +23,8 @@ const (
 	maxPrivilegedPort = 1023
 )
 
-// A link is one connection, of either transport.
-type link struct {
+// A connection is over RDMA or TCP: exactly one of rdma and tcp is set.
+type connection struct {
 	rdma *rdma.Conn
 	tcp  *oncrpc.Client
 	port uint16 // the TCP source port
@@ -32,14 +32,14 @@ type link struct {
 	silent atomic.Bool
 }
 
-func (l *link) do(ctx context.Context, x *exchange) error {
+func (l *connection) do(ctx context.Context, x *callState) error {
 	if l.rdma != nil {
 		return l.rdma.Do(ctx, &x.Request, &x.reply, x.maxResults)
 	}
 	return l.tcp.Do(ctx, &x.Request, &x.reply)
 }
 
-func (l *link) close() {
+func (l *connection) close() {
 	if l.rdma != nil {
 		l.rdma.Close()
 	} else {
@@ -72,7 +72,7 @@ func (c *Client) connectFirst(parent context.Context) error {
 			l, err := c.connect(attempt, 0)
 			cancel()
 			if err == nil {
-				c.link.Store(l)
+				c.conn.Store(l)
 				return nil
 			}
 			if parent.Err() != nil {
@@ -131,20 +131,20 @@ func plainNetError(err error) error {
 	return err
 }
 
-// connect makes a link. port is the TCP source port to try first, or zero.
-func (c *Client) connect(ctx context.Context, port uint16) (*link, error) {
+// connect makes a connection. port is the TCP source port to try first, or zero.
+func (c *Client) connect(ctx context.Context, port uint16) (*connection, error) {
 	if c.provider != nil {
 		conn, err := rdma.Dial(ctx, c.provider, c.addr, c.config.RDMA)
 		if err != nil {
 			return nil, err
 		}
-		return &link{rdma: conn}, nil
+		return &connection{rdma: conn}, nil
 	}
 	conn, err := dialTCP(ctx, c.addr, port)
 	if err != nil {
 		return nil, err
 	}
-	return &link{tcp: oncrpc.NewClient(conn, oncrpc.ClientConfig{}), port: conn.LocalAddr().(*net.TCPAddr).AddrPort().Port()}, nil
+	return &connection{tcp: oncrpc.NewClient(conn, oncrpc.ClientConfig{}), port: conn.LocalAddr().(*net.TCPAddr).AddrPort().Port()}, nil
 }
 
 // dialTCP connects from the preferred port, since a server's duplicate request

@@ -41,16 +41,16 @@ func (c *Client) Mounter(ctx context.Context) (*Mounter, error) {
 		port = c.url.Port
 	}
 	// A firewall may swallow either attempt.
-	patience := c.config.Timeout / 3
-	m, direct := c.dialMount(ctx, at(port), patience)
+	timeout := c.config.Timeout / 3
+	m, direct := c.dialMount(ctx, at(port), timeout)
 	if direct == nil {
 		return m, nil
 	}
-	lookup, cancel := context.WithTimeout(ctx, patience)
+	lookup, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	mapped, err := portmap.GetPort(lookup, at(c.search.portmap), nfsproto.MountProgram, nfsproto.MountVersion, oncrpc.TCP)
 	if err == nil {
-		if m, err = c.dialMount(ctx, at(mapped), patience); err == nil {
+		if m, err = c.dialMount(ctx, at(mapped), timeout); err == nil {
 			return m, nil
 		}
 	}
@@ -60,8 +60,8 @@ func (c *Client) Mounter(ctx context.Context) (*Mounter, error) {
 	return nil, fmt.Errorf("no MOUNT service at %v (%w) or through the port mapper (%w); add ?mountport=N to the URL, with the server's TCP port", at(port), direct, plainNetError(err))
 }
 
-func (c *Client) dialMount(ctx context.Context, addr netip.AddrPort, patience time.Duration) (*Mounter, error) {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+func (c *Client) dialMount(ctx context.Context, addr netip.AddrPort, timeout time.Duration) (*Mounter, error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	conn, err := dialTCP(ctx, addr, 0)
 	if err != nil {

@@ -34,7 +34,7 @@ func invoke[R any, P message[R]](ctx context.Context, c *Client, proc oncrpc.Pro
 	return finish[R, P](ctx, c, x)
 }
 
-func finish[R any, P message[R]](ctx context.Context, c *Client, x *exchange) (res R, err error) {
+func finish[R any, P message[R]](ctx context.Context, c *Client, x *callState) (res R, err error) {
 	if err := c.call(ctx, x); err != nil {
 		return res, err
 	}
@@ -98,10 +98,10 @@ func (c *Client) Write(ctx context.Context, file nfsproto.Handle, offset uint64,
 
 // Readlink calls READLINK. Like Linux it takes the target within the results,
 // since servers are used to no Write chunk here.
-func (c *Client) Readlink(ctx context.Context, link nfsproto.Handle) (string, error) {
+func (c *Client) Readlink(ctx context.Context, symlink nfsproto.Handle) (string, error) {
 	x := c.begin(nfsproto.ProcReadlink, nfsproto.MaxReadlinkResult+nfsproto.MaxPath)
 	defer x.free()
-	x.Args = (&nfsproto.HandleArgs{File: link}).Append(x.Args)
+	x.Args = (&nfsproto.HandleArgs{File: symlink}).Append(x.Args)
 	if err := c.call(ctx, x); err != nil {
 		return "", err
 	}

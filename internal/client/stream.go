@@ -28,14 +28,15 @@ func (v *Volume) ReadTo(ctx context.Context, file File, w io.Writer) error {
 	if file.Size < block {
 		block = min(block, file.Size&^(pageSize-1)+pageSize)
 	}
-	lanes, err := v.pool.borrow(ctx, file.Size/block+1)
+	buffers, err := v.pool.get(ctx, file.Size/block+1)
 	if err != nil {
 		return err
 	}
-	defer v.pool.giveBack(lanes)
+	defer v.pool.put(buffers)
 
-	// Of n lanes, each reads every nth block. The right to write goes round them.
-	turns := make([]chan struct{}, len(lanes))
+	// Each of the n buffers has a goroutine, which reads every nth block. They take
+	// turns to write to w, so that the blocks stay in order.
+	turns := make([]chan struct{}, len(buffers))
 	for i := range turns {
 		turns[i] = make(chan struct{}, 1)
 	}
@@ -51,15 +52,15 @@ func (v *Volume) ReadTo(ctx context.Context, file File, w io.Writer) error {
 		}
 		return false
 	}
-	for i, lane := range lanes {
+	for i, b := range buffers {
 		group.Go(func() error {
-			for offset := uint64(i) * block; ; offset += uint64(len(lanes)) * block {
+			for offset := uint64(i) * block; ; offset += uint64(len(buffers)) * block {
 				// A block past the known size is read only once it is known to be needed.
 				ahead := offset < file.Size
 				if !ahead && !await(turns[i]) {
 					return ctx.Err()
 				}
-				buf, err := lane.bytes(int(block))
+				buf, err := b.bytes(int(block))
 				if err != nil {
 					return err
 				}
@@ -104,7 +105,7 @@ func (c *Client) readFull(ctx context.Context, file nfsproto.Handle, offset uint
 // If r can seek, the writes are unstable and are followed by COMMIT, and what the
 // server has lost meanwhile is read and sent again. Otherwise each one is stable.
 func (v *Volume) WriteFrom(ctx context.Context, file nfsproto.Handle, r io.Reader, size int64) error {
-	stable, blocks := nfsproto.FileSync, uint64(maxLanes)
+	stable, blocks := nfsproto.FileSync, uint64(maxInFlight)
 	seeker, _ := r.(io.Seeker)
 	if seeker != nil {
 		if _, err := seeker.Seek(0, io.SeekCurrent); err != nil {
@@ -113,15 +114,15 @@ func (v *Volume) WriteFrom(ctx context.Context, file nfsproto.Handle, r io.Reade
 			stable = nfsproto.Unstable
 		}
 	}
-	lanes, err := v.pool.borrow(ctx, blocks)
+	buffers, err := v.pool.get(ctx, blocks)
 	if err != nil {
 		return err
 	}
-	defer v.pool.giveBack(lanes)
+	defer v.pool.put(buffers)
 
 	for start, rewrites := uint64(0), 0; ; {
 		w := window{volume: v, file: file, stable: stable, source: r, start: start, next: start}
-		err := w.write(ctx, lanes)
+		err := w.write(ctx, buffers)
 		if errors.Is(err, errVerifier) && seeker != nil && rewrites < maxRewrites {
 			rewrites++
 			if _, err := seeker.Seek(-int64(w.next-start), io.SeekCurrent); err != nil {
@@ -154,10 +155,10 @@ type window struct {
 	mixed    bool              // not all of it has the same verifier
 }
 
-func (w *window) write(ctx context.Context, lanes []*lane) error {
+func (w *window) write(ctx context.Context, buffers []*blockBuffer) error {
 	group, groupCtx := errgroup.WithContext(ctx)
-	for _, lane := range lanes {
-		group.Go(func() error { return w.run(groupCtx, lane) })
+	for _, b := range buffers {
+		group.Go(func() error { return w.run(groupCtx, b) })
 	}
 	if err := group.Wait(); err != nil || !w.unstable {
 		return err
@@ -169,9 +170,9 @@ func (w *window) write(ctx context.Context, lanes []*lane) error {
 	return err
 }
 
-func (w *window) run(ctx context.Context, lane *lane) error {
+func (w *window) run(ctx context.Context, b *blockBuffer) error {
 	for {
-		buf, err := lane.bytes(w.volume.WriteSize)
+		buf, err := b.bytes(w.volume.WriteSize)
 		if err != nil {
 			return err
 		}

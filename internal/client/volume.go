@@ -23,9 +23,9 @@ type Volume struct {
 	// ReadSize and WriteSize are the sizes of transfer that suit both sides.
 	ReadSize, WriteSize int
 
-	pool         lanePool
+	pool         bufferPool
 	commitWindow uint64
-	closing      sync.Mutex // two calls of pool.free would wait for each other's lanes
+	closing      sync.Mutex // two calls of pool.free would wait for each other's buffers
 }
 
 // Open connects to the server that u names, and mounts the export that holds u's
@@ -87,7 +87,7 @@ func (c *Client) mount(ctx context.Context) (*Volume, error) {
 		return nil, fmt.Errorf("%s: %w", v.Name(v.Path), err)
 	}
 	v.ReadSize, v.WriteSize = transferSize(info.Read), transferSize(info.Write)
-	v.pool = newLanePool(c, max(v.ReadSize, v.WriteSize))
+	v.pool = newBufferPool(c, max(v.ReadSize, v.WriteSize))
 	return v, nil
 }
 
@@ -152,7 +152,7 @@ func (v *Volume) findRoot(ctx context.Context, m *Mounter) error {
 	return fmt.Errorf("%s is not exported; give a path within %s", v.Name(wanted), strings.Join(listed, ", "))
 }
 
-// Advise adds the way out to a server's refusal.
+// Advise adds a remedy to the error of a call that the server refused.
 func Advise(err error) error {
 	switch {
 	case errors.Is(err, nfsproto.ErrROFS):

@@ -15,8 +15,8 @@ import (
 )
 
 const (
-	// grace is how long a cancelled call waits before it ends the connection.
-	grace = 100 * time.Millisecond
+	// cancelTimeout is how long a cancelled call waits before it ends the connection.
+	cancelTimeout = 100 * time.Millisecond
 	// maxVerifier is the room that a Reply chunk leaves for a verifier (RFC 5531, 8.2).
 	maxVerifier = 400
 	// maxChunk keeps lengths well within a segment's 32 bits.
@@ -26,9 +26,9 @@ const (
 // A slot holds one call. Its caller has it alone, except from when it becomes
 // pending until done is signalled; in between it is guarded by Conn.mu.
 type slot struct {
-	index   int
-	done    chan struct{}
-	windows [windowsPerCall]window
+	index  int
+	done   chan struct{}
+	chunks [chunksPerCall]chunkBuffer
 	call
 
 	// Storage that is kept between calls.
@@ -85,8 +85,8 @@ func (c *Conn) Do(ctx context.Context, req *oncrpc.Request, reply *oncrpc.Reply,
 
 func (s *slot) reset(xid oncrpc.XID, credits int) {
 	s.xid, s.requests = xid, s.requests[:0]
-	for i := range s.windows {
-		s.windows[i].bytes, s.windows[i].mapped = nil, false
+	for i := range s.chunks {
+		s.chunks[i].bytes, s.chunks[i].mapped = nil, false
 	}
 	h := &s.header
 	h.XID, h.Version, h.Credits, h.Type = rpcrdma.XID(xid), rpcrdma.Version1, uint32(credits), rpcrdma.TypeMsg
@@ -98,16 +98,16 @@ func (c *Conn) offerReply(s *slot, sink []byte, maxResults int) error {
 	lists := &s.header.Chunks
 	size := oncrpc.ReplyHeaderSize + maxResults
 	if len(sink) > 0 && s.header.Size()+size+xdr.Roundup(len(sink)) > c.replyLimit {
-		if err := c.offer(s, writeWindow, c.registered(sink), len(sink)); err != nil {
+		if err := c.offer(s, writeChunk, c.registered(sink), len(sink)); err != nil {
 			return err
 		}
-		lists.Writes = append(lists.Writes, s.windows[writeWindow].segment[:])
+		lists.Writes = append(lists.Writes, s.chunks[writeChunk].segment[:])
 	}
 	if s.header.Size()+size > c.replyLimit {
-		if err := c.offer(s, replyWindow, nil, xdr.Roundup(size)+maxVerifier); err != nil {
+		if err := c.offer(s, replyChunk, nil, xdr.Roundup(size)+maxVerifier); err != nil {
 			return err
 		}
-		lists.Reply, lists.HasReply = s.windows[replyWindow].segment[:], true
+		lists.Reply, lists.HasReply = s.chunks[replyChunk].segment[:], true
 	}
 	return nil
 }
@@ -119,22 +119,22 @@ func (c *Conn) encode(s *slot, req *oncrpc.Request) error {
 	message, bulk := s.message, req.Bulk
 	whole := len(message) + xdr.Roundup(len(bulk))
 
-	if h, w := &s.header, &s.windows[readWindow]; h.Size()+whole > c.sendLimit {
-		h.Chunks.Reads = append(h.Chunks.Reads, chunk.ReadChunk{Segments: w.segment[:]})
+	if h, cb := &s.header, &s.chunks[readChunk]; h.Size()+whole > c.sendLimit {
+		h.Chunks.Reads = append(h.Chunks.Reads, chunk.ReadChunk{Segments: cb.segment[:]})
 		if len(bulk) > 0 && h.Size()+len(message) <= c.sendLimit {
 			h.Chunks.Reads[0].Position = uint32(len(message))
 			memory := c.registered(bulk)
-			if err := c.offer(s, readWindow, memory, len(bulk)); err != nil {
+			if err := c.offer(s, readChunk, memory, len(bulk)); err != nil {
 				return err
 			}
 			if memory == nil {
-				copy(w.bytes, bulk)
+				copy(cb.bytes, bulk)
 			}
 		} else {
-			if err := c.offer(s, readWindow, nil, whole); err != nil {
+			if err := c.offer(s, readChunk, nil, whole); err != nil {
 				return err
 			}
-			xdr.AppendFixed(append(w.bytes[:0], message...), bulk)
+			xdr.AppendFixed(append(cb.bytes[:0], message...), bulk)
 			h.Type, message = rpcrdma.TypeNoMsg, nil
 		}
 		bulk = nil
@@ -161,10 +161,10 @@ func (c *Conn) post(s *slot) error {
 		return err
 	}
 	c.pending[s.xid], s.awaited = s, 2
-	for i := range s.windows {
+	for i := range s.chunks {
 		// The keys can advance now: a post that fails ends the connection.
-		if w := &s.windows[i]; w.mapped {
-			w.region = w.segment[0].Key
+		if cb := &s.chunks[i]; cb.mapped {
+			cb.region = cb.segment[0].Key
 		}
 	}
 	c.stats.count(&s.header)
@@ -176,11 +176,12 @@ func (c *Conn) post(s *slot) error {
 	return nil
 }
 
-// postOutbox posts the calls of all who come meanwhile, since a post costs far more
-// than a request. The caller holds mu, which is released in between.
+// postOutbox posts the outbox until it stays empty. Calls that are queued during one
+// post share the next, since a post costs far more than a request. The caller holds
+// mu, which is released during each post.
 func (c *Conn) postOutbox() {
 	c.posting = true
-	if c.crowded {
+	if c.expectBurst {
 		c.mu.Unlock()
 		runtime.Gosched()
 		c.mu.Lock()
@@ -212,7 +213,8 @@ func (s *Stats) count(call *rpcrdma.Header) {
 	}
 }
 
-// wait is await, with an end to the connection if the reply lags behind the end of ctx.
+// wait is like await, but ends the connection if no reply comes within cancelTimeout
+// of the end of ctx.
 func (c *Conn) wait(ctx context.Context, s *slot) error {
 	if ctx.Done() == nil {
 		return c.await(s)
@@ -222,7 +224,7 @@ func (c *Conn) wait(ctx context.Context, s *slot) error {
 	defer context.AfterFunc(ctx, func() {
 		select {
 		case <-returned:
-		case <-time.After(grace):
+		case <-time.After(cancelTimeout):
 			c.end(errors.New("a call was cancelled before its reply"))
 		}
 	})()

@@ -3,7 +3,7 @@
 //
 // # Memory
 //
-// Each call in progress has a slot, which owns a send buffer and three windows:
+// Each call in progress has a slot, which owns a send buffer and three chunk buffers:
 // the memory behind a Read, a Write and a Reply chunk. Bulk data in a [Buffer] is
 // offered where it lies; any other is copied through the slot's own memory.
 //
@@ -20,9 +20,9 @@
 //
 // # Trust
 //
-// Where the provider has remote regions, a window is open only while its call
-// is in progress. Elsewhere memory keeps its remote rights while it lives, so a
-// Reply chunk is copied before it is parsed.
+// Where the provider has remote regions, the server can reach a chunk buffer only
+// while its call is in progress. Elsewhere memory keeps its remote rights while it
+// lives, so a Reply chunk is copied before it is parsed.
 package rdma
 
 import (
@@ -44,8 +44,8 @@ const (
 	defaultInline = 8 << 10
 	// wantedIRD is how many Reads we offer to serve at once, as Linux does on siw.
 	wantedIRD = 128
-	// requestsPerCall is a Send, with a REG_MR and a LOCAL_INV for each window.
-	requestsPerCall = 1 + 2*windowsPerCall
+	// requestsPerCall is a Send, with a REG_MR and a LOCAL_INV for each chunk.
+	requestsPerCall = 1 + 2*chunksPerCall
 	// spareReceives take messages that answer no call.
 	spareReceives = 2
 )
@@ -82,9 +82,9 @@ type Conn struct {
 	sendMemory, recvMemory backend.Memory
 	slots                  []slot
 
-	credits chan struct{} // a token for each call that may begin
-	ended   chan struct{} // closed when err is set
-	role    chan *poller  // holds the poller while no one polls
+	credits    chan struct{} // a token for each call that may begin
+	ended      chan struct{} // closed when err is set
+	idlePoller chan *poller  // holds the poller while no caller polls
 
 	mu      sync.Mutex
 	idle    []*slot // a stack, so that few slots come to own memory
@@ -97,10 +97,10 @@ type Conn struct {
 	err     error             // set once the connection has ended
 	stats   Stats
 
-	outbox  []backend.WorkRequest // for the caller that is posting
-	sending []backend.WorkRequest // that caller's own
-	posting bool
-	crowded bool // the last replies came together, so the next calls will too
+	outbox      []backend.WorkRequest // queued for the one caller that is posting
+	sending     []backend.WorkRequest // what that caller is posting now
+	posting     bool
+	expectBurst bool // the last poll finished several calls, so several new ones will probably follow
 }
 
 // Dial connects to addr.
@@ -118,23 +118,23 @@ func Dial(ctx context.Context, provider backend.Provider, addr netip.AddrPort, c
 	}
 	inline := min(max(cmp.Or(config.Inline, defaultInline), rpcrdma.MinInline), rpcrdma.MaxInline)
 	c := &Conn{
-		qp:      qp,
-		domain:  qp.Domain(),
-		info:    endpoint.Info(),
-		inline:  inline - inline%rpcrdma.MinInline,
-		slots:   make([]slot, depth),
-		credits: make(chan struct{}, depth),
-		ended:   make(chan struct{}),
-		role:    make(chan *poller, 1),
-		pending: make(map[oncrpc.XID]*slot, depth),
-		buffers: make(map[*byte]*Buffer),
-		users:   1,
+		qp:         qp,
+		domain:     qp.Domain(),
+		info:       endpoint.Info(),
+		inline:     inline - inline%rpcrdma.MinInline,
+		slots:      make([]slot, depth),
+		credits:    make(chan struct{}, depth),
+		ended:      make(chan struct{}),
+		idlePoller: make(chan *poller, 1),
+		pending:    make(map[oncrpc.XID]*slot, depth),
+		buffers:    make(map[*byte]*Buffer),
+		users:      1,
 	}
 	for i := range c.slots {
 		c.slots[i].index, c.slots[i].done = i, make(chan struct{}, 1)
 		c.idle = append(c.idle, &c.slots[i])
 	}
-	c.role <- new(poller)
+	c.idlePoller <- new(poller)
 	c.setGrant(1) // until the first reply (RFC 8166, 3.3.3)
 	if err := c.establish(ctx); err != nil {
 		c.Close()
@@ -179,11 +179,11 @@ func (c *Conn) Stats() Stats {
 // Buffers stay valid until they are freed.
 func (c *Conn) Close() error {
 	c.end(nil)
-	p := <-c.role
+	p := <-c.idlePoller
 	for !p.drained {
 		c.poll(p)
 	}
-	c.role <- p
+	c.idlePoller <- p
 	c.mu.Lock()
 	again := c.closed
 	c.closed = true
@@ -225,8 +225,8 @@ func (c *Conn) leave() {
 	}
 	// The domain may be shared, and then outlives this queue pair.
 	for i := range c.slots {
-		for j := range c.slots[i].windows {
-			c.freeWindow(&c.slots[i].windows[j])
+		for j := range c.slots[i].chunks {
+			c.freeChunkBuffer(&c.slots[i].chunks[j])
 		}
 	}
 	for _, b := range c.buffers {

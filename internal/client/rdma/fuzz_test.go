@@ -23,15 +23,15 @@ func FuzzReply(f *testing.F) {
 	}
 	h := rpcrdma.Header{XID: xid, Version: rpcrdma.Version1, Credits: 1}
 	f.Add(xdr.AppendFixed(append(h.Append(nil), accepted...), []byte("hello")), []byte{}, false, false)
-	h.Chunks.Writes = []chunk.Chunk{segment(writeWindow, 5)}
+	h.Chunks.Writes = []chunk.Chunk{segment(writeChunk, 5)}
 	f.Add(append(h.Append(nil), accepted...), []byte{}, true, false)
-	h.Type, h.Chunks.Reply, h.Chunks.HasReply = rpcrdma.TypeNoMsg, segment(replyWindow, uint32(len(accepted))), true
+	h.Type, h.Chunks.Reply, h.Chunks.HasReply = rpcrdma.TypeNoMsg, segment(replyChunk, uint32(len(accepted))), true
 	f.Add(h.Append(nil), accepted, true, true)
 
 	f.Fuzz(func(t *testing.T, send, long []byte, offersWrite, offersReply bool) {
 		s := slot{call: call{xid: xid}}
-		for which, offered := range map[int]bool{writeWindow: offersWrite, replyWindow: offersReply} {
-			if w := &s.windows[which]; offered {
+		for which, offered := range map[int]bool{writeChunk: offersWrite, replyChunk: offersReply} {
+			if w := &s.chunks[which]; offered {
 				w.bytes, w.segment[0] = make([]byte, room), segment(which, room)[0]
 				copy(w.bytes, long)
 			}

@@ -82,19 +82,19 @@ func (c *Conn) freeMemory(m *backend.Memory) {
 	*m = backend.Memory{}
 }
 
-// The windows of a slot.
+// The chunk buffers of a slot.
 const (
-	readWindow = iota
-	writeWindow
-	replyWindow
-	windowsPerCall
+	readChunk = iota
+	writeChunk
+	replyChunk
+	chunksPerCall
 )
 
-// minWindow spares a slot a series of small registrations.
-const minWindow = 16 << 10
+// minChunkBuffer spares a slot a series of small registrations.
+const minChunkBuffer = 16 << 10
 
-// A window is the memory behind one chunk, which always has a single segment.
-type window struct {
+// A chunkBuffer is the memory behind one chunk, which always has a single segment.
+type chunkBuffer struct {
 	own    backend.Memory // grows on demand, and stays for later calls
 	region backend.Key    // as the provider last accepted it; zero until needed
 
@@ -104,41 +104,41 @@ type window struct {
 	mapped  bool // the region is yet to be invalidated
 }
 
-// offer opens a window on size bytes of memory, or of the window's own if that is
-// nil. It appends the REG_MR that the call has to be posted behind.
+// offer exposes size bytes of memory as a chunk. If memory is nil, it uses the chunk
+// buffer's own. It appends the REG_MR that the call has to be posted behind.
 func (c *Conn) offer(s *slot, which int, memory *backend.Memory, size int) (err error) {
-	w := &s.windows[which]
+	cb := &s.chunks[which]
 	access := backend.LocalWrite | backend.RemoteWrite
-	if which == readWindow {
+	if which == readChunk {
 		access = backend.RemoteRead
 	}
 	if memory == nil {
-		memory = &w.own
-		if len(w.own.Bytes) < size {
-			c.freeMemory(&w.own)
-			if w.own, err = c.alloc(max(minWindow, 1<<bits.Len(uint(size-1))), access); err != nil {
+		memory = &cb.own
+		if len(cb.own.Bytes) < size {
+			c.freeMemory(&cb.own)
+			if cb.own, err = c.alloc(max(minChunkBuffer, 1<<bits.Len(uint(size-1))), access); err != nil {
 				return err
 			}
 		}
 	}
 	key := memory.RKey
 	if c.info.RemoteRegions {
-		if w.region == 0 {
-			if w.region, err = c.domain.AllocRegion(); err != nil {
+		if cb.region == 0 {
+			if cb.region, err = c.domain.AllocRegion(); err != nil {
 				return err
 			}
 		}
-		key, w.mapped = w.region.Next(), true
+		key, cb.mapped = cb.region.Next(), true
 		s.requests = append(s.requests, backend.WorkRequest{ID: s.id(), Op: backend.OpRegMR, Key: key, Access: access, Local: memory.Span(0, size)})
 	}
-	w.bytes = memory.Bytes[:size]
-	w.segment[0] = chunk.Segment{Key: key, Length: uint32(size), Offset: memory.Addr}
+	cb.bytes = memory.Bytes[:size]
+	cb.segment[0] = chunk.Segment{Key: key, Length: uint32(size), Offset: memory.Addr}
 	return nil
 }
 
-func (c *Conn) freeWindow(w *window) {
-	if w.region != 0 {
-		_ = c.domain.FreeRegion(w.region)
+func (c *Conn) freeChunkBuffer(cb *chunkBuffer) {
+	if cb.region != 0 {
+		_ = c.domain.FreeRegion(cb.region)
 	}
-	c.freeMemory(&w.own)
+	c.freeMemory(&cb.own)
 }

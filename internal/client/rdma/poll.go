@@ -17,7 +17,7 @@ type batch struct {
 	fatal         error
 }
 
-// A poller belongs to whoever has the role of polling.
+// A poller is the state of polling, and belongs to the one caller that polls.
 type poller struct {
 	completions [64]backend.Completion
 	batch       batch
@@ -28,11 +28,11 @@ type poller struct {
 func (c *Conn) await(s *slot) error {
 	select {
 	case <-s.done:
-	case p := <-c.role:
+	case p := <-c.idlePoller:
 		for len(s.done) == 0 {
 			c.poll(p)
 		}
-		c.role <- p
+		c.idlePoller <- p
 		<-s.done
 	}
 	return s.err
@@ -54,7 +54,7 @@ func (c *Conn) poll(p *poller) {
 		c.complete(b, completion)
 	}
 	if len(b.finished) > 0 {
-		c.crowded = len(b.finished) > 1
+		c.expectBurst = len(b.finished) > 1
 	}
 	c.mu.Unlock()
 	c.flush(b)
@@ -88,7 +88,7 @@ func (c *Conn) receive(b *batch, msg []byte, invalidated backend.Key) {
 		}
 		return
 	}
-	if !c.closeWindows(b, s, invalidated) {
+	if !c.invalidateRegions(b, s, invalidated) {
 		b.fatal = violation("a reply invalidated a key of another call")
 		return
 	}
@@ -105,17 +105,17 @@ func (c *Conn) receive(b *batch, msg []byte, invalidated backend.Key) {
 	c.step(b, s)
 }
 
-// closeWindows invalidates the regions that the server has not. It reports
+// invalidateRegions invalidates the regions that the server has not. It reports
 // whether the key that the server did invalidate, if any, is the call's.
-func (c *Conn) closeWindows(b *batch, s *slot, invalidated backend.Key) bool {
-	for i := range s.windows {
-		switch w := &s.windows[i]; {
-		case !w.mapped:
-		case w.region == invalidated:
+func (c *Conn) invalidateRegions(b *batch, s *slot, invalidated backend.Key) bool {
+	for i := range s.chunks {
+		switch cb := &s.chunks[i]; {
+		case !cb.mapped:
+		case cb.region == invalidated:
 			invalidated = 0
 			c.stats.RemoteInvalidations++
 		default:
-			b.invalidations = append(b.invalidations, backend.WorkRequest{ID: s.id(), Op: backend.OpLocalInv, Flags: backend.Signaled, Key: w.region})
+			b.invalidations = append(b.invalidations, backend.WorkRequest{ID: s.id(), Op: backend.OpLocalInv, Flags: backend.Signaled, Key: cb.region})
 			s.awaited++
 		}
 	}

@@ -34,11 +34,11 @@ func (s *slot) accept(h *rpcrdma.Header, body []byte) error {
 	if len(lists.Writes) > 0 {
 		write = lists.Writes[0]
 	}
-	written, ok := s.windows[writeWindow].echoed(write, len(lists.Writes) > 0)
+	written, ok := s.chunks[writeChunk].echoed(write, len(lists.Writes) > 0)
 	if !ok || len(lists.Writes) > 1 {
 		return errWriteEcho
 	}
-	long, ok := s.windows[replyWindow].echoed(lists.Reply, lists.HasReply)
+	long, ok := s.chunks[replyChunk].echoed(lists.Reply, lists.HasReply)
 	if !ok {
 		return errReplyEcho
 	}
@@ -49,23 +49,23 @@ func (s *slot) accept(h *rpcrdma.Header, body []byte) error {
 	return nil
 }
 
-// echoed returns how many bytes the server put in the window, if echo is the
+// echoed returns how many bytes the server put in the chunk, if echo is the
 // offer with nothing changed but a length that has not grown.
-func (w *window) echoed(echo chunk.Chunk, present bool) (n int, ok bool) {
-	if w.bytes == nil || !present {
-		return 0, w.bytes == nil && !present
+func (cb *chunkBuffer) echoed(echo chunk.Chunk, present bool) (n int, ok bool) {
+	if cb.bytes == nil || !present {
+		return 0, cb.bytes == nil && !present
 	}
-	offer := w.segment[0]
+	offer := cb.segment[0]
 	if len(echo) != 1 || echo[0].Key != offer.Key || echo[0].Offset != offer.Offset || echo[0].Length > offer.Length {
 		return 0, false
 	}
 	return int(echo[0].Length), true
 }
 
-// decode puts an accepted reply together, once its windows are closed.
+// decode puts an accepted reply together, once its regions are invalidated.
 func (s *slot) decode(req *oncrpc.Request, reply *oncrpc.Reply) error {
 	if s.long > 0 {
-		s.message = append(s.message[:0], s.windows[replyWindow].bytes[:s.long]...)
+		s.message = append(s.message[:0], s.chunks[replyChunk].bytes[:s.long]...)
 	}
 	xid, results, err := oncrpc.ParseReply(s.message)
 	if xid != s.xid {
@@ -76,7 +76,7 @@ func (s *slot) decode(req *oncrpc.Request, reply *oncrpc.Reply) error {
 	}
 	start, length := locateBulk(req, results)
 	data := results[start:]
-	if placed := s.windows[writeWindow].bytes; placed != nil {
+	if placed := s.chunks[writeChunk].bytes; placed != nil {
 		if int64(s.written) != length {
 			return errBulkLength
 		}

@@ -18,9 +18,10 @@ import (
 )
 
 const (
-	// parallelFiles hides the server's syncs when files are small.
+	// parallelFiles is how many files are copied at once. With small files, that
+	// overlaps the waits for the server's syncs.
 	parallelFiles = 8
-	// maxDepth ends a tree that a server makes up as it goes.
+	// maxDepth stops the copy of an endless tree, which a faulty server could list.
 	maxDepth = 512
 	// cleanupTime is how long the removal of a temporary file may take.
 	cleanupTime = 3 * time.Second
@@ -269,7 +270,7 @@ func (c *copier) replace(ctx context.Context, source, target node) (err error) {
 	return target.dir.rename(ctx, made, target.name)
 }
 
-// fail notes err, if there is one, and ends the copy if no file could fare better.
+// fail notes err, if there is one, and ends the copy if every other file would fail too.
 func (c *copier) fail(ctx context.Context, source, target node, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -286,7 +287,7 @@ func (c *copier) fail(ctx context.Context, source, target node, err error) {
 	}
 }
 
-// IsFatal reports whether a failure would befall any other file too.
+// IsFatal reports whether a failure would happen to every other file too.
 func IsFatal(err error) bool {
 	for _, fatal := range []error{
 		client.ErrUnavailable, oncrpc.ErrClientClosed, context.Canceled, context.DeadlineExceeded,

@@ -10,7 +10,7 @@ import (
 )
 
 const (
-	// lookupTimeout bounds one look-up, with its wait for a turn.
+	// lookupTimeout bounds one look-up, with its wait for one of the maxRunning slots.
 	lookupTimeout = 30 * time.Second
 	// slowLookup is when a running look-up becomes overdue. It is just above the time
 	// after which a resolver turns to its second server. slowRetry takes its place
@@ -18,7 +18,7 @@ const (
 	slowLookup, slowRetry = 6 * time.Second, time.Second
 	// maxRunning is how many look-ups ask the name services at once.
 	maxRunning = 64
-	// maxPendingPeers bounds the look-ups that strangers can cause.
+	// maxPendingPeers bounds the look-ups that unknown addresses can cause.
 	maxPendingPeers = 4096
 )
 
@@ -42,8 +42,8 @@ type answer[T any] struct {
 	life  lifetime
 }
 
-// A cell caches the answer to one question.
-type cell[T any] struct {
+// A cachedLookup caches the answer to one question.
+type cachedLookup[T any] struct {
 	// ask reports a definite "there is none" as found == false, not as an error.
 	ask func(ctx context.Context) (value T, found bool, err error)
 	// backlog, if set, counts running look-ups against maxPendingPeers.
@@ -63,7 +63,7 @@ type lookup struct {
 func (l *lookup) overdue() bool { return errors.Is(l.prompt.Err(), context.DeadlineExceeded) }
 
 // get returns the answer, or else a verdict that is pending, overdue or failed.
-func (c *cell[T]) get(n *names) (*answer[T], verdict) {
+func (c *cachedLookup[T]) get(n *names) (*answer[T], verdict) {
 	a := c.latest.Load()
 	var age time.Duration
 	if a != nil {
@@ -89,7 +89,7 @@ func (c *cell[T]) get(n *names) (*answer[T], verdict) {
 // start begins a look-up to replace old, unless one is running. It returns nil if
 // the backlog is full. The goroutine belongs to no call, since many may share it,
 // and ends within lookupTimeout.
-func (c *cell[T]) start(n *names, old *answer[T]) *lookup {
+func (c *cachedLookup[T]) start(n *names, old *answer[T]) *lookup {
 	slow := slowLookup
 	if old != nil && old.life == failedLife {
 		slow = slowRetry
@@ -121,9 +121,9 @@ func (c *cell[T]) start(n *names, old *answer[T]) *lookup {
 	}
 }
 
-// inherit takes over another cell's answer as expired: the question is asked
+// inherit takes over another cachedLookup's answer as expired: the question is asked
 // again, and that answer stands only if the name service fails.
-func (c *cell[T]) inherit(from *cell[T]) {
+func (c *cachedLookup[T]) inherit(from *cachedLookup[T]) {
 	if from == nil {
 		return
 	}
@@ -132,26 +132,27 @@ func (c *cell[T]) inherit(from *cell[T]) {
 	}
 }
 
-func (c *cell[T]) count(delta int32) {
+func (c *cachedLookup[T]) count(delta int32) {
 	if c.backlog != nil {
 		c.backlog.Add(delta)
 	}
 }
 
-func (c *cell[T]) fetch(n *names, old *answer[T]) *answer[T] {
+func (c *cachedLookup[T]) fetch(n *names, old *answer[T]) *answer[T] {
 	ctx, cancel := context.WithTimeout(context.Background(), lookupTimeout)
 	defer cancel()
-	// Strangers queue apart, so that they cannot starve the names in the file.
-	turns := n.fileTurns
+	// Look-ups of callers' addresses have their own semaphore, so that they cannot
+	// starve the names in the file.
+	slots := n.fileSlots
 	if c.backlog != nil {
-		turns = n.peerTurns
+		slots = n.peerSlots
 	}
 	a := &answer[T]{life: missingLife}
 	var found bool
 	select {
-	case turns <- struct{}{}:
+	case slots <- struct{}{}:
 		a.value, found, a.err = c.ask(ctx)
-		<-turns
+		<-slots
 	case <-ctx.Done():
 		a.err = ctx.Err()
 	}
@@ -182,7 +183,7 @@ type peerCache struct {
 
 type peer struct {
 	addr netip.Addr
-	cell[peerNames]
+	cachedLookup[peerNames]
 }
 
 // find returns the entry for addr, which create makes if there is none.

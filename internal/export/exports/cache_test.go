@@ -174,7 +174,7 @@ func TestWaitIsBounded(t *testing.T) {
 		defer d.stall()()
 		start := time.Now()
 		wantMatch(t, export(t, "desk", d), "10.1.0.50", ErrLookup)
-		if waited := time.Since(start); waited != patience {
+		if waited := time.Since(start); waited != maxLookupWait {
 			t.Errorf("waited %v", waited)
 		}
 	})

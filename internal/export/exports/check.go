@@ -53,7 +53,7 @@ func (r *report) warnOfMissingHost(c *Client) {
 }
 
 // wait returns the latest answer once no look-up is pending, or when ctx ends.
-func (c *cell[T]) wait(ctx context.Context, n *names) *answer[T] {
+func (c *cachedLookup[T]) wait(ctx context.Context, n *names) *answer[T] {
 	for _, v := c.get(n); v.done != nil && ctx.Err() == nil; _, v = c.get(n) {
 		select {
 		case <-v.done:

@@ -114,7 +114,7 @@ func isDirectory(name string) bool {
 func (b *builder) finish(file string) (*Table, []Diagnostic, error) {
 	b.assignFSIDs()
 	t := &Table{names: b.names, lost: b.lost, incomplete: b.incomplete}
-	for _, d := range b.drafts {
+	for _, d := range b.pending {
 		slices.SortStableFunc(d.entries, func(a, b *Client) int { return cmp.Compare(a.kind, b.kind) })
 		d.Clients = slices.DeleteFunc(slices.Clone(d.entries), func(c *Client) bool { return !c.served() })
 		if len(d.Clients) < len(d.entries) {
@@ -141,13 +141,13 @@ func (b *builder) finish(file string) (*Table, []Diagnostic, error) {
 // kernel's server tells such exports apart only by their clients, so that sharing
 // one is a mistake if they share a client too.
 func (b *builder) assignFSIDs() {
-	owners := make(map[string]*draft)
-	for _, d := range b.drafts {
+	owners := make(map[string]*pendingExport)
+	for _, d := range b.pending {
 		if d.FSID != "" && owners[d.FSID] == nil && d.served() {
 			owners[d.FSID] = d
 		}
 	}
-	for _, d := range b.drafts {
+	for _, d := range b.pending {
 		if d.FSID == "" {
 			continue
 		}
@@ -173,20 +173,20 @@ func (b *builder) assignFSIDs() {
 	}
 }
 
-func (d *draft) served() bool { return slices.ContainsFunc(d.entries, (*Client).served) }
+func (d *pendingExport) served() bool { return slices.ContainsFunc(d.entries, (*Client).served) }
 
-func (d *draft) sharesClientWith(other *draft) bool {
+func (d *pendingExport) sharesClientWith(other *pendingExport) bool {
 	return slices.ContainsFunc(d.entries, func(a *Client) bool {
 		return a.served() && slices.ContainsFunc(other.entries, func(b *Client) bool { return b.served() && a.overlaps(b) })
 	})
 }
 
 // checkOuterExports looks for a way around a restriction that cannot be honoured.
-func (b *builder) checkOuterExports(d *draft) {
+func (b *builder) checkOuterExports(d *pendingExport) {
 	if !slices.ContainsFunc(d.entries, func(c *Client) bool { return c.unsupported }) {
 		return
 	}
-	for _, outer := range b.drafts {
+	for _, outer := range b.pending {
 		if _, inside := beneath(outer.RealPath, d.RealPath); inside && outer != d && outer.served() {
 			b.warnOf(d.at, d.Path, "move it out of that export if they must not",
 				"the clients of %[2]s (%[3]s) still reach %[1]s, unless it is a filesystem of its own", outer.Path, outer.at.String())
@@ -194,7 +194,7 @@ func (b *builder) checkOuterExports(d *draft) {
 	}
 }
 
-func (b *builder) checkDirectory(d *draft) {
+func (b *builder) checkDirectory(d *pendingExport) {
 	info, err := os.Stat(d.Path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
@@ -213,7 +213,7 @@ func (b *builder) checkDirectory(d *draft) {
 
 // checkShadows finds networks that an earlier one covers: the first listed wins,
 // not the longest prefix.
-func (b *builder) checkShadows(d *draft) {
+func (b *builder) checkShadows(d *pendingExport) {
 	var earlier []*Client
 	for _, c := range d.Clients {
 		network, ok := c.rule.(networkRule)

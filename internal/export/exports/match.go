@@ -25,8 +25,8 @@ var (
 	ErrWouldBlock = errors.New("a name look-up is needed")
 )
 
-// patience is the longest that a call waits for look-ups, which go on without it.
-const patience = 10 * time.Second
+// maxLookupWait is the longest that a call waits for look-ups, which go on without it.
+const maxLookupWait = 10 * time.Second
 
 // A kind is a way to name clients. Lower kinds are tried first.
 type kind uint8
@@ -149,14 +149,15 @@ func choose(places []Place, addr netip.Addr) (Place, *Client, <-chan struct{}, e
 	return inner, c, wait, err
 }
 
-// A doubt is an entry that may be meant for an address.
-type doubt struct {
+// A candidate is an entry that may be meant for an address, but cannot be
+// used: it is left out, or its look-up has no answer.
+type candidate struct {
 	entry *Client
 	verdict
 }
 
-// blocks reports whether the doubt keeps a later entry from being used.
-func (d doubt) blocks(later *Client) bool {
+// blocks reports whether this entry keeps a later entry from being used.
+func (d candidate) blocks(later *Client) bool {
 	if d.outcome == pending && d.entry.served() {
 		// The answer is near, and running jobs would fail with fewer rights.
 		return d.entry.Options != later.Options
@@ -164,7 +165,7 @@ func (d doubt) blocks(later *Client) bool {
 	return d.entry.unknownRights || !later.within(&d.entry.Options)
 }
 
-func (d doubt) failure() error {
+func (d candidate) failure() error {
 	switch {
 	case d.entry.unsupported:
 		return ErrUnsupported
@@ -176,13 +177,13 @@ func (d doubt) failure() error {
 
 // match finds the first entry that admits addr, or else takes fallback, which may
 // be nil. An earlier entry that cannot be decided, or is left out, stands in its way
-// only if it might take rights away. So it does not hold up its neighbours.
+// only if it might take rights away. So one bad entry does not block the others.
 func (e *Export) match(addr netip.Addr, fallback *Client) (*Client, <-chan struct{}, error) {
 	if !addr.IsValid() {
 		return nil, nil, ErrRefused
 	}
 	addr = addr.Unmap()
-	found, failure, doubts := fallback, ErrRefused, make([]doubt, 0, 4)
+	found, failure, candidates := fallback, ErrRefused, make([]candidate, 0, 4)
 entries:
 	for _, c := range e.Entries() {
 		switch v := c.rule.test(addr); {
@@ -193,11 +194,11 @@ entries:
 		case v.outcome == unlikely:
 			failure = ErrLookup
 		default:
-			doubts = append(doubts, doubt{c, v})
+			candidates = append(candidates, candidate{c, v})
 		}
 	}
 	blocked := found == nil
-	for _, d := range doubts {
+	for _, d := range candidates {
 		switch {
 		case found != nil && !d.blocks(found):
 		case d.done != nil:
@@ -209,7 +210,7 @@ entries:
 	switch {
 	case blocked:
 		return nil, nil, failure
-	case found.Async && slices.ContainsFunc(doubts, func(d doubt) bool { return !d.entry.Async }):
+	case found.Async && slices.ContainsFunc(candidates, func(d candidate) bool { return !d.entry.Async }):
 		synced := *found // the caller may be one that was promised sync
 		synced.Async = false
 		return &synced, nil, nil
@@ -223,7 +224,7 @@ func await(ctx context.Context, try func() (*Client, <-chan struct{}, error)) (*
 	if done == nil {
 		return c, err
 	}
-	limit := time.NewTimer(patience)
+	limit := time.NewTimer(maxLookupWait)
 	defer limit.Stop()
 	for done != nil {
 		select {

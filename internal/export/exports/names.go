@@ -60,22 +60,22 @@ type names struct {
 	resolver Resolver
 	log      *lograte.Logger
 
-	hosts  map[string]*cell[[]netip.Addr]
-	groups map[string]*cell[members]
+	hosts  map[string]*cachedLookup[[]netip.Addr]
+	groups map[string]*cachedLookup[members]
 	peers  peerCache
 
 	pendingPeers         atomic.Int32
-	fileTurns, peerTurns chan struct{}
+	fileSlots, peerSlots chan struct{}
 }
 
 func newNames(cfg Config) *names {
 	n := &names{
 		resolver:  cfg.Resolver,
 		log:       lograte.New(cfg.Logger),
-		hosts:     make(map[string]*cell[[]netip.Addr]),
-		groups:    make(map[string]*cell[members]),
-		fileTurns: make(chan struct{}, maxRunning),
-		peerTurns: make(chan struct{}, maxRunning),
+		hosts:     make(map[string]*cachedLookup[[]netip.Addr]),
+		groups:    make(map[string]*cachedLookup[members]),
+		fileSlots: make(chan struct{}, maxRunning),
+		peerSlots: make(chan struct{}, maxRunning),
 	}
 	n.peers.seed = maphash.MakeSeed()
 	if n.resolver == nil {
@@ -99,7 +99,7 @@ func (n *names) inherit(old *names) {
 			continue
 		}
 		p := n.peers.find(before.addr, n.newPeer)
-		p.inherit(&before.cell)
+		p.inherit(&before.cachedLookup)
 		if a := p.latest.Load(); a != nil {
 			a.value = slices.Clone(a.value)
 			for j, name := range a.value {
@@ -141,7 +141,7 @@ type peerName struct {
 	short string // the first label, which is how netgroups often list a host
 	// shortAddrs tells whether short means the same host here, and not its
 	// namesake in another domain. It is asked only when a netgroup lists short.
-	shortAddrs *cell[[]netip.Addr]
+	shortAddrs *cachedLookup[[]netip.Addr]
 }
 
 func (n *names) peer(addr netip.Addr) (*answer[peerNames], verdict) {
@@ -186,8 +186,8 @@ func (n *names) identify(ctx context.Context, addr netip.Addr) (pn peerNames, fo
 	return pn, len(pn) > 0, nil
 }
 
-func (n *names) newHost(host string) *cell[[]netip.Addr] {
-	return &cell[[]netip.Addr]{ask: func(ctx context.Context) ([]netip.Addr, bool, error) {
+func (n *names) newHost(host string) *cachedLookup[[]netip.Addr] {
+	return &cachedLookup[[]netip.Addr]{ask: func(ctx context.Context) ([]netip.Addr, bool, error) {
 		return n.addresses(ctx, host)
 	}}
 }
@@ -195,7 +195,7 @@ func (n *names) newHost(host string) *cell[[]netip.Addr] {
 type hostRule struct {
 	names *names
 	short string // the first label of the host's name
-	addrs *cell[[]netip.Addr]
+	addrs *cachedLookup[[]netip.Addr]
 }
 
 func (n *names) hostRule(host string) *hostRule {
@@ -253,12 +253,12 @@ type members struct {
 
 type netgroupRule struct {
 	names   *names
-	members *cell[members]
+	members *cachedLookup[members]
 }
 
 func (n *names) netgroupRule(group string) *netgroupRule {
 	if n.groups[group] == nil {
-		n.groups[group] = &cell[members]{ask: func(ctx context.Context) (members, bool, error) {
+		n.groups[group] = &cachedLookup[members]{ask: func(ctx context.Context) (members, bool, error) {
 			return n.members(ctx, group)
 		}}
 	}

@@ -13,16 +13,16 @@ type builder struct {
 	report
 	names    *names
 	previous *Table // or nil
-	drafts   []*draft
-	byPath   map[string]*draft // by RealPath
+	pending  []*pendingExport
+	byPath   map[string]*pendingExport // by RealPath
 
 	// These are for the [Table].
 	lost       []Omission
 	incomplete bool
 }
 
-// A draft is an export that may still get more clients.
-type draft struct {
+// A pendingExport is an export that may still get more clients.
+type pendingExport struct {
 	*Export
 	at      Position
 	entries []*Client
@@ -38,7 +38,7 @@ type listing struct {
 }
 
 func newBuilder(cfg Config) *builder {
-	return &builder{names: newNames(cfg), previous: cfg.Previous, byPath: make(map[string]*draft)}
+	return &builder{names: newNames(cfg), previous: cfg.Previous, byPath: make(map[string]*pendingExport)}
 }
 
 func (b *builder) parse(file, text string) {
@@ -47,7 +47,7 @@ func (b *builder) parse(file, text string) {
 		mistake := b.checkPath(file, e)
 		for entries = entries[1:]; len(entries) > 0 && entries[0].isStray(); entries = entries[1:] {
 			b.incomplete = true
-			e.words = append(e.words, spoil(entries[0].words, b.checkPath(file, entries[0]))...)
+			e.words = append(e.words, withMistake(entries[0].words, b.checkPath(file, entries[0]))...)
 		}
 		if mistake != "" {
 			b.salvage(file, e.words, mistake)
@@ -98,7 +98,7 @@ func (b *builder) parseExport(file string, words []word) {
 
 // addClients leaves the export out for everyone if it has no listing, for the given reason.
 func (b *builder) addClients(at Position, name string, listings []listing, reason string) {
-	d := b.draft(at, name)
+	d := b.exportFor(at, name)
 	for _, l := range listings {
 		b.addClient(d, l)
 	}
@@ -107,12 +107,12 @@ func (b *builder) addClients(at Position, name string, listings []listing, reaso
 	}
 }
 
-func (b *builder) draft(at Position, name string) *draft {
+func (b *builder) exportFor(at Position, name string) *pendingExport {
 	e := newExport(name)
 	d := b.byPath[e.RealPath]
 	if d == nil {
-		d = &draft{Export: e, at: at, listed: make(map[string]*Client)}
-		b.byPath[e.RealPath], b.drafts = d, append(b.drafts, d)
+		d = &pendingExport{Export: e, at: at, listed: make(map[string]*Client)}
+		b.byPath[e.RealPath], b.pending = d, append(b.pending, d)
 	} else if d.Path != name && d.RealPath != name {
 		b.warnOf(at, name, "use one name for both", "%s is the same directory as %s (%s), and is exported under that name", d.Path, d.at.String())
 	}
@@ -138,7 +138,7 @@ func (b *builder) readClients(file string, words []word) []listing {
 			w.mistake = b.add(at, Error, fmt.Sprintf("the path %s stands where a client should", w.text),
 				`start each export on its own line, and end the line before it without \`)
 			b.salvage(file, words[i:], w.mistake)
-			words = slices.Concat(words[:i], spoil(words[i:], w.mistake))
+			words = slices.Concat(words[:i], withMistake(words[i:], w.mistake))
 		}
 		b.muted = w.mistake != ""
 		if list, ok := strings.CutPrefix(w.text, "-"); ok {
@@ -239,7 +239,7 @@ func (b *builder) refuse(c *Client, option string) {
 		"serve it with the kernel's server, or remove that if plain AUTH_SYS access is acceptable")
 }
 
-func (b *builder) addClient(d *draft, l listing) {
+func (b *builder) addClient(d *pendingExport, l listing) {
 	c := l.Client
 	if first := d.listed[c.identity()]; first != nil {
 		if c.served() {
@@ -265,7 +265,7 @@ func (b *builder) addClient(d *draft, l listing) {
 
 // setExportWide takes the options that are written for a client but hold for the
 // whole export.
-func (b *builder) setExportWide(d *draft, c *Client, s *settings) {
+func (b *builder) setExportWide(d *pendingExport, c *Client, s *settings) {
 	fsid := cmp.Or(s.fsidUUID, s.fsidNumber)
 	if d.FSID = cmp.Or(d.FSID, fsid); fsid != "" && fsid != d.FSID {
 		b.warnOf(c.Position, "fsid="+fsid, "give all its clients the same fsid", "%[2]s already has fsid=%[3]s, so %[1]s is ignored", d.Path, d.FSID)

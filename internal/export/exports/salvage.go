@@ -25,8 +25,8 @@ func (b *builder) lose(at Position, cause, remedy string) string {
 	return cause
 }
 
-// spoil returns words with a mistake that has been reported.
-func spoil(words []word, mistake string) []word {
+// withMistake returns a copy of words, each marked with a mistake that has been reported.
+func withMistake(words []word, mistake string) []word {
 	words = slices.Clone(words)
 	for i := range words {
 		words[i].mistake = mistake
@@ -50,7 +50,7 @@ func (e entry) isStray() bool {
 func (b *builder) salvage(file string, words []word, mistake string) {
 	b.incomplete = true
 	name, rest := guessPath(words)
-	b.addClients(Position{file, words[0].line}, name, b.readClients(file, spoil(rest, mistake)), mistake)
+	b.addClients(Position{file, words[0].line}, name, b.readClients(file, withMistake(rest, mistake)), mistake)
 }
 
 // guessPath takes as many words for the path as make the name of a directory.

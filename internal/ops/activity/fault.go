@@ -2,7 +2,7 @@ package activity
 
 import "github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 
-// A fault is a way to fail, as a small number: an index of faults.
+// A fault is a call's kind of error, as an index of faults.
 type fault uint8
 
 const (
@@ -62,8 +62,8 @@ func faultOf(status nfsproto.Status) fault {
 
 func (f fault) String() string { return faults[f].name }
 
-// namesExport reports whether the handle of a call that ended so can be believed
-// about its export.
+// namesExport reports whether a call with this outcome had a valid handle, so that
+// the export in the handle can be trusted.
 func (f fault) namesExport() bool {
 	return f != faultRPC && faults[f].status != nfsproto.ErrStale && faults[f].status != nfsproto.ErrBadHandle
 }

@@ -21,7 +21,7 @@ type fileEntry struct {
 	handle localfs.Handle
 	// served says that the filesystem took the handle, so it is not forged.
 	served bool
-	tally
+	callSum
 }
 
 // find returns the entry for a handle, or nil if it is malformed.

@@ -78,13 +78,14 @@ type procedure struct {
 
 // A series is the counts of a procedure on a transport.
 type series struct {
-	shards  [shardCount]cell
+	shards  [shardCount]seriesShard
 	latency histogram
 	errors  [faultCount]atomic.Uint64
 }
 
-// A cell fills a cache line.
-type cell struct {
+// A seriesShard is one shard of a series. It is padded to a cache line, so that cores do
+// not contend for it.
+type seriesShard struct {
 	calls, bytes atomic.Uint64
 	sampler      sampler
 	_            [32]byte

@@ -17,7 +17,7 @@ import (
 const (
 	// maxFiles is the number of files in a report.
 	maxFiles = 50
-	// callWeight is the bytes that make as busy as one call does.
+	// callWeight is how many bytes count as much as one call, when rows are ranked.
 	callWeight = 16 << 10
 )
 
@@ -91,9 +91,9 @@ type File struct {
 }
 
 // load says how busy something is.
-func (t *tally) load() uint64 { return t.calls*callWeight + t.read + t.written }
+func (t *callSum) load() uint64 { return t.calls*callWeight + t.read + t.written }
 
-func (t *tally) counts() Counts {
+func (t *callSum) counts() Counts {
 	c := Counts{Calls: t.calls, Errors: t.errors, ReadBytes: t.read, WrittenBytes: t.written}
 	if t.timed > 0 {
 		c.Latency = t.took / time.Duration(t.timed)
@@ -105,15 +105,15 @@ func (t *tally) counts() Counts {
 type collection struct {
 	flows    []flow
 	files    []fileEntry
-	overflow tally
+	overflow callSum
 }
 
-// A grouping adds tallies up by key.
-type grouping[K comparable] map[K]*tally
+// A grouping adds up calls by key.
+type grouping[K comparable] map[K]*callSum
 
-func (g grouping[K]) add(key K, t *tally) {
+func (g grouping[K]) add(key K, t *callSum) {
 	if g[key] == nil {
-		g[key] = new(tally)
+		g[key] = new(callSum)
 	}
 	g[key].add(t)
 }
@@ -161,16 +161,16 @@ func (w *Watch) Report() Report {
 	machines := map[clientKey][]byte{}
 	for i := range c.flows {
 		f := &c.flows[i]
-		total.add(&f.tally)
+		total.add(&f.callSum)
 		client, user := clientKey{f.addr, f.transport}, anonymousUser
 		if !f.anonymous {
 			machines[client], user = f.machine[:f.machineSize], int64(f.uid)
 		}
-		clients.add(client, &f.tally)
-		users.add(user, &f.tally)
-		procedures.add(f.procedure, &f.tally)
+		clients.add(client, &f.callSum)
+		users.add(user, &f.callSum)
+		procedures.add(f.procedure, &f.callSum)
 		if path := w.names.Export(f.export); path != "" {
-			exports.add(path, &f.tally)
+			exports.add(path, &f.callSum)
 		}
 	}
 
@@ -196,7 +196,7 @@ func (w *Watch) Report() Report {
 func (w *Watch) rankFiles(entries []fileEntry) []File {
 	files := grouping[localfs.Handle]{}
 	for i := range entries {
-		files.add(entries[i].handle, &entries[i].tally)
+		files.add(entries[i].handle, &entries[i].callSum)
 	}
 	byBytes := func(a, b localfs.Handle) int { return slices.Compare(a.Bytes(), b.Bytes()) }
 	return rank(files, maxFiles, byBytes, func(h localfs.Handle, c Counts) File {

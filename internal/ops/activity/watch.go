@@ -58,15 +58,15 @@ func (w *Watch) Close() {
 	}
 }
 
-// A tally adds up events.
-type tally struct {
+// A callSum adds up events.
+type callSum struct {
 	calls, errors, read, written uint64
 	// timed is the weight of the samples, and took their weighted sum.
 	timed uint64
 	took  time.Duration
 }
 
-func (t *tally) count(p *procedure, e *event) {
+func (t *callSum) count(p *procedure, e *event) {
 	t.calls++
 	if e.fault != noFault {
 		t.errors++
@@ -80,7 +80,7 @@ func (t *tally) count(p *procedure, e *event) {
 	t.took += e.took * time.Duration(e.weight)
 }
 
-func (t *tally) add(u *tally) {
+func (t *callSum) add(u *callSum) {
 	t.calls += u.calls
 	t.errors += u.errors
 	t.read += u.read
@@ -101,7 +101,7 @@ type flowKey struct {
 // A flow is the calls that agree in all that a report tells apart, but the file.
 type flow struct {
 	flowKey
-	tally
+	callSum
 	machine     [maxMachine]byte
 	machineSize uint8
 }
@@ -111,7 +111,7 @@ type watchShard struct {
 	flows    []flow
 	index    map[flowKey]int
 	latest   *flow // the one that the next call most likely belongs to
-	overflow tally
+	overflow callSum
 	files    *fileTable
 }
 
@@ -168,6 +168,6 @@ func (s *watchShard) take(c *collection) {
 	c.flows = append(c.flows, s.flows...)
 	c.overflow.add(&s.overflow)
 	c.files = s.files.take(c.files)
-	s.flows, s.latest, s.overflow = s.flows[:0], nil, tally{}
+	s.flows, s.latest, s.overflow = s.flows[:0], nil, callSum{}
 	clear(s.index)
 }

@@ -198,7 +198,7 @@ func (r *reaching) askRoCE(ctx context.Context) roceAnswer {
 
 // refusesDatagram tries twice, since Linux may send one refusal a second.
 func (r *reaching) refusesDatagram(ctx context.Context, port uint16) bool {
-	const tries, patience = 2, 1100 * time.Millisecond
+	const tries, readTimeout = 2, 1100 * time.Millisecond
 	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(r.at(port)))
 	if err != nil {
 		return false
@@ -206,7 +206,7 @@ func (r *reaching) refusesDatagram(ctx context.Context, port uint16) bool {
 	defer conn.Close()
 	for i := 0; i < tries && ctx.Err() == nil; i++ {
 		if _, err = conn.Write(nil); err == nil {
-			_ = conn.SetReadDeadline(time.Now().Add(patience)) // it is open
+			_ = conn.SetReadDeadline(time.Now().Add(readTimeout)) // it is open
 			_, err = conn.Read(make([]byte, 1))
 		}
 		if errors.Is(err, syscall.ECONNREFUSED) {

@@ -16,7 +16,7 @@ import (
 // checkLocks looks at this host's own lockd and rpc.statd, whose entries in the port
 // mapper a server takes if it is root.
 func (r *serving) checkLocks(ctx context.Context, s *step, reg registrations) {
-	_, lockd := r.rival(reg.locks)
+	_, lockd := r.otherListener(reg.locks)
 	switch willTake := r.running == "" && r.uid == 0; {
 	case lockd && willTake:
 		s.say("the kernel's lockd runs; the server will take its entry, and pass its calls on")
@@ -54,7 +54,7 @@ func (r *serving) statdGetsNotices(ctx context.Context) bool {
 		port, _ := portmap.GetPort(ctx, mapper, nsm.ProgramNumber, nsm.Version, transport) // zero if there is none
 		return port
 	}
-	_, runs := r.rival(port(oncrpc.TCP))
+	_, runs := r.otherListener(port(oncrpc.TCP))
 	return runs && (r.running == "" || port(oncrpc.UDP) != r.TCPPort)
 }
 

@@ -16,7 +16,8 @@ func (r *reaching) mountable() bool {
 	return r.Backend != backendSoft && r.nfs != nil && r.report.Status != Problem
 }
 
-// mountCommand puts only what the way to this server needs before the given options.
+// mountCommand returns a mount command with the options that reach this server,
+// followed by the given ones.
 func (r *reaching) mountCommand(source, dir string, options ...string) string {
 	family := ""
 	if r.addr.Is6() {
@@ -93,7 +94,7 @@ func (m mountEntry) untried() string {
 	return ""
 }
 
-// lastingOptions returns the options that hold on any way to the server.
+// lastingOptions returns the options that do not depend on the transport or the port.
 func (m mountEntry) lastingOptions() []string {
 	// seclabel is the kernel's remark, and no option.
 	dropped := []string{"vers", "proto", "port", "addr", "clientaddr", "mountvers", "mountproto", "mountport", "mountaddr", "mounthost", "seclabel"}

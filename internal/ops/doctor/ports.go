@@ -144,9 +144,9 @@ func (r *serving) checkRegistrations(ctx context.Context) {
 	r.checkIf(ours && !r.found(portmapAbsent), "need the port mapper", "file locks", func(s *step) { r.checkLocks(ctx, s, reg) })
 }
 
-// rival returns who listens on a registered port, unless that is our server, or
+// otherListener returns who listens on a registered port, unless that is our server, or
 // nobody: the server replaces the entries of those that have gone.
-func (r *serving) rival(port uint16) (owner process, found bool) {
+func (r *serving) otherListener(port uint16) (owner process, found bool) {
 	if port == r.TCPPort && r.running != "" {
 		return "", false
 	}
@@ -175,8 +175,8 @@ func (r *serving) checkPortmapper(ctx context.Context, s *step) (reg registratio
 		return reg
 	}
 	for _, port := range []uint16{reg.nfs, reg.mount} {
-		if owner, found := r.rival(port); found {
-			r.explainRival(s, port, owner)
+		if owner, found := r.otherListener(port); found {
+			r.explainOtherServer(s, port, owner)
 			return reg
 		}
 	}
@@ -194,7 +194,7 @@ func (r *serving) checkPortmapper(ctx context.Context, s *step) (reg registratio
 	return reg
 }
 
-func (r *serving) explainRival(s *step, port uint16, owner process) {
+func (r *serving) explainOtherServer(s *step, port uint16, owner process) {
 	s.say("lists another server, on port %d", port)
 	const cause = "The port mapper sends clients to %s, on port %d. nfsrdmad takes no entry from a running server, so a mount without port options does not reach it."
 	switch {

@@ -82,7 +82,7 @@ func (p *Printer) Check(c Check) {
 // Conclude writes the findings, with the problems first, and the verdict.
 func (p *Printer) Conclude(r *Report) {
 	margin := strings.Repeat(" ", markWidth)
-	var tally []string
+	var totals []string
 	for _, severity := range []Status{Problem, Warning} {
 		findings := slices.DeleteFunc(slices.Clone(r.Findings), func(f Finding) bool { return f.Severity != severity })
 		for _, f := range findings {
@@ -95,12 +95,12 @@ func (p *Printer) Conclude(r *Report) {
 			}
 		}
 		if len(findings) > 0 {
-			tally = append(tally, count(len(findings), string(severity)))
+			totals = append(totals, count(len(findings), string(severity)))
 		}
 	}
 	verdict := p.styled(bold, "Found nothing wrong.")
-	if len(tally) > 0 {
-		verdict = p.styled(bold, "Found "+enumerate(tally)+".") + " The commands need root."
+	if len(totals) > 0 {
+		verdict = p.styled(bold, "Found "+enumerate(totals)+".") + " The commands need root."
 	}
 	if r.Mount != "" {
 		verdict += " To mount:\n    " + p.styled(command, r.Mount)

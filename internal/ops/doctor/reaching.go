@@ -131,7 +131,7 @@ func (r *reaching) checkNetwork(ctx context.Context, s *step) {
 	}
 	for _, r.addr = range r.addrs {
 		if err = r.route(); err == nil {
-			err = r.knock(ctx)
+			err = r.probeTCP(ctx)
 		}
 		if err == nil {
 			s.say("%v answers, by %s from %v", r.addr, r.via.name, r.local)
@@ -169,8 +169,8 @@ func (r *reaching) route() error {
 	return nil
 }
 
-// knock succeeds if any of the server's TCP ports is answered, be it with a refusal.
-func (r *reaching) knock(ctx context.Context) (err error) {
+// probeTCP succeeds if any of the server's TCP ports is answered, be it with a refusal.
+func (r *reaching) probeTCP(ctx context.Context) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, r.Timeout)
 	defer cancel()
 	ports := slices.DeleteFunc([]uint16{r.TCPPort, r.MountPort, r.PortmapPort}, func(port uint16) bool { return port == 0 })

@@ -8,7 +8,8 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 )
 
-// Data from the server comes off its disk, so silence here may be the disk's.
+// The checks in this file read from the server's disk, so a timeout may mean a slow
+// disk and not a bad network.
 
 func (r *reaching) checkReceiving(ctx context.Context, s *step) {
 	file, err := r.findSample(ctx)
@@ -22,7 +23,7 @@ func (r *reaching) checkReceiving(ctx context.Context, s *step) {
 		s.skip("no readable file of %v is near the top of %s, and doctor makes none", fullPackets, client.Printable(r.Path))
 		r.compareMTUs(ctx, s)
 	default:
-		for _, n := range rungs(min(file.size, largest(r.info.Read))) {
+		for _, n := range transferSteps(min(file.size, largest(r.info.Read))) {
 			if !r.receive(ctx, s, file, n) {
 				return
 			}
@@ -30,7 +31,7 @@ func (r *reaching) checkReceiving(ctx context.Context, s *step) {
 	}
 }
 
-// receive reads a file's first n bytes. It blames the way only if they are lost
+// receive reads a file's first n bytes. It blames the network only if they are lost
 // twice, and in between the last of them have arrived in a single packet.
 func (r *reaching) receive(ctx context.Context, s *step, file sample, n size) bool {
 	name := client.Printable(file.name)

@@ -51,7 +51,7 @@ type Finding struct {
 	Fixes    []Fix  `json:"fixes"`
 }
 
-// A Fix is a way out. Its commands are for root's shell, and words in capitals
+// A Fix is a remedy. Its commands are for root's shell, and words in capitals
 // in them are to be filled in.
 type Fix struct {
 	Advice   string   `json:"advice"`
@@ -90,7 +90,8 @@ func (r *run) check(name string, f func(*step)) bool {
 	return passed && s.Status != Problem
 }
 
-// checkIf is check, unless a lack keeps it from being made.
+// checkIf is like check if possible is true. Otherwise it skips the step, and gives
+// lack as the reason.
 func (r *run) checkIf(possible bool, lack, name string, f func(*step)) bool {
 	if !possible {
 		f = func(s *step) { s.skip("%s", lack) }
@@ -116,7 +117,7 @@ func (s *step) find(severity Status, id ID, format string, args ...any) *Finding
 	return f
 }
 
-// fix adds a way out. Whatever a command has from outside must have gone through quote.
+// fix adds a remedy. Whatever a command has from outside must have gone through quote.
 func (f *Finding) fix(advice, command string, more ...string) *Finding {
 	commands := append([]string{command}, more...)
 	for i, c := range commands {

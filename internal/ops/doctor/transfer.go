@@ -136,7 +136,7 @@ func (r *reaching) checkSmall(ctx context.Context, s *step) {
 	}
 }
 
-// explainStall is for a call on a file that its size cannot have held up.
+// explainStall explains a call that timed out although it moved little data.
 func (r *reaching) explainStall(ctx context.Context, s *step, name string, err error) {
 	const cause = "The server answers NULL, but a call on %s %s. Most likely its filesystem hangs, or is overloaded."
 	name = client.Printable(name)
@@ -155,12 +155,12 @@ func (r *reaching) explainStall(ctx context.Context, s *step, name string, err e
 
 func (r *reaching) fixFilesystem(f *Finding) {
 	f.fix("On the server, look for errors of the disk, and for threads that wait for it, in state D", "dmesg --level err,warn", "ps -eL -o pid,stat,wchan:32,comm").
-		fix(waitLonger, r.patientCommand())
+		fix(waitLonger, r.longerTimeoutCommand())
 }
 
 const waitLonger = "If it is only slow, wait longer"
 
-func (r *reaching) patientCommand() string {
+func (r *reaching) longerTimeoutCommand() string {
 	subject := r.Host
 	if r.Path != "" {
 		subject = r.source(r.Path)
@@ -173,11 +173,11 @@ func largest(sizes nfsproto.TransferSizes) size {
 	return min(cmp.Or(size(sizes.Max), modestTransfer), nfsproto.MaxTransfer)
 }
 
-// rungs are the sizes by which a transfer grows: a few full packets, and then n bytes.
-func rungs(n size) []size { return []size{min(n, fullPackets), n} }
+// transferSteps are the sizes by which a transfer grows: a few full packets, and then n bytes.
+func transferSteps(n size) []size { return []size{min(n, fullPackets), n} }
 
 func (r *reaching) checkSending(ctx context.Context, s *step) {
-	for _, n := range rungs(largest(r.info.Write)) {
+	for _, n := range transferSteps(largest(r.info.Write)) {
 		if err := r.pad(ctx, n); err != nil {
 			r.explainTransfer(ctx, s, n, err)
 			return
@@ -207,6 +207,6 @@ func (r *reaching) explainTransfer(ctx context.Context, s *step, n size, err err
 		s.say("%v lost, while %v pass", n, fullPackets)
 		s.find(Problem, largeTransferLost, "Packets of full size pass, so the MTU is right, but %v did not within %v. Bursts are dropped on the way, or the link or the server is overloaded.", n, r.Timeout).
 			fix("See whether retries or drops grow. RoCE needs flow control on every hop", "rdma statistic show", "ethtool -S "+quote(r.via.name)).
-			fix(waitLonger, r.patientCommand())
+			fix(waitLonger, r.longerTimeoutCommand())
 	}
 }

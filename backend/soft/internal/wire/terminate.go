@@ -87,23 +87,23 @@ const (
 	MaxTerminateSize = 4 + UntaggedSize + ReadRequestSize
 )
 
-// AppendTerminate encodes a whole Terminate FPDU. culprit is the start of the
-// FPDU at fault, if any; as much of its headers is quoted as is there.
-func AppendTerminate(dst []byte, c Cause, culprit []byte, crc bool) []byte {
+// AppendTerminate encodes a whole Terminate FPDU. badFPDU is the start of the
+// FPDU at fault, if any. The Terminate quotes those of its headers that are whole.
+func AppendTerminate(dst []byte, c Cause, badFPDU []byte, crc bool) []byte {
 	flags, quoted := byte(0), 0
-	if c != ErrLocal && c>>12 != layerMPA && len(culprit) >= TaggedSize {
-		size := min(len(culprit), LengthSize+int(binary.BigEndian.Uint16(culprit)))
-		tagged := culprit[LengthSize]&ddpTagged != 0
+	if c != ErrLocal && c>>12 != layerMPA && len(badFPDU) >= TaggedSize {
+		size := min(len(badFPDU), LengthSize+int(binary.BigEndian.Uint16(badFPDU)))
+		tagged := badFPDU[LengthSize]&ddpTagged != 0
 		switch {
 		case tagged && size >= TaggedSize:
 			flags, quoted = hasLength|hasDDPHeader, TaggedSize
-		case size >= UntaggedSize+ReadRequestSize && Opcode(culprit[LengthSize+1]&opcodeMask) == ReadRequest:
+		case size >= UntaggedSize+ReadRequestSize && Opcode(badFPDU[LengthSize+1]&opcodeMask) == ReadRequest:
 			flags, quoted = hasLength|hasDDPHeader|hasReadRequest, UntaggedSize+ReadRequestSize
 		case size >= UntaggedSize:
 			flags, quoted = hasLength|hasDDPHeader, UntaggedSize
 		}
 	}
-	payload := append([]byte{byte(c >> 8), byte(c), flags, 0}, culprit[:quoted]...)
+	payload := append([]byte{byte(c >> 8), byte(c), flags, 0}, badFPDU[:quoted]...)
 	return AppendFPDU(dst, Header{Op: Terminate, Last: true, MSN: 1}, payload, crc)
 }
 

@@ -179,7 +179,7 @@ func (sq *sendQueue) nextBatch() []Transfer {
 	return sq.batch[:n]
 }
 
-// signal asks for the results that the books need beyond the consumer's own:
+// signal asks for the results that this package needs beyond the consumer's own:
 // that of each transfer which a local request follows, or may yet follow.
 func (q *Queues) signal(batch []Transfer) {
 	for i := range batch {

@@ -1,4 +1,4 @@
-// Package workq keeps the books of a queue pair whose transfers run on a device.
+// Package workq tracks the work requests of a queue pair whose transfers run on a device.
 //
 // Userspace verbs has no REG_MR, and its LOCAL_INV does not apply to ordinary
 // registrations. So both run here, in the key table, and the device gets only

@@ -9,9 +9,9 @@ import (
 
 var errDisplaced = errors.New("displaced by newer connections")
 
-// A roster bounds the goroutines that wait for peers. A newcomer displaces the
+// A waitList bounds the goroutines that wait for peers. A new member cancels the
 // oldest, so that slow peers never keep out a quick one.
-type roster struct {
+type waitList struct {
 	limit int
 
 	mu      sync.Mutex
@@ -19,7 +19,7 @@ type roster struct {
 }
 
 // makeRoom displaces members until one more is within the limit.
-func (r *roster) makeRoom() {
+func (r *waitList) makeRoom() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for r.members.Len() >= r.limit {
@@ -29,7 +29,7 @@ func (r *roster) makeRoom() {
 
 // join returns a context that ends with parent, or with the cause errDisplaced.
 // The caller must call leave.
-func (r *roster) join(parent context.Context) (ctx context.Context, leave func()) {
+func (r *waitList) join(parent context.Context) (ctx context.Context, leave func()) {
 	ctx, cancel := context.WithCancelCause(parent)
 	r.mu.Lock()
 	defer r.mu.Unlock()
