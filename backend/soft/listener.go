@@ -28,11 +28,11 @@ type listener struct {
 	ctx      context.Context // ends at Close
 	cancel   context.CancelFunc
 	running  sync.WaitGroup
-	pending  roster
+	pending  waitList
 }
 
 func newListener(p *Provider, tcp net.Listener) *listener {
-	l := &listener{provider: p, tcp: tcp, ready: make(chan *endpoint), pending: roster{limit: p.cfg.MaxHandshakes}}
+	l := &listener{provider: p, tcp: tcp, ready: make(chan *endpoint), pending: waitList{limit: p.cfg.MaxHandshakes}}
 	l.ctx, l.cancel = context.WithCancel(context.Background())
 	l.running.Go(l.run)
 	return l
@@ -86,7 +86,6 @@ func (l *listener) start(conn net.Conn) {
 		if err == nil || l.ctx.Err() != nil {
 			return
 		}
-		p.count.failedHandshakes.Add(1)
 		level := slog.LevelWarn
 		if errors.Is(err, io.EOF) || hungUp(err) {
 			level = slog.LevelDebug // a health check or a port scan
@@ -97,7 +96,7 @@ func (l *listener) start(conn net.Conn) {
 
 // handshake hands conn to Accept, or closes it.
 func (l *listener) handshake(ctx context.Context, conn net.Conn) error {
-	request, err := readHandshake(ctx, conn, wire.Request, l.provider.cfg.HandshakeTimeout)
+	request, err := readHandshake(ctx, conn, wire.Request, l.provider.handshakeTimeout)
 	if err != nil {
 		conn.Close()
 		return err

@@ -29,12 +29,12 @@ type Provider struct {
 	mu     sync.Mutex // guards shared, and the users of every domain
 	shared map[*device]*domain
 
-	keeping sync.Mutex // guards keepers; taken before openDevices and cm.mu
-	keepers map[*C.struct_ibv_context]*keeper
+	monitorsMu sync.Mutex // guards monitors; taken before openDevices and cm.mu
+	monitors   map[*C.struct_ibv_context]*deviceMonitor
 
-	queuePairs, domains, registeredBytes         atomic.Int64
-	waitingListeners                             atomic.Int64
-	transfers, posts, waits, sinks, deviceEvents atomic.Uint64
+	// These counters let tests find leaks, and see what the device is given.
+	queuePairs, domains, registeredBytes, waitingListeners atomic.Int64
+	transfers, posts, sinks                                atomic.Uint64
 }
 
 // New returns a provider. If the machine has no RDMA device that the process
@@ -51,7 +51,7 @@ func New(cfg Config) (*Provider, error) {
 	}
 	p := &Provider{
 		cfg: cfg, log: lograte.New(cfg.Logger),
-		shared: make(map[*device]*domain), keepers: make(map[*C.struct_ibv_context]*keeper),
+		shared: make(map[*device]*domain), monitors: make(map[*C.struct_ibv_context]*deviceMonitor),
 	}
 	if p.cm, err = newManager(p.log); err != nil {
 		return nil, err
@@ -61,21 +61,6 @@ func New(cfg Config) (*Provider, error) {
 
 // Name returns "verbs".
 func (*Provider) Name() string { return "verbs" }
-
-// Stats returns the current counters.
-func (p *Provider) Stats() Stats {
-	return Stats{
-		QueuePairs:        p.queuePairs.Load(),
-		Domains:           p.domains.Load(),
-		RegisteredBytes:   p.registeredBytes.Load(),
-		WaitingListeners:  p.waitingListeners.Load(),
-		Transfers:         p.transfers.Load(),
-		Posts:             p.posts.Load(),
-		Waits:             p.waits.Load(),
-		SinkRegistrations: p.sinks.Load(),
-		DeviceEvents:      p.deviceEvents.Load(),
-	}
-}
 
 // Close closes the listeners and ends the connections that are left. Their
 // owners must still reject the endpoints and close the queue pairs.

@@ -27,8 +27,8 @@ func (b *builder) lose(at Position, cause, remedy string) string {
 	return cause
 }
 
-// spoil returns words with a mistake that has been reported.
-func spoil(words []word, mistake string) []word {
+// withMistake returns a copy of words, each marked with a mistake that has been reported.
+func withMistake(words []word, mistake string) []word {
 	words = slices.Clone(words)
 	for i := range words {
 		words[i].mistake = mistake
@@ -38,7 +38,7 @@ func spoil(words []word, mistake string) []word {
 
 // isStray reports whether e has no path, and may be the rest of the entry before.
 func (e entry) isStray() bool {
-	first := unescape(e.words[0].text)
+	first := Unescape(e.words[0].text)
 	switch {
 	case isPath(first), strings.IndexAny(first, wrongQuotes) == 0:
 		return false
@@ -52,7 +52,7 @@ func (e entry) isStray() bool {
 func (b *builder) salvage(file string, words []word, mistake string) {
 	b.incomplete = true
 	name, rest := guessPath(words)
-	b.addClients(Position{file, words[0].line}, name, b.readClients(file, spoil(rest, mistake)), mistake)
+	b.addClients(Position{file, words[0].line}, name, b.readClients(file, withMistake(rest, mistake)), mistake)
 }
 
 // guessPath takes as many words for the path as make the name of a directory.
@@ -64,7 +64,7 @@ func guessPath(words []word) (name string, rest []word) {
 	name, taken := "/", 0
 	var parts []string
 	for i, w := range rest[:min(len(rest), maxPathWords)] {
-		parts = append(parts, strings.Trim(strings.ReplaceAll(unescape(w.text), "\x00", ""), wrongQuotes+`\`))
+		parts = append(parts, strings.Trim(strings.ReplaceAll(Unescape(w.text), "\x00", ""), wrongQuotes+`\`))
 		if joined := path.Join("/", strings.Join(parts, " ")); i == 0 || isDirectory(joined) {
 			name, taken = joined, i+1
 		}

@@ -1,16 +1,15 @@
 package activity
 
 import (
-	"encoding/binary"
 	"fmt"
 	"net/netip"
 	"slices"
 	"sync"
 	"time"
 
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
-	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 const (
@@ -59,15 +58,15 @@ func (w *Watch) Close() {
 	}
 }
 
-// A tally adds up events.
-type tally struct {
+// A callSum adds up events.
+type callSum struct {
 	calls, errors, read, written uint64
 	// timed is the weight of the samples, and took their weighted sum.
 	timed uint64
 	took  time.Duration
 }
 
-func (t *tally) count(p *procedure, e *event) {
+func (t *callSum) count(p *procedure, e *event) {
 	t.calls++
 	if e.fault != noFault {
 		t.errors++
@@ -81,7 +80,7 @@ func (t *tally) count(p *procedure, e *event) {
 	t.took += e.took * time.Duration(e.weight)
 }
 
-func (t *tally) add(u *tally) {
+func (t *callSum) add(u *callSum) {
 	t.calls += u.calls
 	t.errors += u.errors
 	t.read += u.read
@@ -102,7 +101,7 @@ type flowKey struct {
 // A flow is the calls that agree in all that a report tells apart, but the file.
 type flow struct {
 	flowKey
-	tally
+	callSum
 	machine     [maxMachine]byte
 	machineSize uint8
 }
@@ -112,7 +111,7 @@ type watchShard struct {
 	flows    []flow
 	index    map[flowKey]int
 	latest   *flow // the one that the next call most likely belongs to
-	overflow tally
+	overflow callSum
 	files    *fileTable
 }
 
@@ -123,7 +122,7 @@ func (s *watchShard) record(p *procedure, call *oncrpc.Call, e *event) {
 		s.files, s.index = new(fileTable), make(map[flowKey]int)
 	}
 	if p.handle && e.fault.namesExport() {
-		if file := s.files.find(leadingHandle(call.Args)); file != nil {
+		if file := s.files.find(nfsproto.FirstHandle(call.Args)); file != nil {
 			export = file.handle.Export()
 			file.count(p, e)
 			file.served = file.served || e.fault == noFault || e.fault == faultNoEnt
@@ -159,18 +158,6 @@ func (s *watchShard) flow(key flowKey, machine []byte) *flow {
 	return &s.flows[i]
 }
 
-// leadingHandle returns the opaque data at the start of args, or nil.
-func leadingHandle(args []byte) []byte {
-	if len(args) < xdr.Unit {
-		return nil
-	}
-	size, rest := binary.BigEndian.Uint32(args), args[xdr.Unit:]
-	if uint64(size) > uint64(len(rest)) {
-		return nil
-	}
-	return rest[:size]
-}
-
 // take moves all that the shard has counted into c.
 func (s *watchShard) take(c *collection) {
 	s.mu.Lock()
@@ -181,6 +168,6 @@ func (s *watchShard) take(c *collection) {
 	c.flows = append(c.flows, s.flows...)
 	c.overflow.add(&s.overflow)
 	c.files = s.files.take(c.files)
-	s.flows, s.latest, s.overflow = s.flows[:0], nil, tally{}
+	s.flows, s.latest, s.overflow = s.flows[:0], nil, callSum{}
 	clear(s.index)
 }

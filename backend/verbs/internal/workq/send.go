@@ -117,7 +117,7 @@ func (q *Queues) admitSend(r *backend.WorkRequest) (err error) {
 			return errRemoteRegion
 		}
 		s.status = backend.StatusOK
-		_, err = q.cfg.Keys.Register(r.Key, r.Local, r.Access, 0)
+		err = q.cfg.Keys.Register(r.Key, r.Local, r.Access, 0)
 	case backend.OpLocalInv:
 		if sq.held > 0 || fenced && sq.fence < sq.tail {
 			if err = q.cfg.Keys.CheckInvalidate(r.Key); err == nil {
@@ -179,7 +179,7 @@ func (sq *sendQueue) nextBatch() []Transfer {
 	return sq.batch[:n]
 }
 
-// signal asks for the results that the books need beyond the consumer's own:
+// signal asks for the results that this package needs beyond the consumer's own:
 // that of each transfer which a local request follows, or may yet follow.
 func (q *Queues) signal(batch []Transfer) {
 	for i := range batch {
