@@ -34,7 +34,7 @@ type lockOptions struct {
 func (o *lockOptions) register(cmd *cobra.Command) {
 	f := cmd.Flags()
 	f.IntVar(&o.limit, "max-locks-per-address", locks.DefaultLimit, "at most `N` file locks and waiters from one address")
-	f.DurationVar(&o.grace, "grace-period", nsm.DefaultGrace, "after a restart, give clients `TIME` to reclaim their file locks")
+	f.DurationVar(&o.grace, "grace-period", locks.DefaultGrace, "after a restart, give clients `TIME` to reclaim their file locks")
 	f.Uint16Var(&o.portmapPort, "client-portmap-port", portmap.Port, "clients have their port mapper on `PORT`")
 	f.Lookup("client-portmap-port").Hidden = true
 }
@@ -67,11 +67,11 @@ type lockService struct {
 func newLockService(o *lockOptions, g *export.Policy, store *state.Dir, stateDir string, log *slog.Logger) (*lockService, error) {
 	// Locks get half of the descriptors, and one client leaves a quarter of that to the others.
 	descriptors := max(g.FS().Stats().MaxDescriptors*3/8, 1)
-	s := &lockService{log: log, table: locks.New(locks.Config{Limit: o.limit, Descriptors: descriptors})}
+	s := &lockService{log: log, table: locks.New(locks.Config{Limit: o.limit, Descriptors: descriptors, Grace: o.grace, Logger: log})}
 	s.lockd, s.statd = lockd.Lockd{PortmapPort: o.portmapPort}, nsm.NewStatd(o.portmapPort)
 	dialer := nsm.Dialer{PortmapPort: o.portmapPort}
 	var err error
-	if s.monitor, err = nsm.Open(nsm.Config{Store: store, Table: s.table, Dialer: dialer, Statd: s.statd, Grace: o.grace, Logger: log}); err != nil {
+	if s.monitor, err = nsm.Open(nsm.Config{Store: store, Table: s.table, Dialer: dialer, Statd: s.statd, Logger: log}); err != nil {
 		return nil, fmt.Errorf("state directory %s: %w", stateDir, err)
 	}
 	s.manager = nlm.New(nlm.Config{Policy: g, Table: s.table, Monitor: s.monitor, Dialer: dialer, Lockd: s.lockd, Logger: log})
@@ -100,7 +100,7 @@ func (s *lockService) List() admin.LockReport {
 	}
 	for _, e := range s.table.List() {
 		l := admin.Lock{
-			Path: e.Path, Inode: e.Inode, Client: e.Addr, Name: e.Name, Process: e.Process,
+			Path: e.Path, Inode: e.Inode, Client: e.Addr, Name: e.Name(), Process: e.Process(),
 			Waiting: e.Waiting, Mode: e.Mode.String(), Offset: e.First, Length: e.Length(),
 		}
 		if e.Share != nil {

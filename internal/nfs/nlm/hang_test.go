@@ -13,9 +13,9 @@ import (
 	"time"
 
 	"github.com/nfsrdma/nfsrdma/internal/export/exporttest"
-	"github.com/nfsrdma/nfsrdma/internal/nfs/nsm/nsmtest"
 	"github.com/nfsrdma/nfsrdma/internal/storage/locks"
 	"github.com/nfsrdma/nfsrdma/internal/testing/direct"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/xdr"
 )
@@ -90,7 +90,7 @@ func (w *world) ends(answer <-chan status, want status) {
 		if got != want {
 			w.tb.Fatalf("got status %d, want %d", got, want)
 		}
-	case <-time.After(nsmtest.Patience):
+	case <-time.After(wait.Patience):
 		w.tb.Fatalf("the call hangs, want status %d", want)
 	}
 }
@@ -98,7 +98,7 @@ func (w *world) ends(answer <-chan status, want status) {
 // busy waits until n owners have a turn.
 func (w *world) busy(n int) {
 	w.tb.Helper()
-	nsmtest.Eventually(w.tb, "the owners have their turns", func() bool {
+	wait.Eventually(w.tb, "the owners have their turns", func() bool {
 		ts := &w.manager.turns
 		ts.mu.Lock()
 		defer ts.mu.Unlock()
@@ -189,9 +189,9 @@ func TestGivingUpOnAHungDiskIsCapped(t *testing.T) {
 					}
 				}()
 			}
-			nsmtest.Eventually(t, "the calls past the cap are turned away", func() bool { return refused.Load() == calls-running })
+			wait.Eventually(t, "the calls past the cap are turned away", func() bool { return refused.Load() == calls-running })
 			heal()
-			nsmtest.Eventually(t, "the others are done", func() bool { return done.Load() == running })
+			wait.Eventually(t, "the others are done", func() bool { return done.Load() == running })
 		})
 	}
 }

@@ -23,6 +23,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/storage/locks"
 	"github.com/nfsrdma/nfsrdma/internal/storage/state"
 	"github.com/nfsrdma/nfsrdma/internal/testing/direct"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/xdr"
 )
@@ -63,7 +64,7 @@ type world struct {
 
 func newWorld(tb testing.TB, exports string, adjust ...func(*world)) *world {
 	w := &world{Site: exporttest.NewSite(tb, exports, export.Config{}), tb: tb, grace: time.Hour, timing: usualTiming}
-	w.timing.call, w.timing.stall = nsmtest.Patience, nsmtest.Patience
+	w.timing.call, w.timing.stall = wait.Patience, wait.Patience
 	w.hosts, w.dialer.PortmapPort = nsmtest.Hosts(tb, 3)
 	var err error
 	w.store, err = state.Open(tb.TempDir())
@@ -94,8 +95,8 @@ func (w *world) createIn(dir, name string, mode os.FileMode) (handle string) {
 
 func (w *world) start() {
 	var err error
-	w.table = locks.New(locks.Config{Limit: w.limit})
-	w.monitor, err = nsm.Open(nsm.Config{Store: w.store, Table: w.table, Dialer: w.dialer, Grace: w.grace})
+	w.table = locks.New(locks.Config{Limit: w.limit, Grace: w.grace})
+	w.monitor, err = nsm.Open(nsm.Config{Store: w.store, Table: w.table, Dialer: w.dialer})
 	must(w.tb, err)
 	w.manager = New(Config{Policy: w.Policy, Table: w.table, Monitor: w.monitor, Dialer: w.dialer, Lockd: w.lockd, Logger: w.logger})
 	w.manager.timing = w.timing
@@ -130,18 +131,18 @@ func (w *world) expect(want ...string) {
 
 func (w *world) eventually(want ...string) {
 	w.tb.Helper()
-	nsmtest.Eventually(w.tb, "the table has "+strings.Join(want, ", "), func() bool { return slices.Equal(w.list(), want) })
+	wait.Eventually(w.tb, "the table has "+strings.Join(want, ", "), func() bool { return slices.Equal(w.list(), want) })
 }
 
 func (w *world) list() (entries []string) {
 	for _, e := range w.table.List() {
 		switch {
 		case e.Waiting:
-			entries = append(entries, e.Name+" waits")
+			entries = append(entries, e.Name()+" waits")
 		case e.Share != nil:
-			entries = append(entries, e.Name+" share")
+			entries = append(entries, e.Name()+" share")
 		default:
-			entries = append(entries, e.Name+" "+e.Mode.String())
+			entries = append(entries, e.Name()+" "+e.Mode.String())
 		}
 	}
 	return entries
@@ -180,7 +181,7 @@ func (w *world) process(host int, transport oncrpc.Transport) *process {
 	conn := w.dial(h, transport)
 	p := &process{
 		args: args{cookie: "c", caller: "node" + string(rune('0'+host)), handle: w.file, owner: "oh", process: 7, exclusive: true, state: 3},
-		Host: h, tb: w.tb, rpc: oncrpc.NewClient(conn, oncrpc.ClientConfig{Retransmit: nsmtest.Patience}), cred: exporttest.From("127.0.0.1:1").Cred,
+		Host: h, tb: w.tb, rpc: oncrpc.NewClient(conn, oncrpc.ClientConfig{Retransmit: wait.Patience}), cred: exporttest.From("127.0.0.1:1").Cred,
 	}
 	w.tb.Cleanup(func() { p.rpc.Close() })
 	return p
@@ -208,7 +209,7 @@ func (a *args) encode(procedure oncrpc.ProcedureNumber) []byte {
 }
 
 func (p *process) raw(procedure oncrpc.ProcedureNumber, args []byte, reply *oncrpc.Reply) error {
-	ctx, cancel := context.WithTimeout(context.Background(), nsmtest.Patience)
+	ctx, cancel := context.WithTimeout(context.Background(), wait.Patience)
 	defer cancel()
 	req := callTo(procedure, args)
 	req.Cred = p.cred

@@ -7,8 +7,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/nfsrdma/nfsrdma/internal/nfs/nsm/nsmtest"
 	"github.com/nfsrdma/nfsrdma/internal/storage/state"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
@@ -81,7 +81,7 @@ func TestLateRetransmission(t *testing.T) {
 	conn, err := net.DialUDP("udp", &net.UDPAddr{IP: p.Addr.AsSlice()}, net.UDPAddrFromAddrPort(w.udp))
 	must(t, err)
 	defer conn.Close()
-	must(t, conn.SetDeadline(time.Now().Add(nsmtest.Patience)))
+	must(t, conn.SetDeadline(time.Now().Add(wait.Patience)))
 	send := func(xid oncrpc.XID, procedure oncrpc.ProcedureNumber) {
 		t.Helper()
 		header := callTo(procedure, nil).CallHeader

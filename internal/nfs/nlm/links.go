@@ -19,11 +19,11 @@ type route struct {
 	transport oncrpc.Transport
 }
 
-func (r *request) route() route {
-	if r.call.Transport == oncrpc.UDP {
-		return route{r.peer(), oncrpc.UDP}
+func routeOf(call *oncrpc.Call) route {
+	if call.Transport == oncrpc.UDP {
+		return route{peerOf(call), oncrpc.UDP}
 	}
-	return route{r.peer(), oncrpc.TCP}
+	return route{peerOf(call), oncrpc.TCP}
 }
 
 func callTo(procedure oncrpc.ProcedureNumber, args []byte) *oncrpc.Request {

@@ -154,10 +154,7 @@ func (r *request) Plan(call *oncrpc.Call) (oncrpc.Plan, error) {
 	if r.op.decode(&r.args, &d); d.Err() != nil {
 		return oncrpc.Plan{}, oncrpc.GarbageArgs
 	}
-	r.who = locks.Owner{Client: locks.Client{Addr: call.Peer.Addr(), Name: r.caller}, Server: call.Local.Addr(), Process: r.process}
-	if r.isShare() {
-		r.who.Tag = "share " + r.owner
-	}
+	r.who = r.lockOwner()
 	r.turn = r.manager.turns.take(r.arrival())
 	r.check()
 	return oncrpc.Plan{Room: oncrpc.Room{Results: maxResults}, Volume: r.access.Volume()}, nil
@@ -201,10 +198,10 @@ func (m *Manager) serveMessage(r *request) error {
 	}()
 	res, err := m.run(r)
 	// A forged source address must not make the server call a stranger.
-	if err != nil || !r.admitted() && !m.table.Uses(r.who.Addr) {
+	if err != nil || !r.admitted() && len(m.monitor.Holders(r.who.Addr)) == 0 {
 		return nil
 	}
-	turn, to, procedure := r.turn, r.route(), r.procedure()
+	turn, to, procedure := r.turn, routeOf(r.call), r.procedure()
 	if sending = m.spawn(r.who.Addr, func() {
 		defer func() { turn.end(); <-m.messages }()
 		m.sendResult(to, procedure, res)
@@ -233,12 +230,13 @@ func (m *Manager) sendResult(to route, procedure oncrpc.ProcedureNumber, res res
 // freeAll is how a client without a status monitor says that it has restarted.
 func (m *Manager) freeAll(call *oncrpc.Call, _ *oncrpc.Reply) error {
 	d := xdr.NewDecoder(call.Args)
-	name, _ := string(d.Opaque(maxName)), d.Uint32()
+	name, _ := nsm.Hostname(d.Opaque(maxName)), d.Uint32()
 	if d.Err() != nil {
 		return oncrpc.GarbageArgs
 	}
-	if gone, ok := locks.Identify(name, m.table.Clients(call.Peer.Addr())); ok && mayGiveUpAll(m.policy, call) {
-		m.table.Release(gone.Addr, func(c locks.Client) bool { return c == gone })
+	addr := call.Peer.Addr()
+	if gone, ok := nsm.Identify(name, addr, m.monitor.Holders(addr)); ok && mayGiveUpAll(m.policy, call) {
+		m.table.Release(locks.Client{Addr: addr, ClientID: gone})
 	}
 	return nil
 }

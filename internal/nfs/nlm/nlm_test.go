@@ -11,8 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nfsrdma/nfsrdma/internal/export/exporttest"
-	"github.com/nfsrdma/nfsrdma/internal/nfs/nsm/nsmtest"
 	"github.com/nfsrdma/nfsrdma/internal/storage/locks"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/xdr"
 )
@@ -86,7 +86,7 @@ func FuzzProgram(f *testing.F) {
 		if err != nil && !errors.Is(err, oncrpc.GarbageArgs) && !errors.Is(err, oncrpc.ProcUnavail) {
 			t.Fatal(err)
 		}
-		w.table.Release(call.Peer.Addr(), func(locks.Client) bool { return true })
+		w.table.Release(w.table.Clients(call.Peer.Addr())...)
 	})
 }
 
@@ -356,7 +356,7 @@ func TestRecovery(t *testing.T) {
 	w.stop()
 	w.grace = time.Millisecond
 	w.start()
-	nsmtest.Eventually(t, "grace ends", func() bool { return !w.monitor.InGrace() })
+	wait.Eventually(t, "grace ends", func() bool { return !w.table.Grace().Active() })
 	b = w.process(1, oncrpc.TCP)
 	b.do(procLock, granted)
 	b.do(procUnlock, granted)

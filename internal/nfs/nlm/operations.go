@@ -55,7 +55,10 @@ func (r *request) isShare() bool {
 }
 
 func (r *request) key() locks.Key { return locks.Key(r.handle) }
-func (r *request) peer() nsm.Peer { return nsm.Peer{Client: r.who.Addr, Server: r.who.Server} }
+
+func peerOf(call *oncrpc.Call) nsm.Peer {
+	return nsm.Peer{Client: call.Peer.Addr(), Server: call.Local.Addr()}
+}
 
 func (r *request) wanted() (locks.Lock, error) {
 	l := locks.Lock{Owner: r.who, Mode: locks.Shared}
@@ -123,7 +126,7 @@ func (m *Manager) persist(r *request) (status, error) {
 		if later && r.procedure() == procCancel {
 			return 0, oncrpc.ErrNoReply // see putOff
 		}
-		if !later || !r.reclaim || !m.monitor.MayReclaim(r.who.Addr) || m.monitor.GraceUsed() >= m.timing.reclaim {
+		if !later || !r.reclaim || !m.reclaimMayWait(r) {
 			return s, nil
 		}
 		// Told to come back, Linux would give the lock up. Its file may be out of
@@ -139,6 +142,12 @@ func (m *Manager) persist(r *request) (status, error) {
 			return 0, oncrpc.ErrNoReply
 		}
 	}
+}
+
+// reclaimMayWait reports whether enough of the grace period is left to try r again.
+func (m *Manager) reclaimMayWait(r *request) bool {
+	passed, left := m.table.Grace().Progress()
+	return m.monitor.MayReclaim(r.who.Addr) && (passed+left == 0 || passed.Seconds() < m.timing.reclaim*(passed+left).Seconds())
 }
 
 // try runs the operation once. later says that the cause of its failure will pass.
@@ -165,7 +174,7 @@ func (m *Manager) try(r *request) (s status, later bool) {
 func (m *Manager) runIfDue(r *request) error {
 	op := r.op
 	switch reclaim := r.reclaim && !op.givesUp; {
-	case reclaim && m.monitor.MayReclaim(r.who.Addr), !reclaim && !m.monitor.InGrace():
+	case reclaim && m.monitor.MayReclaim(r.who.Addr), !reclaim && !m.table.Grace().Active():
 		return op.run(m, r)
 	case reclaim && !r.isShare():
 		// Refused a lock that it has, Linux would leave it out of all later reclaims.
@@ -289,10 +298,10 @@ func (m *Manager) lock(r *request) error {
 	}
 	var granted func(*locks.Grant)
 	if r.block && !r.reclaim {
-		c := &callback{args: r.args, who: r.who, route: r.route(), asMessage: r.call.Procedure != procLock}
+		c := &callback{args: r.args, who: r.who, route: routeOf(r.call), asMessage: r.call.Procedure != procLock}
 		granted = func(g *locks.Grant) { m.spawn(c.who.Addr, func() { m.deliver(c, g) }) }
 	}
-	return m.monitor.Watch(r.peer(), r.caller, nsm.State(r.state), func() error { return m.table.Lock(file, l, granted) })
+	return m.monitor.Watch(peerOf(r.call), nsm.Hostname(r.caller), nsm.State(r.state), func() error { return m.table.Lock(file, l, granted) })
 }
 
 // lockUnmonitored is for clients that can be neither notified nor called back.
@@ -326,7 +335,7 @@ func (m *Manager) share(r *request) error {
 	if err != nil {
 		return err
 	}
-	return m.monitor.Watch(r.peer(), r.caller, 0, func() error { return m.table.Share(file, r.who, r.share) })
+	return m.monitor.Watch(peerOf(r.call), nsm.Hostname(r.caller), 0, func() error { return m.table.Share(file, r.who, r.share) })
 }
 
 func (m *Manager) unshare(r *request) error {

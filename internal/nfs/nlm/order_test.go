@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/nfsrdma/nfsrdma/internal/nfs/nsm/nsmtest"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
@@ -37,7 +37,7 @@ func TestCallsOfAnOwnerKeepTheirOrder(t *testing.T) {
 			waiter.block = true
 			conn := w.dial(waiter.Host, way.transport)
 			defer conn.Close()
-			must(t, conn.SetDeadline(time.Now().Add(nsmtest.Patience)))
+			must(t, conn.SetDeadline(time.Now().Add(wait.Patience)))
 			var xid oncrpc.XID
 			for range 200 {
 				procedures := []oncrpc.ProcedureNumber{procLock, procCancel}

@@ -37,30 +37,29 @@ func (m *Manager) HostProgram() oncrpc.Program {
 // grant it a second time. A callback that did not reach lockd is denied. That frees the
 // lock, and the waiter gets it when it next asks; unanswered, Linux would keep it blocked.
 func (m *Manager) serveGranted(call *oncrpc.Call, reply *oncrpc.Reply) error {
-	r := &request{call: call}
+	var a args
 	d := xdr.NewDecoder(call.Args)
-	if r.decodeTest(&d); d.Err() != nil {
+	if a.decodeTest(&d); d.Err() != nil {
 		return oncrpc.GarbageArgs
 	}
-	r.who.Addr, r.who.Server = call.Peer.Addr(), call.Local.Addr()
 	select {
 	case m.relays <- struct{}{}:
 	default:
 		return oncrpc.SystemErr // the sender tries again
 	}
-	res := result{cookie: r.cookie, status: granted}
-	err := m.forward(r)
+	res := result{cookie: a.cookie, status: granted}
+	err := m.forward(call, &a)
 	if err != nil {
 		res.status = denied
 	}
 	waiterIsLeft := err != nil && !errors.Is(err, lockd.ErrAbsent)
 	if waiterIsLeft {
-		m.log.Log(slog.LevelWarn, r.who.Addr, "cannot tell the kernel that a lock on another server is free, so its program waits until it asks again",
+		m.log.Log(slog.LevelWarn, call.Peer.Addr(), "cannot tell the kernel that a lock on another server is free, so its program waits until it asks again",
 			slog.String("reason", err.Error()))
 	}
 	if call.Procedure == procGranted {
 		reply.Results = res.append(reply.Results)
-	} else if to := r.route(); waiterIsLeft && m.spawn(to.Client, func() {
+	} else if to := routeOf(call); waiterIsLeft && m.spawn(to.Client, func() {
 		defer func() { <-m.relays }()
 		m.sendResult(to, procGranted, res)
 	}) {
@@ -71,12 +70,12 @@ func (m *Manager) serveGranted(call *oncrpc.Call, reply *oncrpc.Reply) error {
 }
 
 // forward encodes the call anew, so that nothing else of its sender's reaches lockd.
-func (m *Manager) forward(r *request) error {
+func (m *Manager) forward(call *oncrpc.Call, a *args) error {
 	if m.lockd == nil {
 		return lockd.ErrAbsent
 	}
-	ctx, cancel := context.WithTimeout(r.call.Context(), m.timing.call)
+	ctx, cancel := context.WithTimeout(call.Context(), m.timing.call)
 	defer cancel()
-	header := oncrpc.CallHeader{XID: oncrpc.XID(rand.Uint32()), Program: ProgramNumber, Version: Version, Procedure: r.call.Procedure}
-	return m.lockd.Forward(ctx, r.who.Addr, r.who.Server, r.appendTest(header.Append(nil)))
+	header := oncrpc.CallHeader{XID: oncrpc.XID(rand.Uint32()), Program: ProgramNumber, Version: Version, Procedure: call.Procedure}
+	return m.lockd.Forward(ctx, call.Peer.Addr(), call.Local.Addr(), a.appendTest(header.Append(nil)))
 }

@@ -129,7 +129,7 @@ func decodeResult(d *xdr.Decoder) result {
 func (r result) append(dst []byte) []byte {
 	dst = xdr.AppendUint32(xdr.AppendOpaque(dst, r.cookie), r.status)
 	if h := r.holder; h != nil {
-		dst = xdr.AppendOpaque(xdr.AppendUint32(xdr.AppendBool(dst, h.Mode == locks.Exclusive), h.Process), "")
+		dst = xdr.AppendOpaque(xdr.AppendUint32(xdr.AppendBool(dst, h.Mode == locks.Exclusive), h.Process()), "")
 		dst = xdr.AppendUint64(xdr.AppendUint64(dst, uint64(h.First)), uint64(h.Length()))
 	}
 	return dst

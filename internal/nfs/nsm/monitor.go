@@ -27,11 +27,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/storage/state"
 )
 
-const (
-	// DefaultGrace is the default of [Config.Grace].
-	DefaultGrace  = 45 * time.Second
-	defaultLinger = 30 * time.Second
-)
+const defaultLinger = 30 * time.Second
 
 // Config is what Open needs.
 type Config struct {
@@ -40,8 +36,6 @@ type Config struct {
 	Dialer Dialer
 	// Statd is this host's own status monitor, if it can have one.
 	Statd *Statd
-	// Grace is how long clients have to reclaim.
-	Grace time.Duration
 	// Linger is how long at least a client without locks stays on record, so that
 	// one that locks now and then does not wait for the disk each time.
 	Linger time.Duration
@@ -55,42 +49,45 @@ type Monitor struct {
 	ctx     context.Context
 	stop    context.CancelFunc
 	running sync.WaitGroup
-	inGrace atomic.Bool
+	grace   *locks.Grace
+	// holdsGrace says that Open found clients on record.
+	holdsGrace bool
 
-	// The order is recovering, saving or a host's mu, mu.
-	recovering sync.Mutex // held to begin or end a grace period
-	grace      *grace     // guarded by recovering
+	// The order is recovering, the grace period's mutex, saving or a host's mu, mu.
+	recovering sync.Mutex // held to start a grace period
 	saving     sync.Mutex
-	saved      atomic.Uint64 // the edition that is on disk
+	saved      atomic.Uint64 // the generation that is on disk
 
-	mu      sync.Mutex
-	state   State
-	edition uint64 // counts changes to the record
-	settled uint64 // the first edition without those who failed to reclaim
-	hosts   map[netip.Addr]*host
+	mu         sync.Mutex
+	state      State
+	generation uint64 // counts changes to the record
+	afterGrace uint64 // the first generation without those who failed to reclaim
+	hosts      map[netip.Addr]*host
+	// stopNotifying ends the attempts to tell the awaited clients.
+	stopNotifying context.CancelFunc
 }
 
 // A host is an address on record.
 type host struct {
 	// The monitor's mutex guards these.
-	servers []netip.Addr
-	edition uint64 // the first that has all of servers and states
-	calls   int    // that are about to lock
-	used    bool   // since the last sweep
-	awaited bool   // it may reclaim
+	servers    []netip.Addr
+	generation uint64 // the first that has all of servers and states
+	calls      int    // that are about to lock
+	used       bool   // since the last sweep
+	awaited    bool   // it may reclaim
 
 	// mu is held while locks are released, so that new ones come after.
 	mu sync.Mutex
 	// states goes by the name in calls. Changing it takes the monitor's mutex too.
-	states map[string]State
-	// strangers has the restarts that were announced under other names.
-	strangers map[string]State
+	states map[Hostname]State
+	// unmatched has the restarts that were announced under other names.
+	unmatched map[Hostname]State
 }
 
-// Open reads the record. If anyone is on it, the monitor is in its grace period,
+// Open reads the record. If anyone is on it, the table is in its grace period,
 // whose time runs from Start.
 func Open(cfg Config) (*Monitor, error) {
-	cfg.Grace, cfg.Linger = cmp.Or(cfg.Grace, DefaultGrace), cmp.Or(cfg.Linger, defaultLinger)
+	cfg.Linger = cmp.Or(cfg.Linger, defaultLinger)
 	cfg.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
 	r, err := load(cfg.Store)
 	if errors.Is(err, state.ErrDamaged) {
@@ -98,10 +95,12 @@ func Open(cfg Config) (*Monitor, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	m := &Monitor{cfg: cfg, limited: lograte.New(cfg.Logger), state: r.state, hosts: make(map[netip.Addr]*host)}
+	m := &Monitor{cfg: cfg, limited: lograte.New(cfg.Logger), grace: cfg.Table.Grace(), hosts: make(map[netip.Addr]*host)}
+	m.holdsGrace, m.stopNotifying = len(r.peers) > 0, func() {}
 	if err := m.await(r); err != nil {
 		return nil, err
 	}
+	m.grace.Register(m)
 	m.ctx, m.stop = context.WithCancel(context.Background())
 	return m, nil
 }
@@ -111,8 +110,8 @@ func Open(cfg Config) (*Monitor, error) {
 func (m *Monitor) Start() {
 	m.recovering.Lock()
 	defer m.recovering.Unlock()
-	if m.InGrace() {
-		m.beginGrace()
+	if m.holdsGrace {
+		m.startGrace()
 	}
 	m.running.Go(func() {
 		for sleep(m.ctx, m.cfg.Linger) {
@@ -126,6 +125,7 @@ func (m *Monitor) Start() {
 func (m *Monitor) Close() error {
 	m.recovering.Lock()
 	m.stop()
+	m.grace.Hold() // those who have yet to reclaim stay on record
 	m.recovering.Unlock()
 	m.running.Wait()
 	return m.sweep(func(h *host) bool { return !h.awaited })
@@ -142,7 +142,7 @@ func sleep(ctx context.Context, d time.Duration) bool {
 
 // Watch runs lock once the client is durably on record. If the client's state
 // shows that it has restarted, its earlier locks are released first.
-func (m *Monitor) Watch(p Peer, name string, s State, lock func() error) error {
+func (m *Monitor) Watch(p Peer, name Hostname, s State, lock func() error) error {
 	m.mu.Lock()
 	h := m.add(p)
 	h.calls++
@@ -152,11 +152,11 @@ func (m *Monitor) Watch(p Peer, name string, s State, lock func() error) error {
 		defer m.mu.Unlock()
 		h.calls, h.used = h.calls-1, true
 	}()
-	m.learn(h, boot{locks.Client{Addr: p.Client, Name: name}, s})
+	m.learn(h, boot{p.Client, name, s})
 	m.mu.Lock()
-	edition := max(h.edition, m.settled)
+	generation := max(h.generation, m.afterGrace)
 	m.mu.Unlock()
-	if err := m.save(edition); err != nil {
+	if err := m.save(generation); err != nil {
 		return err
 	}
 	return lock()
@@ -166,34 +166,34 @@ func (m *Monitor) Watch(p Peer, name string, s State, lock func() error) error {
 func (m *Monitor) add(p Peer) *host {
 	h := m.hosts[p.Client]
 	if h == nil {
-		h = &host{states: make(map[string]State), strangers: make(map[string]State)}
+		h = &host{states: make(map[Hostname]State), unmatched: make(map[Hostname]State)}
 		m.hosts[p.Client] = h
 	}
 	if !slices.Contains(h.servers, p.Server) {
-		m.edition++
-		h.servers, h.edition = append(h.servers, p.Server), m.edition
+		m.generation++
+		h.servers, h.generation = append(h.servers, p.Server), m.generation
 	}
 	return h
 }
 
-// save returns once an edition, or a later one, is on disk. Those who wait for
+// save returns once a generation, or a later one, is on disk. Those who wait for
 // one write share the next.
-func (m *Monitor) save(edition uint64) error {
-	if m.saved.Load() >= edition {
+func (m *Monitor) save(generation uint64) error {
+	if m.saved.Load() >= generation {
 		return nil
 	}
 	m.saving.Lock()
 	defer m.saving.Unlock()
-	if m.saved.Load() >= edition {
+	if m.saved.Load() >= generation {
 		return nil
 	}
 	m.mu.Lock()
-	r, edition := m.record(func(*host) bool { return true }), m.edition
+	r, generation := m.record(func(*host) bool { return true }), m.generation
 	m.mu.Unlock()
 	if err := m.cfg.Store.Write(recordName, r.format()); err != nil {
 		return fmt.Errorf("%w: %w", ErrRecord, err)
 	}
-	m.saved.Store(edition)
+	m.saved.Store(generation)
 	return nil
 }
 
@@ -211,7 +211,7 @@ func (m *Monitor) record(include func(*host) bool) record {
 			r.peers = append(r.peers, Peer{client, server})
 		}
 		for name, s := range h.states {
-			r.boots = append(r.boots, boot{locks.Client{Addr: client, Name: name}, s})
+			r.boots = append(r.boots, boot{client, name, s})
 		}
 	}
 	return r
@@ -221,15 +221,15 @@ func (m *Monitor) record(include func(*host) bool) record {
 func (m *Monitor) sweep(mayGo func(*host) bool) error {
 	m.mu.Lock()
 	for addr, h := range m.hosts {
-		if h.calls == 0 && !m.cfg.Table.Uses(addr) && mayGo(h) {
+		if h.calls == 0 && len(m.Holders(addr)) == 0 && mayGo(h) {
 			delete(m.hosts, addr)
-			m.edition++
+			m.generation++
 		}
 		h.used = false
 	}
-	edition := m.edition
+	generation := m.generation
 	m.mu.Unlock()
-	return m.save(edition)
+	return m.save(generation)
 }
 
 func (m *Monitor) report(err error) {
@@ -243,7 +243,7 @@ func (m *Monitor) HasHolders() bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for addr, h := range m.hosts {
-		if h.awaited || m.cfg.Table.Uses(addr) {
+		if h.awaited || len(m.Holders(addr)) > 0 {
 			return true
 		}
 	}
@@ -260,8 +260,8 @@ func (m *Monitor) Release(addr netip.Addr) (items int, known bool, err error) {
 		gone.awaited = false
 	}
 	m.mu.Unlock()
-	items = m.cfg.Table.Release(addr, func(locks.Client) bool { return true })
+	items = m.cfg.Table.Release(m.cfg.Table.Clients(addr)...)
 	err = m.sweep(func(h *host) bool { return h == gone })
-	m.endGraceIfIdle()
+	m.grace.EndIfDue()
 	return items, gone != nil || items > 0, err
 }

@@ -2,6 +2,7 @@ package nsm
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"io/fs"
 	"net/netip"
@@ -18,6 +19,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nsm/nsmtest"
 	"github.com/nfsrdma/nfsrdma/internal/storage/locks"
 	"github.com/nfsrdma/nfsrdma/internal/storage/state"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/xdr"
 )
@@ -84,17 +86,18 @@ type server struct {
 	next int64
 }
 
+type onlyOwner struct{}
+
+func (onlyOwner) Process() uint32 { return 0 }
+
 type descriptor struct{ *os.File }
 
 func (d descriptor) Fd() int { return int(d.File.Fd()) }
 
-// start needs cfg.Dialer if anyone is on record.
+// start needs cfg.Dialer if anyone is on record. Without cfg.Table, a grace period lasts an hour.
 func start(t *testing.T, d *disk, cfg Config) *server {
 	path := filepath.Join(t.TempDir(), "f")
-	cfg.Store, cfg.Table = d, locks.New(locks.Config{})
-	if cfg.Grace == 0 {
-		cfg.Grace = time.Hour
-	}
+	cfg.Store, cfg.Table = d, cmp.Or(cfg.Table, locks.New(locks.Config{Grace: time.Hour}))
 	m, err := Open(cfg)
 	is(t, err, nil)
 	m.Start()
@@ -108,10 +111,10 @@ func start(t *testing.T, d *disk, cfg Config) *server {
 	}}}
 }
 
-func (s *server) lock(p Peer, name string, state State) {
+func (s *server) lock(p Peer, name Hostname, state State) {
 	s.t.Helper()
 	s.next += 2
-	l := locks.Lock{Owner: locks.Owner{Client: locks.Client{Addr: p.Client, Name: name}}, Range: locks.Range{First: s.next, Last: s.next}, Mode: locks.Shared}
+	l := locks.Lock{Owner: locks.Owner{Client: locks.Client{Addr: p.Client, ClientID: name}, OwnerID: onlyOwner{}}, Range: locks.Range{First: s.next, Last: s.next}, Mode: locks.Shared}
 	is(s.t, s.Watch(p, name, state, func() error { return s.cfg.Table.Lock(s.file, l, nil) }), nil)
 }
 
@@ -119,7 +122,7 @@ func (s *server) expectHolders(want ...string) {
 	s.t.Helper()
 	var got []string
 	for _, e := range s.cfg.Table.List() {
-		got = append(got, e.Name)
+		got = append(got, e.Name())
 	}
 	if !slices.Equal(got, want) {
 		s.t.Fatalf("held by %q, want %q", got, want)
@@ -162,7 +165,7 @@ func TestRestart(t *testing.T) {
 	hosts, port := nsmtest.Hosts(t, 3)
 	cfg := Config{Dialer: Dialer{port}}
 	s := start(t, new(disk), cfg)
-	if s.InGrace() {
+	if s.grace.Active() {
 		t.Fatal("a grace period without holders")
 	}
 	s.lock(first, "a", 1)
@@ -170,11 +173,11 @@ func TestRestart(t *testing.T) {
 
 	hosts[1].Hidden.Store(true)
 	s = start(t, s.disk.crash(), cfg)
-	if !s.InGrace() || !s.MayReclaim(first.Client) || s.MayReclaim(hosts[2].Addr) {
+	if !s.grace.Active() || !s.MayReclaim(first.Client) || s.MayReclaim(hosts[2].Addr) {
 		t.Fatal("the wrong clients may reclaim")
 	}
 	state := hosts[0].Notified(here)
-	nsmtest.Eventually(t, "both transports have failed", func() bool { return hosts[1].Lookups.Load() >= 2 })
+	wait.Eventually(t, "both transports have failed", func() bool { return hosts[1].Lookups.Load() >= 2 })
 	hosts[1].Hidden.Store(false)
 	hosts[1].Notified(floating)
 
@@ -191,14 +194,13 @@ func TestRestart(t *testing.T) {
 
 func TestWhoFailsToReclaimIsForgotten(t *testing.T) {
 	hosts, port := nsmtest.Hosts(t, 2)
-	s := start(t, recorded(3, first, second), Config{Dialer: Dialer{port}})
+	table := locks.New(locks.Config{Grace: time.Millisecond})
+	table.Grace().Hold() // until the first has reclaimed
+	s := start(t, recorded(3, first, second), Config{Dialer: Dialer{port}, Table: table})
 	hosts[0].Notified(here)
 	s.lock(first, "a", 1)
-	s.recovering.Lock()
-	s.cfg.Grace = time.Millisecond
-	s.beginGrace()
-	s.recovering.Unlock()
-	nsmtest.Eventually(t, "grace ends", func() bool { return !s.InGrace() })
+	table.Grace().Start()
+	wait.Eventually(t, "grace ends", func() bool { return !s.grace.Active() })
 	s.disk.expect(t, first)
 	if s.MayReclaim(first.Client) {
 		t.Error("a reclaim is allowed after the grace period")
@@ -209,7 +211,7 @@ func TestIdleClientsLeaveTheRecord(t *testing.T) {
 	s := start(t, new(disk), Config{Linger: time.Millisecond})
 	s.lock(first, "a", 1)
 	is(t, s.Watch(second, "b", 1, func() error { return nil }), nil)
-	nsmtest.Eventually(t, "one is left", func() bool { return len(s.disk.peers(t)) == 1 })
+	wait.Eventually(t, "one is left", func() bool { return len(s.disk.peers(t)) == 1 })
 	s.disk.expect(t, first)
 
 	s = start(t, new(disk), Config{})
@@ -256,8 +258,8 @@ func TestReleaseEndsGrace(t *testing.T) {
 		known, inGrace bool
 	}{{here, 0, false, true}, {first.Client, 1, true, true}, {second.Client, 0, true, false}} {
 		items, known, err := s.Release(step.addr)
-		if err != nil || items != step.items || known != step.known || s.InGrace() != step.inGrace {
-			t.Fatalf("got %d, %v, %v, %v; want %+v", items, known, err, s.InGrace(), step)
+		if err != nil || items != step.items || known != step.known || s.grace.Active() != step.inGrace {
+			t.Fatalf("got %d, %v, %v, %v; want %+v", items, known, err, s.grace.Active(), step)
 		}
 	}
 	s.disk.expect(t)
@@ -278,7 +280,7 @@ func TestAdopt(t *testing.T) {
 	if state := hosts[1].Notified(floating); state <= deadState {
 		t.Errorf("the client may have seen state %d", state)
 	}
-	if !s.InGrace() || !s.MayReclaim(second.Client) || s.MayReclaim(first.Client) || hosts[0].Lookups.Load() != 0 {
+	if !s.grace.Active() || !s.MayReclaim(second.Client) || s.MayReclaim(first.Client) || hosts[0].Lookups.Load() != 0 {
 		t.Error("the wrong clients may reclaim")
 	}
 	s.expectHolders("a")
@@ -286,7 +288,7 @@ func TestAdopt(t *testing.T) {
 	dead.expect(t, elsewhere)
 
 	s = start(t, new(disk), Config{Dialer: Dialer{port}})
-	if adopted, _, err := s.Adopt(dead); err != nil || adopted != nil || s.InGrace() {
+	if adopted, _, err := s.Adopt(dead); err != nil || adopted != nil || s.grace.Active() {
 		t.Errorf("adopted %v without its address: %v", adopted, err)
 	}
 }
@@ -358,7 +360,7 @@ func FuzzProgram(f *testing.F) {
 				is(t, err, oncrpc.GarbageArgs)
 			}
 		}
-		if !s.cfg.Table.Uses(first.Client) {
+		if len(s.Holders(first.Client)) == 0 {
 			t.Fatal("one host freed another's lock")
 		}
 	})

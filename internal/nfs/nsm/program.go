@@ -1,6 +1,8 @@
 package nsm
 
 import (
+	"net/netip"
+
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/xdr"
 )
@@ -56,13 +58,18 @@ func (m *Monitor) serveNotify(call *oncrpc.Call, reply *oncrpc.Reply) error {
 
 // A notice is the arguments of NOTIFY.
 type notice struct {
-	name  string
+	name  Hostname
 	state State
+}
+
+// noticeFrom names a host by its address.
+func noticeFrom(addr netip.Addr, s State) notice {
+	return notice{Hostname(addr.WithZone("").String()), s}
 }
 
 func decodeNotice(args []byte) (notice, error) {
 	d := xdr.NewDecoder(args)
-	n := notice{string(d.Opaque(maxName)), State(d.Uint32())}
+	n := notice{Hostname(d.Opaque(maxName)), State(d.Uint32())}
 	if d.Err() != nil {
 		return notice{}, oncrpc.GarbageArgs
 	}

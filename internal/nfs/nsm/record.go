@@ -12,7 +12,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nfsrdma/nfsrdma/internal/storage/locks"
 	"github.com/nfsrdma/nfsrdma/internal/storage/state"
 )
 
@@ -42,12 +41,13 @@ func (p Peer) compare(other Peer) int {
 
 // A boot is the latest state of a client. Linux leaves that out of a reclaim.
 type boot struct {
-	locks.Client
+	addr  netip.Addr
+	name  Hostname
 	state State
 }
 
 func (b boot) compare(other boot) int {
-	return cmp.Or(b.Addr.Compare(other.Addr), strings.Compare(b.Name, other.Name))
+	return cmp.Or(b.addr.Compare(other.addr), cmp.Compare(b.name, other.name))
 }
 
 // A record is who must be told of a restart.
@@ -60,7 +60,7 @@ type record struct {
 // only returns the part of r that is about peers.
 func (r record) only(peers []Peer) record {
 	r.peers, r.boots = peers, slices.DeleteFunc(slices.Clone(r.boots), func(b boot) bool {
-		return !slices.ContainsFunc(peers, func(p Peer) bool { return p.Client == b.Addr })
+		return !slices.ContainsFunc(peers, func(p Peer) bool { return p.Client == b.addr })
 	})
 	return r
 }
@@ -77,7 +77,7 @@ func (r record) format() []byte {
 		text = fmt.Appendf(text, "client %s server %s\n", p.Client, p.Server)
 	}
 	for _, b := range slices.SortedFunc(slices.Values(r.boots), boot.compare) {
-		text = fmt.Appendf(text, "host %s state %d name %+q\n", b.Addr, b.state, b.Name)
+		text = fmt.Appendf(text, "host %s state %d name %+q\n", b.addr, b.state, b.name)
 	}
 	return append(text, "end\n"...)
 }
@@ -101,7 +101,7 @@ func parseRecord(text []byte) (r record, err error) {
 			n, _ := strconv.ParseUint(f[3], 10, 32)
 			name, _ := strconv.Unquote(f[5])
 			if addr, err := netip.ParseAddr(f[1]); err == nil {
-				r.boots = append(r.boots, boot{locks.Client{Addr: addr, Name: name}, State(n)})
+				r.boots = append(r.boots, boot{addr, Hostname(name), State(n)})
 			}
 		}
 	}

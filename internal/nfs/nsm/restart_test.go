@@ -13,9 +13,12 @@ import (
 )
 
 func (s *server) endGraceNow() {
-	s.recovering.Lock()
-	defer s.recovering.Unlock()
-	s.endGrace()
+	s.mu.Lock()
+	for _, h := range s.hosts {
+		h.awaited = false
+	}
+	s.mu.Unlock()
+	s.grace.EndIfDue()
 }
 
 // Linux sends the state 0 with a reclaim, so only the record tells which of the
@@ -142,7 +145,7 @@ end
 
 func TestRecordOfStates(t *testing.T) {
 	addr := netip.MustParseAddr("192.0.2.5")
-	want := []boot{{locks.Client{Addr: addr, Name: "a b\n\"é\xff"}, 9}, {locks.Client{Addr: addr, Name: "gpu1"}, 3}}
+	want := []boot{{addr, "a b\n\"é\xff", 9}, {addr, "gpu1", 3}}
 	if r, err := parseRecord([]byte(goldenHosts)); err != nil || !slices.Equal(r.boots, want) {
 		t.Fatalf("read %v, %v", r, err)
 	}

@@ -63,7 +63,7 @@ func (s *Statd) notify(call *oncrpc.Call, _ *oncrpc.Reply) error {
 	}
 	// statd knows a host by the name in a notice or by its source, which forwarding
 	// hides. So the source goes as a second name. statd acts on each state only once.
-	source := notice{call.Peer.Addr().WithZone("").String(), n.state}
+	source := noticeFrom(call.Peer.Addr(), n.state)
 	if err := s.forward(call, source, n); err != nil && !errors.Is(err, errNoStatd) {
 		return oncrpc.ErrNoReply
 	}

@@ -13,6 +13,8 @@ import (
 
 	"go.uber.org/goleak"
 	"golang.org/x/sys/unix"
+
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -53,8 +55,8 @@ func (s *site) expectEmpty(t failer) {
 	t.Helper()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if n := s.descriptors.Load(); n != 0 || len(s.byKey)+len(s.byInode)+len(s.clients)+len(s.waits) != 0 {
-		t.Fatalf("left behind: %d descriptors, %v, %v, %v, %v", n, s.byKey, s.byInode, s.clients, s.waits)
+	if n := s.descriptors.Load(); n != 0 || len(s.byKey)+len(s.byInode)+len(s.accounts)+len(s.waits) != 0 {
+		t.Fatalf("left behind: %d descriptors, %v, %v, %v, %v", n, s.byKey, s.byInode, s.accounts, s.waits)
 	}
 }
 
@@ -104,8 +106,12 @@ func hold(f *os.File, kind int16, start, length int64) error {
 	return unix.FcntlFlock(f.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: kind, Start: start, Len: length})
 }
 
+type hostname string
+
+func (n hostname) Name() string { return string(n) }
+
 func process(host byte, pid uint32) Owner {
-	return Owner{Client: Client{netip.AddrFrom4([4]byte{192, 0, 2, host}), fmt.Sprint("node", host)}, Process: pid}
+	return Owner{Client: Client{netip.AddrFrom4([4]byte{192, 0, 2, host}), hostname(fmt.Sprint("node", host))}, OwnerID: localProcess(pid)}
 }
 
 var alice, bob, carol = process(1, 1), process(2, 2), process(3, 3)
@@ -141,7 +147,7 @@ func receive(t *testing.T, grants chan *Grant) *Grant {
 	select {
 	case g := <-grants:
 		return g
-	case <-time.After(time.Minute):
+	case <-time.After(wait.Patience):
 		t.Fatal("no grant")
 		return nil
 	}

@@ -51,13 +51,18 @@ func setLock(d Descriptor, want span) error {
 	return err
 }
 
+// A localProcess owns a lock that is not the table's. It is 0 if the kernel gives no process id.
+type localProcess uint32
+
+func (p localProcess) Process() uint32 { return uint32(p) }
+
 // getLock returns a lock that conflicts with want, or nil.
 func getLock(d Descriptor, want span) (*Lock, error) {
 	lock := want.flock()
 	if err := fcntl(d, unix.F_OFD_GETLK, &lock); err != nil || lock.Type == unix.F_UNLCK {
 		return nil, err
 	}
-	held := &Lock{Owner: Owner{Process: uint32(max(lock.Pid, 0))}, Mode: Shared}
+	held := &Lock{Owner: Owner{OwnerID: localProcess(max(lock.Pid, 0))}, Mode: Shared}
 	held.Range, _ = NewRange(uint64(lock.Start), uint64(lock.Len))
 	if lock.Type == unix.F_WRLCK {
 		held.Mode = Exclusive

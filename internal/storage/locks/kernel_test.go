@@ -144,7 +144,7 @@ func (w *twin) cancel(t *rapid.T) {
 
 func (w *twin) release(t *rapid.T) {
 	addr := rapid.SampledFrom(w.owners).Draw(t, "owner").Addr
-	w.Release(addr, func(Client) bool { return true })
+	w.Release(w.Clients(addr)...)
 	w.queue = slices.DeleteFunc(w.queue, func(l Lock) bool { return l.Addr == addr })
 	for _, o := range w.owners {
 		if o.Addr == addr {
@@ -203,7 +203,7 @@ func (w *twin) check(t *rapid.T) {
 			t.Fatalf("%v is listed with %v and has %v, want %v", o, listed[o], backing, want)
 		}
 	}
-	for _, a := range w.clients {
+	for _, a := range w.accounts {
 		items -= a.items
 	}
 	if items != 0 {
@@ -280,7 +280,7 @@ func withTwins(t *testing.T, run func(*rapid.T, *twin)) {
 		defer s.Close()
 		run(t, w)
 		for _, o := range w.owners {
-			w.Release(o.Addr, func(Client) bool { return true })
+			w.Release(w.Clients(o.Addr)...)
 		}
 		s.expectEmpty(t)
 	})

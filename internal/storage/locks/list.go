@@ -2,6 +2,7 @@ package locks
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
 	"strings"
 )
@@ -20,8 +21,8 @@ type Entry struct {
 // List returns everything, by file: the holders by offset, then the waiters by age.
 func (t *Table) List() []Entry {
 	var files [][]Entry
-	t.each(func(v *visit) {
-		if entries := v.list(); len(entries) > 0 {
+	t.each(func(f *file) {
+		if entries := f.list(); len(entries) > 0 {
 			files = append(files, entries)
 		}
 	})
@@ -31,9 +32,9 @@ func (t *Table) List() []Entry {
 	return slices.Concat(files...)
 }
 
-func (v *visit) list() (entries []Entry) {
+func (f *file) list() (entries []Entry) {
 	var path string
-	for _, h := range v.holdings {
+	for _, h := range f.holdings {
 		if path == "" {
 			path = pathOf(h.descriptor)
 		}
@@ -45,14 +46,17 @@ func (v *visit) list() (entries []Entry) {
 		}
 	}
 	slices.SortFunc(entries, func(a, b Entry) int {
-		return cmp.Or(cmp.Compare(a.First, b.First), a.Addr.Compare(b.Addr), strings.Compare(a.Name, b.Name),
-			cmp.Compare(a.Process, b.Process), strings.Compare(a.Tag, b.Tag))
+		order := cmp.Or(cmp.Compare(a.First, b.First), a.Addr.Compare(b.Addr), strings.Compare(a.Name(), b.Name()), cmp.Compare(a.Process(), b.Process()))
+		if order == 0 { // any order will do that is the same each time
+			return strings.Compare(fmt.Sprint(a.OwnerID), fmt.Sprint(b.OwnerID))
+		}
+		return order
 	})
-	for _, w := range v.waiters {
+	for _, w := range f.waiters {
 		entries = append(entries, Entry{Lock: Lock{w.holding.owner, w.want.Range, w.want.mode}, Waiting: true})
 	}
 	for i := range entries {
-		entries[i].Path, entries[i].Inode = path, v.inode.number
+		entries[i].Path, entries[i].Inode = path, f.inode.number
 	}
 	return entries
 }
@@ -69,13 +73,13 @@ type Stats struct {
 func (t *Table) Stats() Stats {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	s := Stats{Clients: len(t.clients)}
+	s := Stats{Clients: len(t.accounts)}
 	for _, waiters := range t.waits {
 		s.Waiting += len(waiters)
 	}
-	for _, a := range t.clients {
+	for _, a := range t.accounts {
 		s.Held += a.items
-		s.Descriptors += len(a.holdings)
+		s.Descriptors += a.descriptors
 	}
 	s.Held -= s.Waiting
 	return s

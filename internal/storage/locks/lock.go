@@ -7,33 +7,33 @@ import "errors"
 // fails with ErrQueued, and calls granted once it has taken the lock. granted
 // must neither block nor use the table. Asking again keeps the place in the queue.
 func (t *Table) Lock(target File, l Lock, granted func(*Grant)) error {
-	v, err := t.open(target, l.Mode == Exclusive)
+	f, err := t.open(target, l.Mode == Exclusive)
 	if err != nil {
 		return err
 	}
-	defer v.leave()
+	defer f.done()
 	want := span{l.Range, l.Mode}
-	blocker := v.conflict(l.Owner, want)
+	blocker := f.conflict(l.Owner, want)
 	if blocker != nil && granted == nil {
 		return ErrConflict
 	}
-	h, err := v.hold(target, l.Owner, l.Mode == Exclusive)
+	h, err := f.hold(target, l.Owner, l.Mode == Exclusive)
 	if err != nil {
 		return err
 	}
-	defer v.tidy(h)
+	defer f.dropIfEmpty(h)
 	if err = ErrConflict; blocker == nil {
-		recalled := v.recall(h, want)
-		if recalled || want.mode == Shared { // it may have been exclusive
-			defer v.wake()
+		wasGranted := f.settleOverlapping(h, want)
+		if wasGranted || want.mode == Shared { // it may have been exclusive
+			defer f.wake()
 		}
-		err = v.set(h, want, recalled) // what was granted is not refused
+		err = f.set(h, want, wasGranted) // what was granted is not refused
 	}
 	switch {
 	case err == nil:
-		v.dequeue(h.waitsFor(want))
+		f.dequeue(h.waitsFor(want))
 	case errors.Is(err, ErrConflict) && granted != nil:
-		return v.enqueue(h, want, blocker, granted)
+		return f.enqueue(h, want, blocker, granted)
 	}
 	return err
 }
@@ -41,48 +41,48 @@ func (t *Table) Lock(target File, l Lock, granted func(*Grant)) error {
 // Unlock frees what the owner has of a range, and ends its waits for just that
 // range. It can fail with ErrLimit, since freeing the middle of a lock leaves two.
 func (t *Table) Unlock(key Key, owner Owner, r Range) (err error) {
-	t.with(key, owner, func(v *visit, h *holding) {
-		v.recall(h, span{r, unlocked})
-		v.dequeue(func(w *waiter) bool { return w.holding == h && w.want.Range == r })
-		err = v.set(h, span{r, unlocked}, false)
-		v.wake()
+	t.with(key, owner, func(f *file, h *holding) {
+		f.settleOverlapping(h, span{r, unlocked})
+		f.dequeue(func(w *waiter) bool { return w.holding == h && w.want.Range == r })
+		err = f.set(h, span{r, unlocked}, false)
+		f.wake()
 	})
 	return err
 }
 
 // Holds reports whether the owner has all of l, in its mode.
 func (t *Table) Holds(key Key, l Lock) (held bool) {
-	t.with(key, l.Owner, func(_ *visit, h *holding) { held = h.spans.covers(span{l.Range, l.Mode}) })
+	t.with(key, l.Owner, func(_ *file, h *holding) { held = h.spans.covers(span{l.Range, l.Mode}) })
 	return held
 }
 
 // Test returns a lock that stands in the way of l, or nil.
 func (t *Table) Test(target File, l Lock) (*Lock, error) {
-	v, err := t.open(target, false)
+	f, err := t.open(target, false)
 	if err != nil {
 		return nil, err
 	}
-	defer v.leave()
+	defer f.done()
 	want := span{l.Range, l.Mode}
-	if held := v.conflict(l.Owner, want); held != nil {
+	if held := f.conflict(l.Owner, want); held != nil {
 		return held, nil
 	}
-	h, err := v.hold(target, l.Owner, false)
+	h, err := f.hold(target, l.Owner, false)
 	if err != nil {
 		return nil, err
 	}
-	defer v.tidy(h)
+	defer f.dropIfEmpty(h)
 	return getLock(h.descriptor, want)
 }
 
 // conflict returns another owner's lock that stands in the way of want, or nil.
-func (v *visit) conflict(owner Owner, want span) *Lock {
-	if held := v.culprit.conflict(owner, want); held != nil {
+func (f *file) conflict(owner Owner, want span) *Lock {
+	if held := f.lastConflict.conflict(owner, want); held != nil {
 		return held
 	}
-	for _, h := range v.holdings {
+	for _, h := range f.holdings {
 		if held := h.conflict(owner, want); held != nil {
-			v.culprit = h
+			f.lastConflict = h
 			return held
 		}
 	}
@@ -100,13 +100,13 @@ func (h *holding) conflict(owner Owner, want span) *Lock {
 }
 
 // set changes a range in the kernel and in the table, or in neither.
-func (v *visit) set(h *holding, want span, pastLimit bool) error {
+func (f *file) set(h *holding, want span, pastLimit bool) error {
 	e := h.spans.plan(want)
-	if err := v.table.charge(h, e.growth(), pastLimit); err != nil {
+	if err := f.table.charge(h, e.growth(), pastLimit); err != nil {
 		return err
 	}
 	if err := setLock(h.descriptor, want); err != nil {
-		v.table.refund(h, e.growth())
+		f.table.refund(h, e.growth())
 		return err
 	}
 	h.spans = h.spans.apply(&e)

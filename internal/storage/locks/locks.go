@@ -8,14 +8,15 @@
 //
 // The kernel does not say when a local program lets go, so a file is polled for
 // as long as such a lock is all that stands in a waiter's way.
+//
+// All protocols share one table and one [Grace]. The table only compares their
+// clients and owners, and counts what each address has.
 package locks
 
 import (
 	"errors"
 	"math"
 	"net/netip"
-	"slices"
-	"strings"
 )
 
 var (
@@ -29,46 +30,29 @@ var (
 	ErrLimit = errors.New("the client has reached its limit of locks")
 )
 
-// A Client is a host. Those that share an address differ in name.
+// A Client is a host, as one protocol knows it. Its limits are those of its address.
 type Client struct {
 	Addr netip.Addr
-	Name string
+	ClientID
 }
 
-// Identify returns the client that name stands for. It fails if there is none, or
-// if there are several and name is not the whole name, with a domain, of one.
-func Identify(name string, among []Client) (Client, bool) {
-	for _, match := range []func(Client) bool{
-		func(c Client) bool { return strings.Contains(name, ".") && strings.EqualFold(name, c.Name) },
-		func(c Client) bool { return c.is(name) },
-	} {
-		if i := slices.IndexFunc(among, match); i >= 0 {
-			return among[i], !slices.ContainsFunc(among, func(c Client) bool { return match(c) && c != among[i] })
-		}
-	}
-	return Client{}, false
+// A ClientID tells apart the clients at one address. Each protocol has a comparable
+// type of its own, so the clients of two protocols are never equal.
+type ClientID interface {
+	// Name is what a listing shows. It need not be unique.
+	Name() string
 }
 
-// is reports whether name can stand for the client: it is its address, or its name
-// in any case, with or without a domain.
-func (c Client) is(name string) bool {
-	short := func(s string) string {
-		host, _, _ := strings.Cut(s, ".")
-		return host
-	}
-	return name == c.Addr.String() ||
-		strings.EqualFold(name, c.Name) || strings.EqualFold(short(name), c.Name) || strings.EqualFold(name, short(c.Name))
-}
-
-// An Owner is a process on a client. Its locks never conflict with each other.
+// An Owner holds locks on a client's behalf. Its locks never conflict with each other.
 type Owner struct {
 	Client
-	// Server is the address that the client has mounted. Linux numbers its
-	// processes anew for each.
-	Server  netip.Addr
-	Process uint32
-	// Tag tells apart the owners of shares, which have no process.
-	Tag string
+	OwnerID
+}
+
+// An OwnerID tells apart the owners of one client. Its type must be comparable.
+type OwnerID interface {
+	// Process is the number by which others are told of the owner, or 0 if it has none.
+	Process() uint32
 }
 
 // MaxOffset is the last byte of any file. A range that ends there also covers
@@ -113,7 +97,7 @@ const (
 func (m Mode) String() string { return [...]string{"unlocked", "shared", "exclusive"}[m] }
 
 // A Lock is a range that is held or wanted. The lock of a program that is not
-// one of the table's clients has no Addr.
+// one of the table's clients has the zero Client.
 type Lock struct {
 	Owner
 	Range

@@ -5,6 +5,8 @@ import (
 	"sync"
 	"testing"
 	"time"
+
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
 // Notices of a restart are repeated, and each holds one of a transport's few calls.
@@ -31,13 +33,13 @@ func TestReleaseDoesNotWaitForAHungDisk(t *testing.T) {
 	released := make(chan struct{})
 	calls.Go(func() {
 		for range 100 {
-			s.Release(alice.Addr, func(Client) bool { return true })
+			s.Release(s.Clients(alice.Addr)...)
 		}
 		close(released)
 	})
 	select {
 	case <-released:
-	case <-time.After(time.Minute):
+	case <-time.After(wait.Patience):
 		t.Fatal("Release hangs")
 	}
 	is(t, s.Lock(g, exclusive(bob, 0, 9), nil), nil)

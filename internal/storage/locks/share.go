@@ -19,21 +19,21 @@ type Share struct{ Access, Deny Access }
 
 // Share makes a reservation, which replaces the owner's last one for the file.
 func (t *Table) Share(target File, owner Owner, s Share) error {
-	v, err := t.open(target, false)
+	f, err := t.open(target, false)
 	if err != nil {
 		return err
 	}
-	defer v.leave()
-	for _, h := range v.holdings {
+	defer f.done()
+	for _, h := range f.holdings {
 		if h.share != nil && h.owner != owner && (s.Access&h.share.Deny != 0 || s.Deny&h.share.Access != 0) {
 			return ErrConflict
 		}
 	}
-	h, err := v.hold(target, owner, false)
+	h, err := f.hold(target, owner, false)
 	if err != nil {
 		return err
 	}
-	defer v.tidy(h)
+	defer f.dropIfEmpty(h)
 	if h.share == nil {
 		if err := t.charge(h, 1, false); err != nil {
 			return err
@@ -45,7 +45,7 @@ func (t *Table) Share(target File, owner Owner, s Share) error {
 
 // Unshare ends the owner's reservation, if it has one.
 func (t *Table) Unshare(key Key, owner Owner) {
-	t.with(key, owner, func(_ *visit, h *holding) {
+	t.with(key, owner, func(_ *file, h *holding) {
 		if h.share != nil {
 			h.share = nil
 			t.refund(h, 1)

@@ -41,7 +41,7 @@ func TestLocalPrograms(t *testing.T) {
 	is(t, unix.FcntlFlock(local.Fd(), unix.F_SETLK, &unix.Flock_t{Type: unix.F_WRLCK, Start: 10, Len: 5}), nil)
 	held, err := s.Test(f, shared(alice, 0, 20))
 	is(t, err, nil)
-	if want := exclusive(Owner{Process: uint32(os.Getpid())}, 10, 14); held == nil || *held != want {
+	if want := exclusive(Owner{OwnerID: localProcess(os.Getpid())}, 10, 14); held == nil || *held != want {
 		t.Fatalf("found %v, want %v", held, want)
 	}
 	s.local().Close()
@@ -161,15 +161,15 @@ func TestDeadlock(t *testing.T) {
 	s.wait(a, exclusive(carol, 0, 0))
 }
 
-func TestPause(t *testing.T) {
+func TestNoGrantInGracePeriod(t *testing.T) {
 	s := newSite(t, Config{})
 	f := s.file("f")
 	is(t, s.Lock(f, exclusive(alice, 0, 0), nil), nil)
 	s.wait(f, exclusive(bob, 0, 0))
-	s.Pause()
+	s.Grace().Hold()
 	is(t, s.Unlock(f.Key, alice, Range{0, 0}), nil)
 	s.expect(nil, exclusive(bob, 0, 0))
-	s.Resume()
+	s.Grace().Start() // nobody is awaited, so it ends
 	s.expect([]Lock{exclusive(bob, 0, 0)})
 }
 
@@ -216,7 +216,7 @@ func TestShares(t *testing.T) {
 	is(t, s.Share(f, bob, Share{Access: Read, Deny: Write}), nil)
 	s.Unshare(f.Key, bob)
 	is(t, s.Share(f, alice, Share{Access: Write, Deny: Read | Write}), nil)
-	if n := s.Release(alice.Addr, func(Client) bool { return true }); n != 1 {
+	if n := s.Release(s.Clients(alice.Addr)...); n != 1 {
 		t.Errorf("released %d", n)
 	}
 	s.expectEmpty(t)
@@ -225,12 +225,12 @@ func TestShares(t *testing.T) {
 func TestReleaseByName(t *testing.T) {
 	s := newSite(t, Config{})
 	f, neighbour := s.file("f"), alice
-	neighbour.Name = "behind the same router"
+	neighbour.ClientID = hostname("behind the same router")
 	is(t, s.Lock(f, exclusive(alice, 0, 0), nil), nil)
 	is(t, s.Lock(f, exclusive(neighbour, 1, 1), nil), nil)
-	s.Release(alice.Addr, func(c Client) bool { return c == alice.Client })
+	s.Release(alice.Client)
 	s.expect([]Lock{exclusive(neighbour, 1, 1)})
-	if !s.Uses(alice.Addr) || s.Uses(bob.Addr) {
+	if len(s.Clients(alice.Addr)) == 0 || len(s.Clients(bob.Addr)) != 0 {
 		t.Error("Uses is wrong")
 	}
 }
@@ -326,4 +326,18 @@ func BenchmarkHandOver(b *testing.B) {
 			}
 		})
 	}
+}
+
+type otherProtocol struct{ hostname }
+
+func TestProtocolsShareAnAddressButNoClient(t *testing.T) {
+	s := newSite(t, Config{Limit: 2})
+	f, namesake := s.file("f"), alice
+	namesake.ClientID = otherProtocol{hostname(alice.Name())}
+	is(t, s.Lock(f, exclusive(alice, 0, 9), nil), nil)
+	is(t, s.Lock(f, exclusive(namesake, 0, 9), nil), ErrConflict)
+	is(t, s.Lock(f, exclusive(namesake, 20, 29), nil), nil)
+	is(t, s.Lock(f, exclusive(namesake, 40, 49), nil), ErrLimit)
+	s.Release(alice.Client)
+	s.expect([]Lock{exclusive(namesake, 20, 29)})
 }

@@ -24,13 +24,13 @@ func ownerOf(l *Lock) Owner {
 	return l.Owner
 }
 
-func (v *visit) enqueue(h *holding, want span, blocker *Lock, granted func(*Grant)) error {
-	t := v.table
-	if i := slices.IndexFunc(v.waiters, h.waitsFor(want)); i >= 0 {
-		v.waiters[i].granted = granted
+func (f *file) enqueue(h *holding, want span, blocker *Lock, granted func(*Grant)) error {
+	t := f.table
+	if i := slices.IndexFunc(f.waiters, h.waitsFor(want)); i >= 0 {
+		f.waiters[i].granted = granted
 		// A cycle can also close when a third owner lets go.
 		if t.deadlocks(h.owner, ownerOf(blocker)) {
-			v.dequeue(h.waitsFor(want))
+			f.dequeue(h.waitsFor(want))
 			return ErrDeadlock
 		}
 		return ErrQueued
@@ -44,19 +44,19 @@ func (v *visit) enqueue(h *holding, want span, blocker *Lock, granted func(*Gran
 		return ErrDeadlock
 	}
 	h.waiting++
-	v.waiters = append(v.waiters, w)
+	f.waiters = append(f.waiters, w)
 	if blocker == nil {
-		v.pollSoon()
+		f.pollSoon()
 	}
 	return ErrQueued
 }
 
 // requeue puts a waiter whose grant is undone at the head of the queue.
-func (v *visit) requeue(w *waiter) {
-	_ = v.table.charge(w.holding, 1, true)
-	v.table.startWaiting(w) // it has no blocker
+func (f *file) requeue(w *waiter) {
+	_ = f.table.charge(w.holding, 1, true)
+	f.table.startWaiting(w) // it has no blocker
 	w.holding.waiting++
-	v.waiters = slices.Insert(v.waiters, 0, w)
+	f.waiters = slices.Insert(f.waiters, 0, w)
 }
 
 func (h *holding) waitsFor(want span) func(*waiter) bool {
@@ -97,10 +97,10 @@ func (t *Table) leadsTo(blocker, owner Owner) bool {
 	return false
 }
 
-// dequeue removes waiters, and leaves it to the caller to tidy their holdings.
-func (v *visit) dequeue(match func(*waiter) bool) {
-	t := v.table
-	v.waiters = slices.DeleteFunc(v.waiters, func(w *waiter) bool {
+// dequeue removes waiters, and leaves it to the caller to drop their empty holdings.
+func (f *file) dequeue(match func(*waiter) bool) {
+	t := f.table
+	f.waiters = slices.DeleteFunc(f.waiters, func(w *waiter) bool {
 		if !match(w) {
 			return false
 		}
@@ -116,48 +116,39 @@ func (v *visit) dequeue(match func(*waiter) bool) {
 	})
 }
 
-// wake grants what can be granted, oldest first.
-func (v *visit) wake() {
-	for i := 0; i < len(v.waiters) && !v.table.paused.Load(); {
-		if !v.grant(v.waiters[i]) {
+// wake grants what can be granted, oldest first. In a grace period it grants nothing.
+func (f *file) wake() {
+	for i := 0; i < len(f.waiters) && !f.table.grace.Active(); {
+		if !f.grant(f.waiters[i]) {
 			i++
 		}
 	}
 }
 
-func (v *visit) pollSoon() {
-	if v.poll != nil {
+func (f *file) pollSoon() {
+	if f.poll != nil {
 		return
 	}
-	t, f := v.table, v.file
+	t := f.table
 	t.polls.Add(1)
-	v.poll = time.AfterFunc(pollInterval, func() {
+	f.poll = time.AfterFunc(pollInterval, func() {
 		defer t.polls.Done()
-		if v, ok := t.enter(f); ok {
-			v.poll = nil
-			v.wake()
-			v.leave()
+		if f.acquire() {
+			f.poll = nil
+			f.wake()
+			f.done()
 		}
 	})
-}
-
-// Pause keeps waiters waiting until Resume, even for what is free.
-func (t *Table) Pause() { t.paused.Store(true) }
-
-// Resume undoes Pause.
-func (t *Table) Resume() {
-	t.paused.Store(false)
-	t.each((*visit).wake)
 }
 
 // Cancel ends a wait, and takes back its grant if the client has not accepted
 // that. It reports whether the owner holds the lock all the same.
 func (t *Table) Cancel(key Key, l Lock) (held bool) {
 	want := span{l.Range, l.Mode}
-	t.with(key, l.Owner, func(v *visit, h *holding) {
-		v.dequeue(h.waitsFor(want))
+	t.with(key, l.Owner, func(f *file, h *holding) {
+		f.dequeue(h.waitsFor(want))
 		if g := h.grantOf(want); g != nil {
-			v.revoke(g)
+			f.revoke(g)
 		} else {
 			held = h.spans.covers(want)
 		}
@@ -167,5 +158,5 @@ func (t *Table) Cancel(key Key, l Lock) (held bool) {
 
 // StopWaiting ends a wait that has not been granted.
 func (t *Table) StopWaiting(key Key, l Lock) {
-	t.with(key, l.Owner, func(v *visit, h *holding) { v.dequeue(h.waitsFor(span{l.Range, l.Mode})) })
+	t.with(key, l.Owner, func(f *file, h *holding) { f.dequeue(h.waitsFor(span{l.Range, l.Mode})) })
 }

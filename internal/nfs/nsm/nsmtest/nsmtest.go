@@ -11,12 +11,10 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/xdr"
 )
-
-// Patience only ends a hang.
-const Patience = time.Minute
 
 // A Host has a port mapper, a status monitor and a lock manager, all on one port.
 type Host struct {
@@ -133,7 +131,7 @@ func (h *Host) Expect(program oncrpc.ProgramNumber, procedure oncrpc.ProcedureNu
 			h.tb.Fatalf("%v got procedure %d of %d, want %d of %d", h.Addr, c.Procedure, c.Program, procedure, program)
 		}
 		return c
-	case <-time.After(Patience):
+	case <-time.After(wait.Patience):
 		h.tb.Fatalf("%v got no call to procedure %d of %d", h.Addr, procedure, program)
 		return Call{}
 	}
@@ -151,14 +149,4 @@ func (h *Host) Notified(server netip.Addr) uint32 {
 		h.tb.Fatalf("%v is told by %v of %q in state %d, want %v and an odd state", h.Addr, c.Peer, name, state, server)
 	}
 	return state
-}
-
-// Eventually waits until done is true.
-func Eventually(tb testing.TB, what string, done func() bool) {
-	tb.Helper()
-	for deadline := time.Now().Add(Patience); !done(); time.Sleep(2 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			tb.Fatal("still waiting until ", what)
-		}
-	}
 }

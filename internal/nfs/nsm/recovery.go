@@ -17,15 +17,6 @@ const (
 	notifyPause   = 500 * time.Millisecond
 )
 
-// A grace is a grace period whose time is running.
-type grace struct {
-	end  time.Time
-	stop context.CancelFunc
-}
-
-// InGrace reports whether only reclaims may succeed.
-func (m *Monitor) InGrace() bool { return m.inGrace.Load() }
-
 // MayReclaim reports whether addr was on record when the grace period began, and
 // that is not over.
 func (m *Monitor) MayReclaim(addr netip.Addr) bool {
@@ -39,22 +30,12 @@ func (m *Monitor) MayReclaim(addr netip.Addr) bool {
 func (m *Monitor) Grace() (left time.Duration, awaited []Peer) {
 	m.recovering.Lock()
 	defer m.recovering.Unlock()
-	if m.grace != nil {
-		left = max(time.Until(m.grace.end), 0)
-	}
+	_, left = m.grace.Progress()
 	return left, m.awaited().peers
 }
 
-// GraceUsed returns the share of the grace period that has passed, or 0 if its
-// time is not running.
-func (m *Monitor) GraceUsed() float64 {
-	m.recovering.Lock()
-	defer m.recovering.Unlock()
-	if m.grace == nil {
-		return 0
-	}
-	return 1 - time.Until(m.grace.end).Seconds()/m.cfg.Grace.Seconds()
-}
+// Awaited implements [locks.Record].
+func (m *Monitor) Awaited() int { return len(m.awaited().peers) }
 
 func (m *Monitor) awaited() record {
 	m.mu.Lock()
@@ -62,7 +43,8 @@ func (m *Monitor) awaited() record {
 	return m.record(func(h *host) bool { return h.awaited })
 }
 
-// await moves to a state after r's, and lets r's peers reclaim.
+// await moves to a state after r's, and lets r's peers reclaim. If it has any, the
+// grace period is held until startGrace.
 func (m *Monitor) await(r record) error {
 	m.mu.Lock()
 	m.state = max(m.state, r.state).next()
@@ -70,8 +52,7 @@ func (m *Monitor) await(r record) error {
 	if len(r.peers) == 0 {
 		return nil // the state is saved with the first client
 	}
-	m.inGrace.Store(true)
-	m.cfg.Table.Pause()
+	m.grace.Hold()
 	hosts := make(map[netip.Addr]*host)
 	m.mu.Lock()
 	for _, p := range r.peers {
@@ -80,57 +61,36 @@ func (m *Monitor) await(r record) error {
 	}
 	m.mu.Unlock()
 	for _, b := range r.boots {
-		if h := hosts[b.Addr]; h != nil {
+		if h := hosts[b.addr]; h != nil {
 			m.learn(h, b)
 		}
 	}
 	m.mu.Lock()
-	m.edition++ // the state is new even if no peer is
-	edition := m.edition
+	m.generation++ // the state is new even if no peer is
+	generation := m.generation
 	m.mu.Unlock()
-	return m.save(edition)
+	return m.save(generation)
 }
 
-// beginGrace needs m.recovering. A period that is running starts anew, and its
-// clients reclaim once more.
-func (m *Monitor) beginGrace() {
-	if m.grace != nil {
-		m.grace.stop()
-	}
+// startGrace follows an await that had peers, and needs m.recovering. Clients that
+// were awaited already are notified again, and reclaim once more.
+func (m *Monitor) startGrace() {
 	ctx, stop := context.WithCancel(m.ctx)
-	g := &grace{time.Now().Add(m.cfg.Grace), stop}
-	m.grace = g
+	m.mu.Lock()
+	m.stopNotifying()
+	m.stopNotifying = stop
+	m.mu.Unlock()
 	r := m.awaited()
-	m.cfg.Logger.Info("grace period: new locks wait while clients reclaim theirs", "clients", len(r.peers), "lasts", m.cfg.Grace.String())
+	m.grace.Start()
 	for _, p := range r.peers {
 		m.running.Go(func() { m.notify(ctx, p, r.state) })
 	}
-	m.running.Go(func() {
-		if sleep(ctx, time.Until(g.end)) {
-			m.recovering.Lock()
-			defer m.recovering.Unlock()
-			if m.grace == g {
-				m.endGrace()
-			}
-		}
-	})
 }
 
-func (m *Monitor) endGraceIfIdle() {
-	m.recovering.Lock()
-	defer m.recovering.Unlock()
-	if m.InGrace() && len(m.awaited().peers) == 0 {
-		m.endGrace()
-	}
-}
-
-// endGrace needs m.recovering.
-func (m *Monitor) endGrace() {
-	if m.grace != nil {
-		m.grace.stop()
-	}
-	m.grace = nil
+// EndGrace implements [locks.Record].
+func (m *Monitor) EndGrace() {
 	m.mu.Lock()
+	m.stopNotifying()
 	for _, h := range m.hosts {
 		h.awaited = false
 	}
@@ -138,17 +98,14 @@ func (m *Monitor) endGrace() {
 	// If this fails, so does every lock, until a write succeeds.
 	m.report(m.sweep(func(*host) bool { return true }))
 	m.mu.Lock()
-	m.settled = m.edition
+	m.afterGrace = m.generation
 	m.mu.Unlock()
-	m.inGrace.Store(false)
-	m.cfg.Table.Resume()
-	m.cfg.Logger.Info("the grace period is over")
 }
 
 // notify tells p of the restart, and keeps trying until ctx ends.
 func (m *Monitor) notify(ctx context.Context, p Peer, s State) {
 	// Linux compares the name, and the source, with the address that it mounted.
-	req := notice{p.Server.WithZone("").String(), s}.request()
+	req := noticeFrom(p.Server, s).request()
 	try := func(transport oncrpc.Transport) error {
 		ctx, cancel := context.WithTimeout(ctx, notifyTimeout)
 		defer cancel()
@@ -199,7 +156,7 @@ func (m *Monitor) Adopt(dead Store) (adopted, left []Peer, err error) {
 	}
 	// Even without a record, reclaiming is the clients' best chance.
 	err = m.await(r.only(adopted))
-	m.beginGrace()
+	m.startGrace()
 	if err != nil {
 		return adopted, left, err
 	}
