@@ -14,25 +14,6 @@ import (
 	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
-type timing struct {
-	// call bounds connecting to a client, and then waiting for its answer.
-	call time.Duration
-	// pause lies before the second try, and doubles up to call.
-	pause time.Duration
-	// patience is how long a lock is kept for a client that cannot be reached.
-	patience time.Duration
-	// reclaim is the share of the grace period in which a reclaim waits for its file.
-	// Linux reclaims one lock at a time, and needs the rest for its other files.
-	reclaim float64
-	// stall is how long an owner's turn may last before those behind it give up.
-	stall time.Duration
-}
-
-// A waiting Linux client asks again every 30 s, which settles its grant.
-var usualTiming = timing{
-	call: 5 * time.Second, pause: 50 * time.Millisecond, patience: 70 * time.Second, reclaim: 2.0 / 3, stall: 5 * time.Second,
-}
-
 // A callback is how to tell a waiter that it has its lock.
 type callback struct {
 	args
@@ -49,10 +30,10 @@ func (m *Manager) deliver(c *callback, g *locks.Grant) {
 	unsure := false
 	deadline := time.Now().Add(m.timing.patience)
 	for pause := m.timing.pause; ; pause = min(2*pause, m.timing.call) {
-		err := m.links.use(m.ctx, c.route, m.timing.call, func(_ context.Context, client *oncrpc.Client) error {
-			t := m.turns.take(arrival{party: partyOf(c.who, c.handle)})
-			defer t.end()
-			<-t.due // it holds nothing of a transport's
+		err := m.conns.use(m.ctx, c.route, m.timing.call, func(_ context.Context, client *oncrpc.Client) error {
+			j := m.queues.add(c.who, c.handle, nil)
+			defer j.finish()
+			<-j.ready // without a limit: unlike a call, a callback holds none of a connection's credits
 			if !g.Offer() {
 				return nil
 			}
@@ -95,17 +76,11 @@ func (m *Manager) offer(client *oncrpc.Client, c *callback) (status, error) {
 	defer cancel()
 	c.cookie = rand.Text()[:16]
 	if !c.asMessage {
-		var reply oncrpc.Reply
-		err := client.Do(ctx, callTo(procGranted, c.appendTest(nil)), &reply)
-		d := xdr.NewDecoder(reply.Results)
-		res := decodeResult(&d)
-		if err != nil {
-			return 0, err
-		}
-		return res.status, d.Err()
+		return ask(ctx, client, procGranted, &c.args)
 	}
-	answer, forget := m.answers.expect(question{c.who.Addr, c.cookie})
-	defer forget()
+	id := messageID{c.who.Addr, c.cookie}
+	answer := m.results.expect(id)
+	defer m.results.remove(id)
 	if err := client.Do(ctx, callTo(procGranted+asMessage, c.appendTest(nil)), nil); err != nil {
 		return 0, err
 	}
@@ -117,42 +92,40 @@ func (m *Manager) offer(client *oncrpc.Client, c *callback) (status, error) {
 	}
 }
 
-// answers passes each GRANTED_RES to whoever sent its message.
-type answers struct {
+// grantedResults passes each GRANTED_RES to whoever sent its GRANTED_MSG.
+type grantedResults struct {
 	mu       sync.Mutex
-	expected map[question]chan<- status
+	expected map[messageID]chan<- status
 }
 
-type question struct {
+type messageID struct {
 	client netip.Addr
 	cookie string
 }
 
-func (a *answers) expect(q question) (answer <-chan status, forget func()) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.expected == nil {
-		a.expected = make(map[question]chan<- status)
-	}
+// expect must be followed by remove.
+func (g *grantedResults) expect(id messageID) <-chan status {
+	g.mu.Lock()
+	defer g.mu.Unlock()
 	c := make(chan status, 1)
-	a.expected[q] = c
-	return c, func() { a.remove(q) }
+	g.expected[id] = c
+	return c
 }
 
-func (a *answers) remove(q question) chan<- status {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	defer delete(a.expected, q)
-	return a.expected[q]
+func (g *grantedResults) remove(id messageID) chan<- status {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	defer delete(g.expected, id)
+	return g.expected[id]
 }
 
-func (a *answers) serve(call *oncrpc.Call, _ *oncrpc.Reply) error {
+func (g *grantedResults) ServeRPC(call *oncrpc.Call, _ *oncrpc.Reply) error {
 	d := xdr.NewDecoder(call.Args)
 	res := decodeResult(&d)
 	if d.Err() != nil {
 		return oncrpc.GarbageArgs
 	}
-	if c := a.remove(question{call.Peer.Addr(), res.cookie}); c != nil {
+	if c := g.remove(messageID{call.Peer.Addr(), res.cookie}); c != nil {
 		c <- res.status
 	}
 	return nil

@@ -95,15 +95,21 @@ func (w *world) ends(answer <-chan status, want status) {
 	}
 }
 
-// busy waits until n owners have a turn.
+// queued returns the length of each owner's queue.
+func (w *world) queued() (lengths []int) {
+	q := &w.manager.queues
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for _, jobs := range q.jobs {
+		lengths = append(lengths, len(jobs))
+	}
+	return lengths
+}
+
+// busy waits until n owners have work.
 func (w *world) busy(n int) {
 	w.tb.Helper()
-	wait.Eventually(w.tb, "the owners have their turns", func() bool {
-		ts := &w.manager.turns
-		ts.mu.Lock()
-		defer ts.mu.Unlock()
-		return len(ts.lines) == n
-	})
+	wait.Eventually(w.tb, "the owners have their work queued", func() bool { return len(w.queued()) == n })
 }
 
 func TestCallsBehindAHungOneLeaveTheTransportFree(t *testing.T) {
@@ -154,6 +160,17 @@ func TestAnswersBehindAHungCall(t *testing.T) {
 	w.expect("node0 exclusive") // nothing that gave up has run since
 	w.ends(w.begin(p, 4, procUnlock), granted)
 	w.expect()
+}
+
+func TestCancelNeverOvertakesASlowCallback(t *testing.T) {
+	w := newImpatientWorld(t)
+	a, b := w.process(0, oncrpc.TCP), w.process(1, oncrpc.TCP)
+	a.do(procLock, granted)
+	b.wait()
+	a.do(procUnlock, granted)
+	b.offered(procGranted)
+	w.ends(w.begin(b, 1, procCancel), unanswered)
+	w.expect("node1 exclusive")
 }
 
 func TestGivingUpOnAHungDiskIsCapped(t *testing.T) {

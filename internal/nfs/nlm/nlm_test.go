@@ -5,6 +5,7 @@ import (
 	"encoding/hex"
 	"errors"
 	"os"
+	"slices"
 	"testing"
 	"time"
 
@@ -197,10 +198,11 @@ func TestCancelWaitsForCallback(t *testing.T) {
 	var reply oncrpc.Reply
 	cancelled := make(chan error)
 	go func() { cancelled <- b.raw(procCancel, b.encode(procCancel), &reply) }()
+	wait.Eventually(t, "CANCEL is queued behind the callback", func() bool { return slices.Equal(w.queued(), []int{2}) })
 	select {
 	case err := <-cancelled:
 		t.Fatal("CANCEL was answered first:", err)
-	case <-time.After(100 * time.Millisecond):
+	default:
 	}
 	call.Reply(result{cookie: cookie, status: denied}.append(nil))
 	must(t, <-cancelled)
@@ -208,7 +210,7 @@ func TestCancelWaitsForCallback(t *testing.T) {
 	w.expect()
 }
 
-func TestTurnOfALostCallIsGivenUp(t *testing.T) {
+func TestLostCallLeavesItsQueue(t *testing.T) {
 	w := newWorld(t, trusting)
 	a, task := w.process(0, oncrpc.TCP), w.manager.Program().Procedures[procLock].NewTask()
 	_, err := task.Plan(w.callOf(a, 1, procLock))
@@ -379,17 +381,30 @@ func TestReclaimWaitsForItsFilesystem(t *testing.T) {
 	w.start()
 	a := w.process(0, oncrpc.TCP)
 	a.reclaim = true
-	var reply oncrpc.Reply
-	done := make(chan error)
-	go func() { done <- a.raw(procLock, a.encode(procLock), &reply) }()
-	select {
-	case err := <-done:
-		t.Fatalf("answered %x, %v without the filesystem", reply.Results, err)
-	case <-time.After(2 * reclaimPause):
-	}
+	call, task := w.callOf(a, 1, procLock), w.manager.Program().Procedures[procLock].NewTask()
+	_, err := task.Plan(call) // the first try goes by the exports of this moment
+	must(t, err)
+	defer task.Release()
 	w.Reload(trusting)
-	must(t, <-done)
+	var reply oncrpc.Reply
+	must(t, task.ServeRPC(call, &reply))
 	a.check(reply.Results, granted)
+}
+
+func TestReclaimWithoutItsFilesystemIsNotRefusedEarly(t *testing.T) {
+	const limit = 2 * reclaimPause
+	w := newWorld(t, trusting)
+	w.process(0, oncrpc.TCP).do(procLock, granted)
+	w.stop()
+	w.Reload("$D/a 127.0.0.0/8(rw,insecure,no_root_squash,mountpoint)\n")
+	w.timing.reclaim = limit.Seconds() / w.grace.Seconds()
+	w.start()
+	a := w.process(0, oncrpc.TCP)
+	a.reclaim = true
+	a.do(procLock, deniedGracePeriod)
+	if passed, _ := w.table.Grace().Progress(); passed < limit {
+		t.Errorf("refused after %v, want %v", passed, limit)
+	}
 }
 
 func TestClientRestartWakesWaiter(t *testing.T) {

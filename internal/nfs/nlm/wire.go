@@ -71,12 +71,12 @@ type args struct {
 
 func decodeObject(d *xdr.Decoder) string { return string(d.Opaque(maxObject)) }
 
-func (a *args) decodeParty(d *xdr.Decoder) {
+func (a *args) decodeNames(d *xdr.Decoder) {
 	a.caller, a.handle, a.owner = string(d.Opaque(maxName)), decodeObject(d), decodeObject(d)
 }
 
 func (a *args) decodeRange(d *xdr.Decoder) {
-	a.decodeParty(d)
+	a.decodeNames(d)
 	a.process, a.offset, a.length = d.Uint32(), d.Uint64(), d.Uint64()
 }
 
@@ -102,7 +102,7 @@ func (a *args) decodeUnlock(d *xdr.Decoder) {
 
 func (a *args) decodeShare(d *xdr.Decoder) {
 	a.cookie = decodeObject(d)
-	a.decodeParty(d)
+	a.decodeNames(d)
 	a.share.Deny, a.share.Access, a.reclaim = locks.Access(d.Uint32()), locks.Access(d.Uint32()), d.Bool()
 	if a.share.Deny|a.share.Access > locks.Read|locks.Write {
 		d.Fail(xdr.ErrValue)

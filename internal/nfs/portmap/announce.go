@@ -15,13 +15,13 @@ import (
 
 const (
 	rpcbindSocket = "/run/rpcbind.sock"
-	// lookInterval is how often rpcbind's table is read. An entry that was lost comes
-	// back within two looks.
-	lookInterval = time.Second
-	// looksPerRound is how often an unchanged table is checked for servers that have died.
-	looksPerRound = 15
-	// roundTimeout bounds one visit to rpcbind.
-	roundTimeout = 10 * time.Second
+	// pollInterval is how often rpcbind's table is read. An entry that was lost comes
+	// back within two polls.
+	pollInterval = time.Second
+	// pollsPerProbe is how often an unchanged table is checked for servers that have died.
+	pollsPerProbe = 15
+	// sessionTimeout bounds one session with rpcbind.
+	sessionTimeout = 10 * time.Second
 )
 
 // A Mode is the way in which services are announced.
@@ -52,12 +52,12 @@ type Status struct {
 
 // An Announcer keeps services known to clients.
 type Announcer struct {
-	host   host
-	offers []offer
-	log    *slog.Logger
-	status atomic.Pointer[Status]
+	host          host
+	registrations []registration
+	log           *slog.Logger
+	status        atomic.Pointer[Status]
 
-	standIn *standIn // if it is nil, a goroutine rechecks until stop is called
+	builtin *builtinServer // if it is nil, a goroutine rechecks until stop is called
 	stop    context.CancelFunc
 	stopped chan struct{}
 }
@@ -70,7 +70,7 @@ type Announcer struct {
 // service's [Claim] says so. Unless it is serving, the Announcer keeps checking, and
 // so registers again once rpcbind has restarted, or an entry was taken or removed.
 func Announce(ctx context.Context, services []Service, log *slog.Logger) *Announcer {
-	return host{rpcbindSocket, Port}.announce(ctx, services, log, lookInterval)
+	return host{rpcbindSocket, Port}.announce(ctx, services, log, pollInterval)
 }
 
 func (h host) announce(ctx context.Context, services []Service, log *slog.Logger, interval time.Duration) *Announcer {
@@ -78,10 +78,10 @@ func (h host) announce(ctx context.Context, services []Service, log *slog.Logger
 		log = slog.New(slog.DiscardHandler)
 	}
 	services = slices.Clone(services)
-	a := &Announcer{host: h, offers: offersOf(services), log: log}
+	a := &Announcer{host: h, registrations: registrationsOf(services), log: log}
 	status, err := a.register(ctx, func(table) bool { return true })
 	if errors.Is(err, errAbsent) {
-		a.standIn, err = startStandIn(services, h.port, log)
+		a.builtin, err = startBuiltin(services, h.port, log)
 		switch {
 		case err == nil:
 			a.report(Status{Mode: Serving})
@@ -103,9 +103,9 @@ func (h host) announce(ctx context.Context, services []Service, log *slog.Logger
 // Status says how things stand now.
 func (a *Announcer) Status() Status { return *a.status.Load() }
 
-// register visits rpcbind. It changes nothing unless due approves of the table.
+// register connects to rpcbind. It changes nothing unless due approves of the table.
 func (a *Announcer) register(ctx context.Context, due func(table) bool) (Status, error) {
-	ctx, cancel := context.WithTimeout(ctx, roundTimeout)
+	ctx, cancel := context.WithTimeout(ctx, sessionTimeout)
 	defer cancel()
 	c, err := a.host.dial(ctx)
 	if err != nil {
@@ -118,7 +118,7 @@ func (a *Announcer) register(ctx context.Context, due func(table) bool) (Status,
 	}
 	var status Status
 	if err == nil {
-		status, err = c.register(ctx, current, a.offers)
+		status, err = c.register(ctx, current, a.registrations)
 	}
 	if err != nil {
 		status = Status{Problems: []string{fmt.Sprintf("the program on port %d does not answer as rpcbind", a.host.port)}}
@@ -129,7 +129,7 @@ func (a *Announcer) register(ctx context.Context, due func(table) bool) (Status,
 // recheck never takes the port over, which would keep rpcbind from restarting.
 func (a *Announcer) recheck(ctx context.Context, interval time.Duration) {
 	defer close(a.stopped)
-	changes := changeWatch{offers: a.offers}
+	changes := changeWatch{registrations: a.registrations}
 	for {
 		select {
 		case <-ctx.Done():
@@ -141,7 +141,7 @@ func (a *Announcer) recheck(ctx context.Context, interval time.Duration) {
 			return
 		}
 		if err != nil {
-			changes = changeWatch{offers: a.offers}
+			changes = changeWatch{registrations: a.registrations}
 		}
 		if err == nil || a.Status().Mode != Unannounced {
 			a.report(status)
@@ -149,11 +149,11 @@ func (a *Announcer) recheck(ctx context.Context, interval time.Duration) {
 	}
 }
 
-// A changeWatch tells from successive looks at the table when to register.
+// A changeWatch tells from successive polls of the table when to register.
 type changeWatch struct {
-	offers []offer
-	last   []binding // what the table had for each offer
-	steady int       // the looks since that changed
+	registrations []registration
+	last          []binding // what the table had for each registration
+	steady        int       // the polls since that changed
 }
 
 // due waits until a change is over. The kernel and rpc.statd start by removing
@@ -161,13 +161,13 @@ type changeWatch struct {
 // this server had set in between.
 func (w *changeWatch) due(current table) bool {
 	var now []binding
-	for _, o := range w.offers {
+	for _, o := range w.registrations {
 		now = append(now, current[o.key])
 	}
 	if w.steady++; !slices.Equal(now, w.last) {
 		w.last, w.steady = now, 0
 	}
-	return w.steady%looksPerRound == 1
+	return w.steady%pollsPerProbe == 1
 }
 
 // report logs changes.
@@ -192,18 +192,18 @@ func (a *Announcer) report(s Status) {
 
 // Shutdown withdraws the services, or stops serving the port.
 func (a *Announcer) Shutdown(ctx context.Context) error {
-	if a.standIn != nil {
-		return a.standIn.shutdown(ctx)
+	if a.builtin != nil {
+		return a.builtin.shutdown(ctx)
 	}
 	a.stop()
 	<-a.stopped
-	ctx, cancel := context.WithTimeout(ctx, roundTimeout)
+	ctx, cancel := context.WithTimeout(ctx, sessionTimeout)
 	defer cancel()
 	c, err := a.host.dial(ctx)
 	var staying []*Service
 	if err == nil {
 		defer c.Close()
-		staying, err = c.unregister(ctx, a.offers)
+		staying, err = c.unregister(ctx, a.registrations)
 	}
 	for _, s := range staying {
 		a.log.Warn("a service stays registered, since its clients must not reach this host's own instead; that one gets no calls until the server is back",

@@ -196,7 +196,7 @@ func TestPrefersTheUnixSocket(t *testing.T) {
 }
 
 func TestAddressesAnnounced(t *testing.T) {
-	for _, tc := range []struct{ listeners, offers, standIn []string }{
+	for _, tc := range []struct{ listeners, registrations, builtin []string }{
 		{[]string{"0.0.0.0:2049", "[::]:2049"}, []string{"tcp 0.0.0.0.8.1", "tcp6 ::.8.1"}, []string{"0.0.0.0", "::"}},
 		{[]string{"[::]:2049"}, []string{"tcp6 ::.8.1"}, []string{"::", "127.0.0.1"}},
 		{[]string{"0.0.0.0:2049", "[::1]:2049"}, []string{"tcp 0.0.0.0.8.1", "tcp6 ::1.8.1"}, []string{"0.0.0.0", "::1"}},
@@ -204,19 +204,19 @@ func TestAddressesAnnounced(t *testing.T) {
 		{[]string{"192.0.2.1:2049", "127.0.0.1:2049"}, []string{"tcp 0.0.0.0.8.1"}, []string{"192.0.2.1", "127.0.0.1"}},
 	} {
 		services := []Service{{Program: nfs, Version: 3, TCP: addrs(tc.listeners...)}}
-		var offers, standIn []string
-		for _, o := range offersOf(services) {
-			offers = append(offers, string(o.netid)+" "+o.binding().address)
+		var registrations, builtin []string
+		for _, o := range registrationsOf(services) {
+			registrations = append(registrations, string(o.netid)+" "+o.binding().address)
 		}
-		for _, a := range standInAddresses(services) {
-			standIn = append(standIn, a.String())
+		for _, a := range builtinAddresses(services) {
+			builtin = append(builtin, a.String())
 		}
-		wantEqual(t, "offers", offers, tc.offers...)
-		wantEqual(t, "addresses of the stand-in", standIn, tc.standIn...)
+		wantEqual(t, "registrations", registrations, tc.registrations...)
+		wantEqual(t, "addresses of the built-in one", builtin, tc.builtin...)
 	}
 }
 
-// rpcbind lets any user register longer strings than the stand-in does.
+// rpcbind lets any user register longer strings than the built-in one does.
 func TestLongEntryOfAnotherProgram(t *testing.T) {
 	h, ours := newHost(t), reserve(t)
 	r := &registry{others: []binding{{key{other, 1, "local"}, strings.Repeat("/long", 100), ownerUnknown}}}
@@ -227,7 +227,7 @@ func TestLongEntryOfAnotherProgram(t *testing.T) {
 	h.wantPort(t, nfs, ours)
 }
 
-func TestStandInLeavesDescriptorsToTheServer(t *testing.T) {
+func TestBuiltinLeavesDescriptorsToTheServer(t *testing.T) {
 	var limit unix.Rlimit
 	must(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit))
 	h := newHost(t)

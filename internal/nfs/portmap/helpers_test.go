@@ -2,6 +2,7 @@ package portmap
 
 import (
 	"context"
+	"fmt"
 	"log/slog"
 	"net"
 	"net/netip"
@@ -13,6 +14,7 @@ import (
 	"go.uber.org/goleak"
 	"golang.org/x/sys/unix"
 
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
@@ -71,7 +73,7 @@ func (h host) addr() netip.AddrPort { return netip.AddrPortFrom(loopback4, h.por
 // startRpcbind runs a port mapper with no services of its own.
 func (h host) startRpcbind(t *testing.T) (stop func()) {
 	t.Helper()
-	s, err := startStandIn(nil, h.port, discard)
+	s, err := startBuiltin(nil, h.port, discard)
 	must(t, err)
 	stop = func() { must(t, s.shutdown(context.Background())) }
 	t.Cleanup(stop)
@@ -137,15 +139,10 @@ func servicesAt(at netip.AddrPort) []Service {
 
 func awaitStatus(t *testing.T, a *Announcer, mode Mode, problems int) {
 	t.Helper()
-	for deadline := time.Now().Add(time.Minute); ; time.Sleep(time.Millisecond) {
+	wait.Eventually(t, fmt.Sprintf("the status is %v with %d problems", mode, problems), func() bool {
 		s := a.Status()
-		if s.Mode == mode && len(s.Problems) == problems {
-			return
-		}
-		if time.Now().After(deadline) {
-			t.Fatalf("status is %+v, want %v with %d problems", s, mode, problems)
-		}
-	}
+		return s.Mode == mode && len(s.Problems) == problems
+	})
 }
 
 func wantEqual[T comparable](t *testing.T, what string, got []T, want ...T) {

@@ -38,7 +38,7 @@ var (
 
 func fileServer() *registry {
 	everywhere := addrs("0.0.0.0:2049", "[::]:2049")
-	return &registry{own: offersOf([]Service{
+	return &registry{own: registrationsOf([]Service{
 		{Program: nfs, Version: 3, TCP: everywhere},
 		{Program: mount, Version: 3, TCP: everywhere[:1], UDP: addrs("0.0.0.0:2050")},
 		{Program: nlm, Version: 4, TCP: everywhere[:1], OnTCP: Yields},

@@ -83,13 +83,13 @@ func sharePort(_, _ string, raw syscall.RawConn) (err error) {
 	return errors.Join(controlErr, err)
 }
 
-// register brings the port mapper, which has current, up to date with offers. If
+// register brings the port mapper, which has current, up to date with registrations. If
 // another server holds an exclusive service, nothing is registered: a client would
 // get a handle from one server and take it to the other.
-func (c client) register(ctx context.Context, current table, offers []offer) (Status, error) {
-	var wanted []offer
+func (c client) register(ctx context.Context, current table, registrations []registration) (Status, error) {
+	var wanted []registration
 	displaced := make(table)
-	for _, o := range offers {
+	for _, o := range registrations {
 		switch b, taken := current[o.key]; {
 		case o.isListed(current):
 		case !taken || !o.heldByLiveServer(ctx, b.address):
@@ -100,7 +100,7 @@ func (c client) register(ctx context.Context, current table, offers []offer) (St
 			a, _ := parseUniversal(b.address)
 			problem := fmt.Sprintf("%s belongs to another running server, on port %d; stop that server, or mount with port options", o, a.Port())
 			// That server's clients need the programs that go with it.
-			return Status{Problems: []string{problem}}, unlessDeclined(c.giveBack(ctx, current, offers))
+			return Status{Problems: []string{problem}}, unlessDeclined(c.giveBack(ctx, current, registrations))
 		}
 	}
 	status := Status{Mode: Registered}
@@ -108,7 +108,7 @@ func (c client) register(ctx context.Context, current table, offers []offer) (St
 		err := c.replace(ctx, current, o.binding())
 		b, live := displaced[o.key]
 		if err == nil && live {
-			err = unlessDeclined(c.replace(ctx, current, binding{parkingOf(o.key), b.address, b.owner}))
+			err = unlessDeclined(c.replace(ctx, current, binding{backupKey(o.key), b.address, b.owner}))
 		}
 		if err == nil {
 			continue
@@ -129,7 +129,7 @@ func (c client) register(ctx context.Context, current table, offers []offer) (St
 		}
 	}
 	status.Problems, status.Unlisted = slices.Compact(status.Problems), slices.Compact(status.Unlisted)
-	return status, unlessDeclined(c.forgetDeparted(ctx, current, offers, displaced))
+	return status, unlessDeclined(c.removeStaleBackups(ctx, current, registrations, displaced))
 }
 
 // unlessDeclined returns nil if err is only the port mapper's refusal of a change.
@@ -152,13 +152,13 @@ func (c client) replace(ctx context.Context, current table, b binding) error {
 
 // unregister removes the registrations that are still this server's, and gives back
 // those that it has displaced. It returns the services that stay because they are in use.
-func (c client) unregister(ctx context.Context, offers []offer) (staying []*Service, err error) {
+func (c client) unregister(ctx context.Context, registrations []registration) (staying []*Service, err error) {
 	current, err := c.dump(ctx)
 	if err != nil {
 		return nil, err
 	}
-	var leaving []offer
-	for _, o := range offers {
+	var leaving []registration
+	for _, o := range registrations {
 		if o.service.InUse != nil && o.isListed(current) && o.hasDisplaced(ctx, current) && o.service.InUse() {
 			staying = append(staying, o.service)
 		} else {
@@ -176,11 +176,13 @@ func (c client) unregister(ctx context.Context, offers []offer) (staying []*Serv
 	return slices.Compact(staying), err
 }
 
-func (o offer) isListed(current table) bool { return current[o.key].address == o.binding().address }
+func (o registration) isListed(current table) bool {
+	return current[o.key].address == o.binding().address
+}
 
 // heldByLiveServer reports whether another server may be behind the address that
 // is registered for o's key. It asks only this host's own addresses.
-func (o offer) heldByLiveServer(ctx context.Context, address string) bool {
+func (o registration) heldByLiveServer(ctx context.Context, address string) bool {
 	registered, ok := parseUniversal(address)
 	if !ok {
 		return false

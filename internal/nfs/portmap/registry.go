@@ -13,9 +13,9 @@ const (
 	ownerUnknown = "unknown"
 )
 
-// A registry is the table of the port mapper that stands in for rpcbind.
+// A registry is the table of the built-in port mapper.
 type registry struct {
-	own []offer // fixed; no caller can remove them
+	own []registration // fixed; no caller can remove them
 
 	mu     sync.Mutex
 	others []binding // of two with one key, list shows this one if the own one yields
@@ -34,7 +34,7 @@ func (r *registry) set(b binding, root bool) bool {
 		return r.others[i].address == b.address
 	}
 	// By program and not by key: an answer for one version may stand in for another's.
-	reserved := slices.ContainsFunc(r.own, func(o offer) bool {
+	reserved := slices.ContainsFunc(r.own, func(o registration) bool {
 		return o.key == b.key && o.claim == Exclusive || o.program == b.program && !root
 	})
 	if reserved || len(r.others) >= limit {
@@ -50,7 +50,7 @@ func (r *registry) unset(k key, root bool) bool {
 	matches := func(o key) bool {
 		return o.program == k.program && o.version == k.version && (k.netid == "" || o.netid == k.netid)
 	}
-	ok := !slices.ContainsFunc(r.own, func(o offer) bool { return matches(o.key) && (!root || o.claim == Exclusive) })
+	ok := !slices.ContainsFunc(r.own, func(o registration) bool { return matches(o.key) && (!root || o.claim == Exclusive) })
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.others = slices.DeleteFunc(r.others, func(b binding) bool {

@@ -41,8 +41,8 @@ const (
 	Displaces
 )
 
-// An offer is one registration that a service wants.
-type offer struct {
+// A registration is one entry that a service wants in the port mapper.
+type registration struct {
 	key
 	addr      netip.AddrPort
 	service   *Service
@@ -50,11 +50,11 @@ type offer struct {
 	listeners []netip.AddrPort // on this transport
 }
 
-func (o offer) String() string {
+func (o registration) String() string {
 	return fmt.Sprintf("%s version %d on %s", o.service.Name, o.version, o.netid)
 }
 
-func (o offer) binding() binding {
+func (o registration) binding() binding {
 	owner := ownerRoot
 	if uid := os.Geteuid(); uid != 0 {
 		owner = strconv.Itoa(uid)
@@ -63,7 +63,7 @@ func (o offer) binding() binding {
 }
 
 // answersAt reports whether a is one of the service's own sockets.
-func (o offer) answersAt(a netip.AddrPort) bool {
+func (o registration) answersAt(a netip.AddrPort) bool {
 	return slices.ContainsFunc(o.listeners, func(l netip.AddrPort) bool {
 		return l.Port() == a.Port() && covers(l.Addr(), a.Addr())
 	})
@@ -74,8 +74,8 @@ func covers(listener, addr netip.Addr) bool {
 	return listener == addr.WithZone("") || listener.IsUnspecified() && listener.Is4() == addr.Is4()
 }
 
-func offersOf(services []Service) []offer {
-	var offers []offer
+func registrationsOf(services []Service) []registration {
+	var registrations []registration
 	for i := range services {
 		s := &services[i]
 		for _, id := range []netid{tcp4, udp4, tcp6, udp6} {
@@ -84,11 +84,11 @@ func offersOf(services []Service) []offer {
 				listeners, claim = s.UDP, s.OnUDP
 			}
 			if addr, ok := summarize(listeners, id); ok {
-				offers = append(offers, offer{key{s.Program, s.Version, id}, addr, s, claim, listeners})
+				registrations = append(registrations, registration{key{s.Program, s.Version, id}, addr, s, claim, listeners})
 			}
 		}
 	}
-	return offers
+	return registrations
 }
 
 // summarize picks the one address that a port mapper holds for a family. Several

@@ -2,7 +2,7 @@
 // (version 2) and rpcbind (versions 3 and 4).
 //
 // [GetPort] asks a host where a program listens. [Announce] makes this server's
-// programs known, through the host's rpcbind or by standing in for it.
+// programs known, through the host's rpcbind or a built-in port mapper.
 package portmap
 
 import (

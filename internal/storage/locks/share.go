@@ -1,6 +1,6 @@
 package locks
 
-// Access is a set of ways to use a file. The values are those of NLM.
+// Access is a set of ways to use a file. The values are those of NLM and of NFSv4.
 type Access uint32
 
 // The ways.
@@ -13,7 +13,7 @@ func (a Access) String() string {
 	return [...]string{"none", "read", "write", "read-write"}[a&(Read|Write)]
 }
 
-// A Share is a DOS share reservation: what its owner does with a whole file, and
+// A Share is a share reservation: what its owner does with a whole file, and
 // what others may not. Linux has nothing like it, so shares bind only each other.
 type Share struct{ Access, Deny Access }
 

@@ -2,7 +2,6 @@ package state
 
 import (
 	"errors"
-	"fmt"
 	"io/fs"
 	"path/filepath"
 
@@ -12,27 +11,11 @@ import (
 // Inspect returns the error that [Open] would meet in dir, short of [ErrLocked].
 // It makes, locks and changes nothing. made says that dir has state already.
 func Inspect(dir string) (made bool, err error) {
-	d := &Dir{path: dir}
-	text, _, err := readSmall(d.file(formatName))
-	if made = err == nil; !made && !errors.Is(err, fs.ErrNotExist) {
-		return false, err
+	made, err = (&Dir{path: dir}).read()
+	if err == nil || !made && errors.Is(err, fs.ErrNotExist) {
+		err = writable(dir)
 	}
-	var check keyCheck
-	if made {
-		if check, err = parseFormat(text); err != nil {
-			return made, err
-		}
-	}
-	switch key, err := readKey(d.file(keyName)); {
-	case errors.Is(err, fs.ErrNotExist) && !made:
-	case errors.Is(err, fs.ErrNotExist), errors.Is(err, errKeySyntax):
-		return made, fmt.Errorf("%w: %w", ErrDamaged, err)
-	case err != nil:
-		return made, err
-	case made && check != checkOf(key):
-		return made, fmt.Errorf("%w: the key is not the one that it was made with", ErrDamaged)
-	}
-	return made, writable(dir)
+	return made, err
 }
 
 // writable looks at dir, or at the directory in which it would be made.

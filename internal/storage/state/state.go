@@ -92,41 +92,43 @@ func (d *Dir) load() error {
 	} else if err != nil {
 		return fmt.Errorf("locking: %w", err)
 	}
-	text, _, err := readSmall(d.file(formatName))
+	made, err := d.read()
+	if made {
+		return err
+	}
+	// The key is written before the format, so one that is there already comes from
+	// a first start that was cut short, or from the administrator.
 	if errors.Is(err, fs.ErrNotExist) {
-		return d.initialize()
-	} else if err != nil {
-		return err
-	}
-	check, err := parseFormat(text)
-	if err != nil {
-		return err
-	}
-	d.key, err = readKey(d.file(keyName))
-	switch {
-	case errors.Is(err, fs.ErrNotExist), errors.Is(err, errKeySyntax):
-		return fmt.Errorf("%w: %w", ErrDamaged, err)
-	case err == nil && check != checkOf(d.key):
-		return fmt.Errorf("%w: the key is not the one that it was made with", ErrDamaged)
-	}
-	return err
-}
-
-// initialize writes the key before the format, so a key that is there already
-// comes from a first start that was cut short, or from the administrator.
-func (d *Dir) initialize() (err error) {
-	d.key, err = readKey(d.file(keyName))
-	switch {
-	case errors.Is(err, fs.ErrNotExist):
 		d.key = newKey()
 		err = replace(d.file(keyName), formatKey(d.key))
-	case errors.Is(err, errKeySyntax):
-		err = fmt.Errorf("%w: %w", ErrDamaged, err)
 	}
 	if err != nil {
 		return err
 	}
 	return replace(d.file(formatName), formatText(checkOf(d.key)))
+}
+
+// read reads the key, and checks it against the format file if the directory has
+// one. made says that it has. Without one, the error for a missing key is fs.ErrNotExist.
+func (d *Dir) read() (made bool, err error) {
+	text, _, err := readSmall(d.file(formatName))
+	if made = err == nil; !made && !errors.Is(err, fs.ErrNotExist) {
+		return false, err
+	}
+	var check keyCheck
+	if made {
+		if check, err = parseFormat(text); err != nil {
+			return made, err
+		}
+	}
+	d.key, err = readKey(d.file(keyName))
+	switch {
+	case made && errors.Is(err, fs.ErrNotExist), errors.Is(err, errKeySyntax):
+		return made, fmt.Errorf("%w: %w", ErrDamaged, err)
+	case made && err == nil && check != checkOf(d.key):
+		return made, fmt.Errorf("%w: the key is not the one that it was made with", ErrDamaged)
+	}
+	return made, err
 }
 
 func (d *Dir) file(name string) string { return filepath.Join(d.path, name) }

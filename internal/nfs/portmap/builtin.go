@@ -16,17 +16,17 @@ import (
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
-// A standIn serves the port mapper's port on a host that has no rpcbind. It has no
+// A builtinServer serves the port mapper's port on a host that has no rpcbind. It has no
 // Unix socket: the C library and the kernel both fall back to loopback.
-type standIn struct {
+type builtinServer struct {
 	server  *oncrpc.Server
 	serving sync.WaitGroup
 }
 
 var loopback4 = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 
-// standInAddresses are those of the services, and loopback for local programs.
-func standInAddresses(services []Service) []netip.Addr {
+// builtinAddresses are those of the services, and loopback for local programs.
+func builtinAddresses(services []Service) []netip.Addr {
 	var all []netip.Addr
 	for _, s := range services {
 		for _, l := range slices.Concat(s.TCP, s.UDP) {
@@ -44,8 +44,8 @@ func standInAddresses(services []Service) []netip.Addr {
 	return needed
 }
 
-// standInConns keeps strangers from using up the descriptors that files need.
-func standInConns() int {
+// builtinConns keeps other hosts from using up the descriptors that files need.
+func builtinConns() int {
 	var limit unix.Rlimit
 	if unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) != nil {
 		return oncrpc.DefaultMaxConns
@@ -53,20 +53,20 @@ func standInConns() int {
 	return int(min(max(limit.Cur/16, 8), oncrpc.DefaultMaxConns))
 }
 
-func startStandIn(services []Service, port uint16, log *slog.Logger) (*standIn, error) {
+func startBuiltin(services []Service, port uint16, log *slog.Logger) (*builtinServer, error) {
 	var (
 		streams   []net.Listener
 		datagrams []*net.UDPConn
 		opened    []io.Closer
 		bound     []netip.AddrPort
 	)
-	fail := func(err error) (*standIn, error) {
+	fail := func(err error) (*builtinServer, error) {
 		for _, c := range opened {
 			c.Close()
 		}
 		return nil, err
 	}
-	for _, addr := range standInAddresses(services) {
+	for _, addr := range builtinAddresses(services) {
 		at, family := netip.AddrPortFrom(addr, port), "6"
 		if addr.Is4() {
 			family = "4"
@@ -87,10 +87,10 @@ func startStandIn(services []Service, port uint16, log *slog.Logger) (*standIn, 
 	for _, v := range []oncrpc.Version{version4, version3, version2} {
 		self = append(self, Service{Name: "portmap", Program: program, Version: v, TCP: bound, UDP: bound})
 	}
-	own := slices.DeleteFunc(offersOf(self), func(o offer) bool { return o.version == version2 && o.netid.is6() })
-	r := &registry{own: append(own, offersOf(services)...)}
-	conns := standInConns()
-	s := &standIn{server: oncrpc.NewServer(
+	own := slices.DeleteFunc(registrationsOf(self), func(o registration) bool { return o.version == version2 && o.netid.is6() })
+	r := &registry{own: append(own, registrationsOf(services)...)}
+	conns := builtinConns()
+	s := &builtinServer{server: oncrpc.NewServer(
 		oncrpc.MuxConfig{Logger: log, CacheEntries: 1}.NewMux(r.programs()...),
 		// Anyone may connect here, so each gets little. The kernel keeps a connection
 		// open for its registrations, and opens another if that one is closed.
@@ -113,7 +113,7 @@ func startStandIn(services []Service, port uint16, log *slog.Logger) (*standIn, 
 	return s, nil
 }
 
-func (s *standIn) shutdown(ctx context.Context) error {
+func (s *builtinServer) shutdown(ctx context.Context) error {
 	err := s.server.Shutdown(ctx)
 	s.serving.Wait()
 	return err

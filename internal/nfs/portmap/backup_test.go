@@ -2,16 +2,17 @@ package portmap
 
 import (
 	"errors"
+	"fmt"
 	"net/netip"
 	"slices"
 	"testing"
-	"time"
 
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
-const parkedNLM = firstPrivateProgram + nlm
+const backupNLM = firstPrivateProgram + nlm
 
 // A sharedHost runs rpcbind, and a lock manager of its own that is not registered yet.
 type sharedHost struct {
@@ -31,12 +32,10 @@ func newSharedHost(t *testing.T) *sharedHost {
 
 func (h host) awaitPort(t *testing.T, prog oncrpc.ProgramNumber, want netip.AddrPort) {
 	t.Helper()
-	for deadline := time.Now().Add(time.Minute); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
-		if got, _ := getPort(t.Context(), h.addr(), key{prog, 3, tcp4}); got == want.Port() {
-			return
-		}
-	}
-	t.Fatalf("program %d does not move to port %d", prog, want.Port())
+	wait.Eventually(t, fmt.Sprintf("program %d is on port %d", prog, want.Port()), func() bool {
+		got, _ := getPort(t.Context(), h.addr(), key{prog, 3, tcp4})
+		return got == want.Port()
+	})
 }
 
 // takeOver removes a program's entry with the announcer's rights, and sets it to at if that is valid.
@@ -60,7 +59,7 @@ func TestDisplacesAndGivesBack(t *testing.T) {
 
 	must(t, h.start(t, h.services...).Shutdown(t.Context()))
 	h.wantPort(t, nlm, h.kernel)
-	h.wantPort(t, parkedNLM, nowhere)
+	h.wantPort(t, backupNLM, nowhere)
 	h.wantPort(t, nfs, nowhere)
 }
 
@@ -80,13 +79,13 @@ func TestDisplacedProgramComesAndGoes(t *testing.T) {
 	h := newSharedHost(t)
 	h.start(t, h.services...)
 	h.takeOver(t, nlm, h.kernel)
-	h.awaitPort(t, parkedNLM, h.kernel)
+	h.awaitPort(t, backupNLM, h.kernel)
 	h.wantPort(t, nlm, h.ours)
 
 	h.stopKernel()
 	h.takeOver(t, nlm, nowhere)
 	h.awaitPort(t, nlm, h.ours)
-	h.awaitPort(t, parkedNLM, nowhere)
+	h.awaitPort(t, backupNLM, nowhere)
 }
 
 func TestGivesBackToAnotherFileServer(t *testing.T) {
@@ -113,18 +112,18 @@ func TestDisplacingIsDeclined(t *testing.T) {
 }
 
 func TestWaitsUntilAChangeIsOver(t *testing.T) {
-	w := changeWatch{offers: offersOf(servicesAt(reserve(t)))}
+	w := changeWatch{registrations: registrationsOf(servicesAt(reserve(t)))}
 	k := key{nlm, 3, tcp4}
 	removed, set := table{}, table{k: {key: k, address: "0.0.0.0.4.1"}}
 	var got []bool
-	for _, look := range []table{set, set, set, removed, set, set} {
-		got = append(got, w.due(look))
+	for _, poll := range []table{set, set, set, removed, set, set} {
+		got = append(got, w.due(poll))
 	}
 	wantEqual(t, "due", got, false, true, false, false, false, true)
 }
 
-func TestStandInKeepsAnEntryThatDisplaces(t *testing.T) {
-	r := &registry{own: offersOf([]Service{{Program: nlm, Version: 4, TCP: addrs("0.0.0.0:2049"), OnTCP: Displaces}})}
+func TestBuiltinKeepsAnEntryThatDisplaces(t *testing.T) {
+	r := &registry{own: registrationsOf([]Service{{Program: nlm, Version: 4, TCP: addrs("0.0.0.0:2049"), OnTCP: Displaces}})}
 	k := key{nlm, 4, tcp4}
 	if !r.changes(t, localRoot, procUnset, k, "") || !r.changes(t, localRoot, procSet, k, "0.0.0.0.4.1") {
 		t.Error("the kernel cannot register, so the host's mounts fail")
