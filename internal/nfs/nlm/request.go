@@ -166,8 +166,8 @@ func (m *Manager) sendResult(to route, procedure oncrpc.ProcedureNumber, res res
 	}
 }
 
-// run runs the operation after its owner's earlier ones.
-// It fails only if the call is to go unanswered.
+// run runs the operation after its owner's earlier ones. It fails only if the call
+// is to go unanswered.
 func (m *Manager) run(r *request) (result, error) {
 	patience := m.timing.stall
 	if r.call.TurnedAway != nil {

@@ -85,7 +85,7 @@ type host struct {
 }
 
 // Open reads the record. If anyone is on it, the table is in its grace period,
-// whose time runs from Start.
+// whose time runs from Start at the earliest.
 func Open(cfg Config) (*Monitor, error) {
 	cfg.Linger = cmp.Or(cfg.Linger, defaultLinger)
 	cfg.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))

@@ -126,6 +126,19 @@ func TestNoLockUntilTheLoserIsOffTheRecord(t *testing.T) {
 	s.disk.expect(t, first)
 }
 
+type otherProtocol struct{ Hostname }
+
+func TestLocksOfAnotherProtocolAreNotTheMonitors(t *testing.T) {
+	s := start(t, new(disk), Config{})
+	other := locks.Owner{Client: locks.Client{Addr: first.Client, ClientID: otherProtocol{"gpu1"}}, OwnerID: onlyOwner{}}
+	is(t, s.cfg.Table.Lock(s.file, locks.Lock{Owner: other, Mode: locks.Shared}, nil), nil)
+	s.lock(first, "gpu1", 3)
+	s.hear(first.Client, "gpu1", 5)
+	is(t, s.Close(), nil)
+	s.expectHolders("gpu1")
+	s.disk.expect(t)
+}
+
 // Binding proves nothing. With ip_nonlocal_bind it works for every address, as it
 // does here for a group's.
 func TestOwnAddresses(t *testing.T) {

@@ -37,8 +37,6 @@ const (
 	Serving
 )
 
-func (m Mode) String() string { return [...]string{"unannounced", "registered", "serving"}[m] }
-
 // Status describes an [Announcer].
 type Status struct {
 	Mode Mode
@@ -86,7 +84,7 @@ func (h host) announce(ctx context.Context, services []Service, log *slog.Logger
 		case err == nil:
 			a.report(Status{Mode: Serving})
 			return a
-		case isDenied(err):
+		case errors.Is(err, os.ErrPermission):
 			status.Unprivileged = true
 			status.Problems = []string{fmt.Sprintf("no rpcbind is running, and port %d needs root or CAP_NET_BIND_SERVICE", h.port)}
 		default:
@@ -161,8 +159,8 @@ type changeWatch struct {
 // this server had set in between.
 func (w *changeWatch) due(current table) bool {
 	var now []binding
-	for _, o := range w.registrations {
-		now = append(now, current[o.key])
+	for _, reg := range w.registrations {
+		now = append(now, current[reg.key])
 	}
 	if w.steady++; !slices.Equal(now, w.last) {
 		w.last, w.steady = now, 0

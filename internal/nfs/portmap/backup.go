@@ -14,31 +14,31 @@ const firstPrivateProgram = 0x20000000
 
 func backupKey(k key) key { return key{firstPrivateProgram + k.program, k.version, k.netid} }
 
-// hasDisplaced reports whether o has a backup whose program still runs.
-func (o registration) hasDisplaced(ctx context.Context, current table) bool {
-	backup, ok := current[backupKey(o.key)]
-	return ok && o.claim == Displaces && o.heldByLiveServer(ctx, backup.address)
+// hasDisplaced reports whether reg has a backup whose program still runs.
+func (reg registration) hasDisplaced(ctx context.Context, current table) bool {
+	backup, ok := current[backupKey(reg.key)]
+	return ok && reg.claim == Displaces && reg.heldByLiveServer(ctx, backup.address)
 }
 
 // giveBack restores the entries that registrations have displaced, and updates current.
 func (c client) giveBack(ctx context.Context, current table, registrations []registration) (first error) {
-	for _, o := range registrations {
-		backup, ok := current[backupKey(o.key)]
-		if !ok || o.claim != Displaces {
+	for _, reg := range registrations {
+		backup, ok := current[backupKey(reg.key)]
+		if !ok || reg.claim != Displaces {
 			continue
 		}
 		var err error
-		if _, taken := current[o.key]; (o.isListed(current) || !taken) && o.hasDisplaced(ctx, current) {
-			b := binding{o.key, backup.address, backup.owner}
+		if _, taken := current[reg.key]; (reg.isListed(current) || !taken) && reg.hasDisplaced(ctx, current) {
+			b := binding{reg.key, backup.address, backup.owner}
 			if err = c.replace(ctx, current, b); err == nil {
-				current[o.key] = b
+				current[reg.key] = b
 			}
 		}
 		if err == nil {
 			err = c.change(ctx, procUnset, backup)
 		}
 		if err != nil && first == nil {
-			first = fmt.Errorf("give back %s: %w", o, err)
+			first = fmt.Errorf("give back %s: %w", reg, err)
 		}
 	}
 	return first
@@ -47,9 +47,9 @@ func (c client) giveBack(ctx context.Context, current table, registrations []reg
 // removeStaleBackups removes the backups of programs that have stopped. Those in
 // justSaved are newer than current.
 func (c client) removeStaleBackups(ctx context.Context, current table, registrations []registration, justSaved table) error {
-	for _, o := range registrations {
-		backup, ok := current[backupKey(o.key)]
-		if _, fresh := justSaved[o.key]; !ok || fresh || o.claim != Displaces || o.hasDisplaced(ctx, current) {
+	for _, reg := range registrations {
+		backup, ok := current[backupKey(reg.key)]
+		if _, fresh := justSaved[reg.key]; !ok || fresh || reg.claim != Displaces || reg.hasDisplaced(ctx, current) {
 			continue
 		}
 		if err := c.change(ctx, procUnset, backup); err != nil {

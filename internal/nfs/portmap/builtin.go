@@ -87,7 +87,7 @@ func startBuiltin(services []Service, port uint16, log *slog.Logger) (*builtinSe
 	for _, v := range []oncrpc.Version{version4, version3, version2} {
 		self = append(self, Service{Name: "portmap", Program: program, Version: v, TCP: bound, UDP: bound})
 	}
-	own := slices.DeleteFunc(registrationsOf(self), func(o registration) bool { return o.version == version2 && o.netid.is6() })
+	own := slices.DeleteFunc(registrationsOf(self), func(reg registration) bool { return reg.version == version2 && reg.netid.is6() })
 	r := &registry{own: append(own, registrationsOf(services)...)}
 	conns := builtinConns()
 	s := &builtinServer{server: oncrpc.NewServer(
@@ -118,5 +118,3 @@ func (s *builtinServer) shutdown(ctx context.Context) error {
 	s.serving.Wait()
 	return err
 }
-
-func isDenied(err error) bool { return errors.Is(err, unix.EACCES) || errors.Is(err, unix.EPERM) }

@@ -139,7 +139,7 @@ func servicesAt(at netip.AddrPort) []Service {
 
 func awaitStatus(t *testing.T, a *Announcer, mode Mode, problems int) {
 	t.Helper()
-	wait.Eventually(t, fmt.Sprintf("the status is %v with %d problems", mode, problems), func() bool {
+	wait.Eventually(t, fmt.Sprintf("the mode is %d with %d problems", mode, problems), func() bool {
 		s := a.Status()
 		return s.Mode == mode && len(s.Problems) == problems
 	})

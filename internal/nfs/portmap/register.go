@@ -89,26 +89,26 @@ func sharePort(_, _ string, raw syscall.RawConn) (err error) {
 func (c client) register(ctx context.Context, current table, registrations []registration) (Status, error) {
 	var wanted []registration
 	displaced := make(table)
-	for _, o := range registrations {
-		switch b, taken := current[o.key]; {
-		case o.isListed(current):
-		case !taken || !o.heldByLiveServer(ctx, b.address):
-			wanted = append(wanted, o)
-		case o.claim == Displaces:
-			wanted, displaced[o.key] = append(wanted, o), b
-		case o.claim == Exclusive:
+	for _, reg := range registrations {
+		switch b, taken := current[reg.key]; {
+		case reg.isListed(current):
+		case !taken || !reg.heldByLiveServer(ctx, b.address):
+			wanted = append(wanted, reg)
+		case reg.claim == Displaces:
+			wanted, displaced[reg.key] = append(wanted, reg), b
+		case reg.claim == Exclusive:
 			a, _ := parseUniversal(b.address)
-			problem := fmt.Sprintf("%s belongs to another running server, on port %d; stop that server, or mount with port options", o, a.Port())
+			problem := fmt.Sprintf("%s belongs to another running server, on port %d; stop that server, or mount with port options", reg, a.Port())
 			// That server's clients need the programs that go with it.
 			return Status{Problems: []string{problem}}, unlessDeclined(c.giveBack(ctx, current, registrations))
 		}
 	}
 	status := Status{Mode: Registered}
-	for _, o := range wanted {
-		err := c.replace(ctx, current, o.binding())
-		b, live := displaced[o.key]
+	for _, reg := range wanted {
+		err := c.replace(ctx, current, reg.binding())
+		b, live := displaced[reg.key]
 		if err == nil && live {
-			err = unlessDeclined(c.replace(ctx, current, binding{backupKey(o.key), b.address, b.owner}))
+			err = unlessDeclined(c.replace(ctx, current, binding{backupKey(reg.key), b.address, b.owner}))
 		}
 		if err == nil {
 			continue
@@ -116,16 +116,16 @@ func (c client) register(ctx context.Context, current table, registrations []reg
 		if unlessDeclined(err) != nil {
 			return Status{}, err
 		}
-		problem := fmt.Sprintf(`%s was declined; as root, remove an old entry with "rpcinfo -d %d %d"`, o.service.Name, o.program, o.version)
+		problem := fmt.Sprintf(`%s was declined; as root, remove an old entry with "rpcinfo -d %d %d"`, reg.service.Name, reg.program, reg.version)
 		if live {
-			problem = o.service.Name + " is registered by another program of this host, whose entry only root can take"
+			problem = reg.service.Name + " is registered by another program of this host, whose entry only root can take"
 		}
 		status.Problems = append(status.Problems, problem)
-		switch o.claim {
+		switch reg.claim {
 		case Exclusive:
 			status.Mode = Unannounced
 		case Displaces:
-			status.Unlisted = append(status.Unlisted, o.program)
+			status.Unlisted = append(status.Unlisted, reg.program)
 		}
 	}
 	status.Problems, status.Unlisted = slices.Compact(status.Problems), slices.Compact(status.Unlisted)
@@ -158,31 +158,31 @@ func (c client) unregister(ctx context.Context, registrations []registration) (s
 		return nil, err
 	}
 	var leaving []registration
-	for _, o := range registrations {
-		if o.service.InUse != nil && o.isListed(current) && o.hasDisplaced(ctx, current) && o.service.InUse() {
-			staying = append(staying, o.service)
+	for _, reg := range registrations {
+		if reg.service.InUse != nil && reg.isListed(current) && reg.hasDisplaced(ctx, current) && reg.service.InUse() {
+			staying = append(staying, reg.service)
 		} else {
-			leaving = append(leaving, o)
+			leaving = append(leaving, reg)
 		}
 	}
 	err = c.giveBack(ctx, current, leaving)
-	for _, o := range leaving {
-		if o.isListed(current) {
-			if e := c.change(ctx, procUnset, o.binding()); e != nil && err == nil {
-				err = fmt.Errorf("%s: %w", o, e)
+	for _, reg := range leaving {
+		if reg.isListed(current) {
+			if e := c.change(ctx, procUnset, reg.binding()); e != nil && err == nil {
+				err = fmt.Errorf("%s: %w", reg, e)
 			}
 		}
 	}
 	return slices.Compact(staying), err
 }
 
-func (o registration) isListed(current table) bool {
-	return current[o.key].address == o.binding().address
+func (reg registration) isListed(current table) bool {
+	return current[reg.key].address == reg.binding().address
 }
 
 // heldByLiveServer reports whether another server may be behind the address that
-// is registered for o's key. It asks only this host's own addresses.
-func (o registration) heldByLiveServer(ctx context.Context, address string) bool {
+// is registered for reg's key. It asks only this host's own addresses.
+func (reg registration) heldByLiveServer(ctx context.Context, address string) bool {
 	registered, ok := parseUniversal(address)
 	if !ok {
 		return false
@@ -192,14 +192,14 @@ func (o registration) heldByLiveServer(ctx context.Context, address string) bool
 		return true
 	}
 	candidates := slices.DeleteFunc(own, func(a netip.Addr) bool {
-		return a.Is6() != o.netid.is6() || !covers(registered.Addr(), a)
+		return a.Is6() != reg.netid.is6() || !covers(registered.Addr(), a)
 	})
 	if registered.Addr().IsLoopback() {
 		candidates = []netip.Addr{registered.Addr()}
 	}
 	return slices.ContainsFunc(candidates, func(a netip.Addr) bool {
 		at := netip.AddrPortFrom(a, registered.Port())
-		return !o.answersAt(at) && o.mayAnswer(ctx, at)
+		return !reg.answersAt(at) && reg.mayAnswer(ctx, at)
 	})
 }
 

@@ -34,8 +34,8 @@ func (r *registry) set(b binding, root bool) bool {
 		return r.others[i].address == b.address
 	}
 	// By program and not by key: an answer for one version may stand in for another's.
-	reserved := slices.ContainsFunc(r.own, func(o registration) bool {
-		return o.key == b.key && o.claim == Exclusive || o.program == b.program && !root
+	reserved := slices.ContainsFunc(r.own, func(own registration) bool {
+		return own.key == b.key && own.claim == Exclusive || own.program == b.program && !root
 	})
 	if reserved || len(r.others) >= limit {
 		return false
@@ -50,7 +50,7 @@ func (r *registry) unset(k key, root bool) bool {
 	matches := func(o key) bool {
 		return o.program == k.program && o.version == k.version && (k.netid == "" || o.netid == k.netid)
 	}
-	ok := !slices.ContainsFunc(r.own, func(o registration) bool { return matches(o.key) && (!root || o.claim == Exclusive) })
+	ok := !slices.ContainsFunc(r.own, func(own registration) bool { return matches(own.key) && (!root || own.claim == Exclusive) })
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.others = slices.DeleteFunc(r.others, func(b binding) bool {
@@ -66,10 +66,10 @@ func (r *registry) list() []binding {
 	defer r.mu.Unlock()
 	all := make([]binding, 0, len(r.own)+len(r.others))
 	others := slices.Clone(r.others)
-	for _, o := range r.own {
-		same := func(b binding) bool { return b.key == o.key }
-		if o.claim != Yields || !slices.ContainsFunc(others, same) {
-			all, others = append(all, o.binding()), slices.DeleteFunc(others, same)
+	for _, own := range r.own {
+		same := func(b binding) bool { return b.key == own.key }
+		if own.claim != Yields || !slices.ContainsFunc(others, same) {
+			all, others = append(all, own.binding()), slices.DeleteFunc(others, same)
 		}
 	}
 	return append(all, others...)

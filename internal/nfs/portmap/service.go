@@ -50,21 +50,21 @@ type registration struct {
 	listeners []netip.AddrPort // on this transport
 }
 
-func (o registration) String() string {
-	return fmt.Sprintf("%s version %d on %s", o.service.Name, o.version, o.netid)
+func (reg registration) String() string {
+	return fmt.Sprintf("%s version %d on %s", reg.service.Name, reg.version, reg.netid)
 }
 
-func (o registration) binding() binding {
+func (reg registration) binding() binding {
 	owner := ownerRoot
 	if uid := os.Geteuid(); uid != 0 {
 		owner = strconv.Itoa(uid)
 	}
-	return binding{o.key, universal(o.addr), owner}
+	return binding{reg.key, universal(reg.addr), owner}
 }
 
 // answersAt reports whether a is one of the service's own sockets.
-func (o registration) answersAt(a netip.AddrPort) bool {
-	return slices.ContainsFunc(o.listeners, func(l netip.AddrPort) bool {
+func (reg registration) answersAt(a netip.AddrPort) bool {
+	return slices.ContainsFunc(reg.listeners, func(l netip.AddrPort) bool {
 		return l.Port() == a.Port() && covers(l.Addr(), a.Addr())
 	})
 }

@@ -14,8 +14,8 @@ type clientList struct {
 	endedActive bool
 }
 
-func register(g *Grace, awaited int) *clientList {
-	l := &clientList{grace: g, awaited: awaited}
+func register(g *Grace) *clientList {
+	l := &clientList{grace: g, awaited: 1}
 	g.Register(l)
 	g.Hold()
 	return l
@@ -35,7 +35,7 @@ func expectLeft(t *testing.T, g *Grace, active bool, want time.Duration) {
 func TestGraceRunsOnceEveryProtocolIsReady(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		g := New(Config{Grace: time.Minute}).Grace()
-		lists := []*clientList{register(g, 1), register(g, 1)}
+		lists := []*clientList{register(g), register(g)}
 		g.Start()
 		time.Sleep(time.Hour)
 		expectLeft(t, g, true, 0)
@@ -60,7 +60,7 @@ func TestGraceRunsOnceEveryProtocolIsReady(t *testing.T) {
 func TestGraceEndsEarlyOnlyIfNoProtocolAwaitsAClient(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		g := New(Config{Grace: time.Minute}).Grace()
-		one, other := register(g, 1), register(g, 1)
+		one, other := register(g), register(g)
 		g.Start()
 		g.Start()
 		one.awaited = 0
