@@ -72,7 +72,7 @@ func (w *world) begin(p *process, xid oncrpc.XID, procedure oncrpc.ProcedureNumb
 		w.conn = direct.Dial(w.tb.Context(), w.mux, call.Origin)
 	}
 	go func() {
-		results, _, err := w.conn.Call(append(call.Append(nil), call.Args...))
+		results, _, err := w.conn.CallConcurrently(append(call.Append(nil), call.Args...))
 		if errors.Is(err, oncrpc.ErrNoReply) {
 			answer <- unanswered
 			return

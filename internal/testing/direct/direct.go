@@ -33,6 +33,15 @@ func Dial(ctx context.Context, mux *oncrpc.Mux, from oncrpc.Origin) *Conn {
 func (c *Conn) Call(msg []byte) (results, bulk []byte, err error) {
 	t := c.take()
 	defer c.put(t)
+	return t.call(msg)
+}
+
+// CallConcurrently is Call for calls that overlap: its results are the caller's to keep.
+func (c *Conn) CallConcurrently(msg []byte) (results, bulk []byte, err error) {
+	return c.take().call(msg) // the memory is never reused
+}
+
+func (t *transfer) call(msg []byte) (results, bulk []byte, err error) {
 	if err := t.exchange.Start(rpc.Message{Bytes: msg}); err != nil {
 		return nil, nil, err
 	}
