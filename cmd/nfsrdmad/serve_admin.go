@@ -120,7 +120,7 @@ func (d *daemon) snapshot() metrics.Snapshot {
 		RDMA: d.rdma.server.Stats(), RDMAConns: d.rdma.server.Conns(), TCP: d.sockets.tcp.Stats(),
 		RDMABulkLimit: d.rdma.bulkLimit, TCPBulkLimit: d.options.bulkMiB * mebibyte,
 		Mux: d.callStats(), Policy: d.policy.Stats(), Files: d.policy.FS().Stats(),
-		Locks: d.locks.table.Stats(), InGrace: d.locks.monitor.InGrace(),
+		Locks: d.locks.table.Stats(), InGrace: d.locks.table.Grace().Active(),
 	}
 }
 
