@@ -67,7 +67,7 @@ func (d *Server) Snapshot() metrics.Snapshot {
 		RDMA: d.rdma.server.Stats(), RDMAConns: d.rdma.server.Conns(), TCP: d.sockets.tcp.Stats(),
 		RDMABulkLimit: d.rdma.bulkLimit, TCPBulkLimit: d.cfg.BulkMiB * mebibyte,
 		Mux: calls, Policy: d.policy.Stats(), Files: d.fs.Stats(),
-		Locks: d.locks.table.Stats(), InGrace: d.locks.monitor.InGrace(),
+		Locks: d.locks.table.Stats(), InGrace: d.locks.table.Grace().Active(),
 	}
 }
 

@@ -30,7 +30,7 @@ type LockConfig struct {
 	PortmapPort uint16        // where clients have their port mapper
 }
 
-var defaultLocks = LockConfig{Limit: locks.DefaultLimit, Grace: nsm.DefaultGrace, PortmapPort: portmap.Port}
+var defaultLocks = LockConfig{Limit: locks.DefaultLimit, Grace: locks.DefaultGrace, PortmapPort: portmap.Port}
 
 // A lockService is the daemon's file locks.
 type lockService struct {
@@ -50,11 +50,11 @@ type lockService struct {
 func newLockService(o *LockConfig, g *export.Policy, store *state.Dir, stateDir string, log *slog.Logger) (*lockService, error) {
 	// Locks get half of the descriptors, and one client leaves a quarter of that to the others.
 	descriptors := max(g.FS().Stats().MaxDescriptors*3/8, 1)
-	s := &lockService{log: log, table: locks.New(locks.Config{Limit: o.Limit, Descriptors: descriptors})}
+	s := &lockService{log: log, table: locks.New(locks.Config{Limit: o.Limit, Descriptors: descriptors, Grace: o.Grace, Logger: log})}
 	s.lockd, s.statd = lockd.Lockd{PortmapPort: o.PortmapPort}, nsm.NewStatd(o.PortmapPort)
 	dialer := nsm.Dialer{PortmapPort: o.PortmapPort}
 	var err error
-	if s.monitor, err = nsm.Open(nsm.Config{Store: store, Table: s.table, Dialer: dialer, Statd: s.statd, Grace: o.Grace, Logger: log}); err != nil {
+	if s.monitor, err = nsm.Open(nsm.Config{Store: store, Table: s.table, Dialer: dialer, Statd: s.statd, Logger: log}); err != nil {
 		return nil, fmt.Errorf("state directory %s: %w", stateDir, err)
 	}
 	s.manager = nlm.New(nlm.Config{Policy: g, Table: s.table, Monitor: s.monitor, Dialer: dialer, Lockd: s.lockd, Logger: log})
@@ -83,7 +83,7 @@ func (s *lockService) List() admin.LockReport {
 	}
 	for _, e := range s.table.List() {
 		l := admin.Lock{
-			Path: e.Path, Inode: e.Inode, Client: e.Addr, Name: e.Name, Process: e.Process,
+			Path: e.Path, Inode: e.Inode, Client: e.Addr, Name: e.Name(), Process: e.Process(),
 			Waiting: e.Waiting, Mode: e.Mode.String(), Offset: e.First, Length: e.Length(),
 		}
 		if e.Share != nil {

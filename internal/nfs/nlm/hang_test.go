@@ -13,9 +13,9 @@ import (
 	"time"
 
 	"github.com/nfsrdma/nfsrdma/internal/export/exporttest"
-	"github.com/nfsrdma/nfsrdma/internal/nfs/nsm/nsmtest"
 	"github.com/nfsrdma/nfsrdma/internal/storage/locks"
 	"github.com/nfsrdma/nfsrdma/internal/testing/direct"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/xdr"
 )
@@ -72,7 +72,7 @@ func (w *world) begin(p *process, xid oncrpc.XID, procedure oncrpc.ProcedureNumb
 		w.conn = direct.Dial(w.tb.Context(), w.mux, call.Origin)
 	}
 	go func() {
-		results, _, err := w.conn.Call(append(call.Append(nil), call.Args...))
+		results, _, err := w.conn.CallConcurrently(append(call.Append(nil), call.Args...))
 		if errors.Is(err, oncrpc.ErrNoReply) {
 			answer <- unanswered
 			return
@@ -90,20 +90,26 @@ func (w *world) ends(answer <-chan status, want status) {
 		if got != want {
 			w.tb.Fatalf("got status %d, want %d", got, want)
 		}
-	case <-time.After(nsmtest.Patience):
+	case <-time.After(wait.Patience):
 		w.tb.Fatalf("the call hangs, want status %d", want)
 	}
 }
 
-// busy waits until n owners have a turn.
+// queued returns the length of each owner's queue.
+func (w *world) queued() (lengths []int) {
+	q := &w.manager.queues
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for _, jobs := range q.jobs {
+		lengths = append(lengths, len(jobs))
+	}
+	return lengths
+}
+
+// busy waits until n owners have work.
 func (w *world) busy(n int) {
 	w.tb.Helper()
-	nsmtest.Eventually(w.tb, "the owners have their turns", func() bool {
-		ts := &w.manager.turns
-		ts.mu.Lock()
-		defer ts.mu.Unlock()
-		return len(ts.lines) == n
-	})
+	wait.Eventually(w.tb, "the owners have their work queued", func() bool { return len(w.queued()) == n })
 }
 
 func TestCallsBehindAHungOneLeaveTheTransportFree(t *testing.T) {
@@ -156,6 +162,17 @@ func TestAnswersBehindAHungCall(t *testing.T) {
 	w.expect()
 }
 
+func TestCancelNeverOvertakesASlowCallback(t *testing.T) {
+	w := newImpatientWorld(t)
+	a, b := w.process(0, oncrpc.TCP), w.process(1, oncrpc.TCP)
+	a.do(procLock, granted)
+	b.wait()
+	a.do(procUnlock, granted)
+	b.offered(procGranted)
+	w.ends(w.begin(b, 1, procCancel), unanswered)
+	w.expect("node1 exclusive")
+}
+
 func TestGivingUpOnAHungDiskIsCapped(t *testing.T) {
 	for name, tc := range map[string]struct {
 		exports       string
@@ -189,9 +206,9 @@ func TestGivingUpOnAHungDiskIsCapped(t *testing.T) {
 					}
 				}()
 			}
-			nsmtest.Eventually(t, "the calls past the cap are turned away", func() bool { return refused.Load() == calls-running })
+			wait.Eventually(t, "the calls past the cap are turned away", func() bool { return refused.Load() == calls-running })
 			heal()
-			nsmtest.Eventually(t, "the others are done", func() bool { return done.Load() == running })
+			wait.Eventually(t, "the others are done", func() bool { return done.Load() == running })
 		})
 	}
 }

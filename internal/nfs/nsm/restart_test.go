@@ -13,9 +13,12 @@ import (
 )
 
 func (s *server) endGraceNow() {
-	s.recovering.Lock()
-	defer s.recovering.Unlock()
-	s.endGrace()
+	s.mu.Lock()
+	for _, h := range s.hosts {
+		h.awaited = false
+	}
+	s.mu.Unlock()
+	s.grace.EndIfDue()
 }
 
 // Linux sends the state 0 with a reclaim, so only the record tells which of the
@@ -123,6 +126,19 @@ func TestNoLockUntilTheLoserIsOffTheRecord(t *testing.T) {
 	s.disk.expect(t, first)
 }
 
+type otherProtocol struct{ Hostname }
+
+func TestLocksOfAnotherProtocolAreNotTheMonitors(t *testing.T) {
+	s := start(t, new(disk), Config{})
+	other := locks.Owner{Client: locks.Client{Addr: first.Client, ClientID: otherProtocol{"gpu1"}}, OwnerID: onlyOwner{}}
+	is(t, s.cfg.Table.Lock(s.file, locks.Lock{Owner: other, Mode: locks.Shared}, nil), nil)
+	s.lock(first, "gpu1", 3)
+	s.hear(first.Client, "gpu1", 5)
+	is(t, s.Close(), nil)
+	s.expectHolders("gpu1")
+	s.disk.expect(t)
+}
+
 // Binding proves nothing. With ip_nonlocal_bind it works for every address, as it
 // does here for a group's.
 func TestOwnAddresses(t *testing.T) {
@@ -142,7 +158,7 @@ end
 
 func TestRecordOfStates(t *testing.T) {
 	addr := netip.MustParseAddr("192.0.2.5")
-	want := []boot{{locks.Client{Addr: addr, Name: "a b\n\"é\xff"}, 9}, {locks.Client{Addr: addr, Name: "gpu1"}, 3}}
+	want := []boot{{addr, "a b\n\"é\xff", 9}, {addr, "gpu1", 3}}
 	if r, err := parseRecord([]byte(goldenHosts)); err != nil || !slices.Equal(r.boots, want) {
 		t.Fatalf("read %v, %v", r, err)
 	}

@@ -83,32 +83,32 @@ func sharePort(_, _ string, raw syscall.RawConn) (err error) {
 	return errors.Join(controlErr, err)
 }
 
-// register brings the port mapper, which has current, up to date with offers. If
+// register brings the port mapper, which has current, up to date with registrations. If
 // another server holds an exclusive service, nothing is registered: a client would
 // get a handle from one server and take it to the other.
-func (c client) register(ctx context.Context, current table, offers []offer) (Status, error) {
-	var wanted []offer
+func (c client) register(ctx context.Context, current table, registrations []registration) (Status, error) {
+	var wanted []registration
 	displaced := make(table)
-	for _, o := range offers {
-		switch b, taken := current[o.key]; {
-		case o.isListed(current):
-		case !taken || !o.heldByLiveServer(ctx, b.address):
-			wanted = append(wanted, o)
-		case o.claim == Displaces:
-			wanted, displaced[o.key] = append(wanted, o), b
-		case o.claim == Exclusive:
+	for _, reg := range registrations {
+		switch b, taken := current[reg.key]; {
+		case reg.isListed(current):
+		case !taken || !reg.heldByLiveServer(ctx, b.address):
+			wanted = append(wanted, reg)
+		case reg.claim == Displaces:
+			wanted, displaced[reg.key] = append(wanted, reg), b
+		case reg.claim == Exclusive:
 			a, _ := parseUniversal(b.address)
-			problem := fmt.Sprintf("%s belongs to another running server, on port %d; stop that server, or mount with port options", o, a.Port())
+			problem := fmt.Sprintf("%s belongs to another running server, on port %d; stop that server, or mount with port options", reg, a.Port())
 			// That server's clients need the programs that go with it.
-			return Status{Problems: []string{problem}}, unlessDeclined(c.giveBack(ctx, current, offers))
+			return Status{Problems: []string{problem}}, unlessDeclined(c.giveBack(ctx, current, registrations))
 		}
 	}
 	status := Status{Mode: Registered}
-	for _, o := range wanted {
-		err := c.replace(ctx, current, o.binding())
-		b, live := displaced[o.key]
+	for _, reg := range wanted {
+		err := c.replace(ctx, current, reg.binding())
+		b, live := displaced[reg.key]
 		if err == nil && live {
-			err = unlessDeclined(c.replace(ctx, current, binding{parkingOf(o.key), b.address, b.owner}))
+			err = unlessDeclined(c.replace(ctx, current, binding{backupKey(reg.key), b.address, b.owner}))
 		}
 		if err == nil {
 			continue
@@ -116,20 +116,20 @@ func (c client) register(ctx context.Context, current table, offers []offer) (St
 		if unlessDeclined(err) != nil {
 			return Status{}, err
 		}
-		problem := fmt.Sprintf(`%s was declined; as root, remove an old entry with "rpcinfo -d %d %d"`, o.service.Name, o.program, o.version)
+		problem := fmt.Sprintf(`%s was declined; as root, remove an old entry with "rpcinfo -d %d %d"`, reg.service.Name, reg.program, reg.version)
 		if live {
-			problem = o.service.Name + " is registered by another program of this host, whose entry only root can take"
+			problem = reg.service.Name + " is registered by another program of this host, whose entry only root can take"
 		}
 		status.Problems = append(status.Problems, problem)
-		switch o.claim {
+		switch reg.claim {
 		case Exclusive:
 			status.Mode = Unannounced
 		case Displaces:
-			status.Unlisted = append(status.Unlisted, o.program)
+			status.Unlisted = append(status.Unlisted, reg.program)
 		}
 	}
 	status.Problems, status.Unlisted = slices.Compact(status.Problems), slices.Compact(status.Unlisted)
-	return status, unlessDeclined(c.forgetDeparted(ctx, current, offers, displaced))
+	return status, unlessDeclined(c.removeStaleBackups(ctx, current, registrations, displaced))
 }
 
 // unlessDeclined returns nil if err is only the port mapper's refusal of a change.
@@ -152,35 +152,37 @@ func (c client) replace(ctx context.Context, current table, b binding) error {
 
 // unregister removes the registrations that are still this server's, and gives back
 // those that it has displaced. It returns the services that stay because they are in use.
-func (c client) unregister(ctx context.Context, offers []offer) (staying []*Service, err error) {
+func (c client) unregister(ctx context.Context, registrations []registration) (staying []*Service, err error) {
 	current, err := c.dump(ctx)
 	if err != nil {
 		return nil, err
 	}
-	var leaving []offer
-	for _, o := range offers {
-		if o.service.InUse != nil && o.isListed(current) && o.hasDisplaced(ctx, current) && o.service.InUse() {
-			staying = append(staying, o.service)
+	var leaving []registration
+	for _, reg := range registrations {
+		if reg.service.InUse != nil && reg.isListed(current) && reg.hasDisplaced(ctx, current) && reg.service.InUse() {
+			staying = append(staying, reg.service)
 		} else {
-			leaving = append(leaving, o)
+			leaving = append(leaving, reg)
 		}
 	}
 	err = c.giveBack(ctx, current, leaving)
-	for _, o := range leaving {
-		if o.isListed(current) {
-			if e := c.change(ctx, procUnset, o.binding()); e != nil && err == nil {
-				err = fmt.Errorf("%s: %w", o, e)
+	for _, reg := range leaving {
+		if reg.isListed(current) {
+			if e := c.change(ctx, procUnset, reg.binding()); e != nil && err == nil {
+				err = fmt.Errorf("%s: %w", reg, e)
 			}
 		}
 	}
 	return slices.Compact(staying), err
 }
 
-func (o offer) isListed(current table) bool { return current[o.key].address == o.binding().address }
+func (reg registration) isListed(current table) bool {
+	return current[reg.key].address == reg.binding().address
+}
 
 // heldByLiveServer reports whether another server may be behind the address that
-// is registered for o's key. It asks only this host's own addresses.
-func (o offer) heldByLiveServer(ctx context.Context, address string) bool {
+// is registered for reg's key. It asks only this host's own addresses.
+func (reg registration) heldByLiveServer(ctx context.Context, address string) bool {
 	registered, ok := parseUniversal(address)
 	if !ok {
 		return false
@@ -190,14 +192,14 @@ func (o offer) heldByLiveServer(ctx context.Context, address string) bool {
 		return true
 	}
 	candidates := slices.DeleteFunc(own, func(a netip.Addr) bool {
-		return a.Is6() != o.netid.is6() || !covers(registered.Addr(), a)
+		return a.Is6() != reg.netid.is6() || !covers(registered.Addr(), a)
 	})
 	if registered.Addr().IsLoopback() {
 		candidates = []netip.Addr{registered.Addr()}
 	}
 	return slices.ContainsFunc(candidates, func(a netip.Addr) bool {
 		at := netip.AddrPortFrom(a, registered.Port())
-		return !o.answersAt(at) && o.mayAnswer(ctx, at)
+		return !reg.answersAt(at) && reg.mayAnswer(ctx, at)
 	})
 }
 
