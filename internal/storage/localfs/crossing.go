@@ -4,11 +4,11 @@ import (
 	"cmp"
 	"errors"
 	"maps"
-	"os"
-	"strconv"
+	"slices"
 	"strings"
 	"time"
 
+	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 )
 
@@ -16,8 +16,6 @@ import (
 // and that has not shown up beneath its export, is still expected. Nothing tells
 // it from one that was destroyed, whose clients must not wait for ever.
 const lateMountTime = 10 * time.Minute
-
-const mountTable = "/proc/self/mountinfo"
 
 func childAt(relative string) childID { return childID(max(digest("child", relative), 1)) }
 
@@ -167,47 +165,29 @@ func (e *export) openChild(root *volume, relative string) (*volume, error) {
 	return e.enter(&top, path)
 }
 
+// mountsBeneath lists the mounts that lie strictly within dir, with their mount points relative to it.
+func mountsBeneath(dir string) ([]*mountinfo.Info, error) {
+	mounts, err := mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) {
+		var within bool
+		m.Mountpoint, within = beneath(dir, m.Mountpoint)
+		return !within, false
+	})
+	return mounts, errnoOf(err)
+}
+
 // mountOf returns where child is mounted, relative to root, or "".
 func mountOf(root string, child childID) (string, error) {
-	table, err := os.ReadFile(mountTable)
-	if err != nil {
-		return "", errnoOf(err)
-	}
-	for line := range strings.Lines(string(table)) {
-		if relative, ok := beneath(root, mountPoint(line)); ok && childAt(relative) == child {
-			return relative, nil
+	mounts, err := mountsBeneath(root)
+	for _, m := range mounts {
+		if childAt(m.Mountpoint) == child {
+			return m.Mountpoint, nil
 		}
 	}
-	return "", nil
+	return "", err
 }
 
 // mayBeBound reports false if a mount is known to show the whole of its filesystem.
 func mayBeBound(mount mountID) bool {
-	table, _ := os.ReadFile(mountTable)
-	id := strconv.FormatUint(uint64(mount), 10)
-	for line := range strings.Lines(string(table)) {
-		if fields := strings.SplitN(line, " ", 5); len(fields) == 5 && fields[0] == id {
-			return fields[3] != "/"
-		}
-	}
-	return true
-}
-
-// mountPoint returns the fifth field of a line of mountinfo, without its octal escapes.
-func mountPoint(line string) string {
-	fields := strings.SplitN(line, " ", 6)
-	if len(fields) < 6 {
-		return ""
-	}
-	var path []byte
-	for rest := fields[4]; rest != ""; rest = rest[1:] {
-		b := rest[0]
-		if b == '\\' && len(rest) >= 4 {
-			if code, err := strconv.ParseUint(rest[1:4], 8, 8); err == nil {
-				b, rest = byte(code), rest[3:]
-			}
-		}
-		path = append(path, b)
-	}
-	return string(path)
+	mounts, _ := mountinfo.GetMounts(nil)
+	return !slices.ContainsFunc(mounts, func(m *mountinfo.Info) bool { return mountID(m.ID) == mount && m.Root == "/" })
 }

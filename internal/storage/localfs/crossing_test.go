@@ -229,14 +229,3 @@ func (s *site) subvolume(name string) {
 	_, _, errno := unix.Syscall(unix.SYS_IOCTL, dir.Fd(), create, uintptr(unsafe.Pointer(&args)))
 	must(s.t, errOf(errno))
 }
-
-func FuzzMountPoint(f *testing.F) {
-	const line = `36 35 98:0 / /a\040b\134\9 rw - ext4 /dev/root rw`
-	equal(f, mountPoint(line), `/a b\\9`)
-	f.Add(line)
-	f.Fuzz(func(t *testing.T, line string) {
-		if path := mountPoint(line); len(path) > len(line) {
-			t.Errorf("%q gives %q", line, path)
-		}
-	})
-}

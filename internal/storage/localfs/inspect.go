@@ -2,7 +2,6 @@ package localfs
 
 import (
 	"maps"
-	"os"
 	"slices"
 	"strings"
 )
@@ -18,27 +17,34 @@ const (
 	WeakOverlayHandles
 )
 
+// openAlone opens an export as a server would. The caller closes its FS.
+func openAlone(spec Export) (*export, error) {
+	fs, err := New(Config{})
+	if err != nil {
+		return nil, err
+	}
+	if err := fs.SetExports([]Export{spec}); err != nil {
+		fs.Close()
+		return nil, err
+	}
+	return fs.export(spec.ID())
+}
+
 // Inspect opens an export as a server would, and changes nothing in it. EAGAIN
 // says that it is not there yet. Like [New] it sets the process's umask to 0.
 func Inspect(spec Export) (HandleStrength, error) {
-	fs, err := New(Config{})
+	e, err := openAlone(spec)
 	if err != nil {
 		return 0, err
 	}
-	defer fs.Close()
-	if err := fs.SetExports([]Export{spec}); err != nil {
-		return 0, err
-	}
-	e := (*fs.exports.Load())[spec.ID()]
+	defer e.fs.Close()
 	v, err := e.root(true)
 	if err != nil {
 		return 0, err
 	}
 	defer v.release()
-	e.mu.Lock()
-	defer e.mu.Unlock()
 	switch {
-	case !e.warned[0]:
+	case !v.hasWeakHandles():
 		return StrongHandles, nil
 	case v.layered:
 		return WeakOverlayHandles, nil
@@ -50,30 +56,25 @@ func Inspect(spec Export) (HandleStrength, error) {
 // of each filesystem that is mounted beneath it. It is otherwise like [Inspect].
 func FindLongHandles(spec Export, crossMounts bool) ([]LongHandles, error) {
 	const sample = 64
-	fs, err := New(Config{})
+	e, err := openAlone(spec)
 	if err != nil {
 		return nil, err
 	}
-	defer fs.Close()
-	if err := fs.SetExports([]Export{spec}); err != nil {
+	defer e.fs.Close()
+	mounts, err := mountsBeneath(e.place())
+	if err != nil {
 		return nil, err
 	}
-	e, tops := (*fs.exports.Load())[spec.ID()], []string{""}
-	if crossMounts {
-		table, err := os.ReadFile(mountTable)
-		if err != nil {
-			return nil, err
-		}
-		for line := range strings.Lines(string(table)) {
-			if relative, ok := beneath(e.place(), mountPoint(line)); ok && !strings.Contains(line, " - autofs ") {
-				tops = append(tops, relative)
-			}
+	tops := []string{""}
+	for _, m := range mounts {
+		if crossMounts && m.FSType != "autofs" {
+			tops = append(tops, m.Mountpoint)
 		}
 	}
-	c := &Call{Cred: fs.self.Cred, CrossMounts: crossMounts}
+	c := &Call{Cred: e.fs.self.Cred, CrossMounts: crossMounts}
 	for _, top := range tops {
-		h, _ := fs.Mount(c, e.id, top)
-		if dir, err := fs.Open(c, &h); err == nil {
+		h, _ := e.fs.Mount(c, e.id, top)
+		if dir, err := e.fs.Open(c, &h); err == nil {
 			left := sample
 			_, _, _ = dir.ReadDir(c, 0, 0, true, func(*Entry) bool { left--; return left > 0 })
 			dir.Close()
