@@ -8,6 +8,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 // callMount calls a procedure of MOUNT that has no arguments, and returns its results.
@@ -30,7 +31,7 @@ func TestMountListsExportsAtEveryVersion(t *testing.T) {
 	for version := nfsproto.MountVersion1; version <= nfsproto.MountVersion; version++ {
 		var list nfsproto.ExportResult
 		results, err := callMount(t, s.tcp.String(), version, nfsproto.MountProcExport)
-		if err := errors.Join(err, list.Parse(results)); err != nil || len(list.Exports) != 1 || list.Exports[0].Path != dir {
+		if err := errors.Join(err, xdr.Parse(results, &list)); err != nil || len(list.Exports) != 1 || list.Exports[0].Path != dir {
 			t.Errorf("version %d lists %v: %v", version, list.Exports, err)
 		}
 	}

@@ -22,6 +22,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 const (
@@ -115,9 +116,9 @@ func bulkCall(proc oncrpc.ProcedureNumber, file nfsproto.Handle) []byte {
 		Cred: oncrpc.Credential{Flavor: oncrpc.AuthSys},
 	}
 	if proc == nfsproto.ProcWrite {
-		return (&nfsproto.WriteArgs{File: file, Count: nfsproto.MaxTransfer}).Append(header.Append(nil))
+		return xdr.Append(header.Append(nil), &nfsproto.WriteArgs{File: file, Count: nfsproto.MaxTransfer})
 	}
-	return (&nfsproto.RangeArgs{File: file, Count: nfsproto.MaxTransfer}).Append(header.Append(nil))
+	return xdr.Append(header.Append(nil), &nfsproto.RangeArgs{File: file, Count: nfsproto.MaxTransfer})
 }
 
 // record marks msg as a record that has more bytes to follow.

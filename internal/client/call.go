@@ -21,8 +21,9 @@ const (
 // A callState is the reusable memory of one call.
 type callState struct {
 	oncrpc.Request
-	reply      oncrpc.Reply
-	maxResults int
+	args, results xdr.Codec
+	reply         oncrpc.Reply
+	maxResults    int
 }
 
 var callStates = sync.Pool{New: func() any { return new(callState) }}
@@ -35,12 +36,13 @@ func (c *Client) begin(proc oncrpc.ProcedureNumber, maxResults int) *callState {
 }
 
 func (x *callState) free() {
-	*x = callState{Request: oncrpc.Request{Args: x.Args[:0]}, reply: oncrpc.Reply{Results: x.reply.Results[:0]}}
+	*x = callState{args: xdr.Encoding(x.Args[:0]), reply: oncrpc.Reply{Results: x.reply.Results[:0]}}
 	callStates.Put(x)
 }
 
 // call runs x. Every result but NULL's starts with a status, which becomes the error.
 func (c *Client) call(ctx context.Context, x *callState) error {
+	x.Args = x.args.Out
 	var deadline time.Time
 	for pause := firstPause; ; pause = min(2*pause, longestPause) {
 		// After JUKEBOX the XID must change, or a cache of replies would repeat it.
@@ -53,6 +55,7 @@ func (c *Client) call(ctx context.Context, x *callState) error {
 		d := xdr.NewDecoder(x.reply.Results)
 		status := nfsproto.Status(d.Uint32())
 		if status != nfsproto.ErrJukebox {
+			x.results = xdr.Decoding(x.reply.Results)
 			return status.Err()
 		}
 		if deadline.IsZero() {

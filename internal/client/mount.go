@@ -9,6 +9,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/portmap"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 // A Mounter makes MOUNT calls. They go over TCP even beside RDMA (RFC 8267, 5.1).
@@ -79,20 +80,20 @@ func (c *Client) dialMount(ctx context.Context, addr netip.AddrPort, timeout tim
 func (m *Mounter) Close() error { return m.rpc.Close() }
 
 // call takes nil for arguments or results that the procedure lacks.
-func (m *Mounter) call(ctx context.Context, proc oncrpc.ProcedureNumber, args, results nfsproto.Message) error {
+func (m *Mounter) call(ctx context.Context, proc oncrpc.ProcedureNumber, args, results xdr.Value) error {
 	ctx, cancel := context.WithTimeout(ctx, m.config.Timeout)
 	defer cancel()
 	req := oncrpc.Request{CallHeader: oncrpc.CallHeader{
 		Program: nfsproto.MountProgram, Version: nfsproto.MountVersion, Procedure: proc, Cred: *m.config.Credential,
 	}}
 	if args != nil {
-		req.Args = args.Append(nil)
+		req.Args = xdr.Append(nil, args)
 	}
 	var reply oncrpc.Reply
 	if err := m.rpc.Do(ctx, &req, &reply); err != nil || results == nil {
 		return plainNetError(err)
 	}
-	return badReply(results.Parse(reply.Results))
+	return badReply(xdr.Parse(reply.Results, results))
 }
 
 // Mount calls MNT.

@@ -23,6 +23,6 @@ func DialMount(ctx context.Context, addr netip.AddrPort, config Config) (*Mounte
 func (c *Client) PaddedNull(ctx context.Context, size int) error {
 	x := c.begin(nfsproto.ProcNull, 0)
 	defer x.free()
-	x.Cred, x.Args = oncrpc.Credential{}, make([]byte, xdr.Roundup(size))
+	x.Cred, x.args.Out = oncrpc.Credential{}, make([]byte, xdr.Roundup(size))
 	return c.call(ctx, x)
 }

@@ -23,24 +23,22 @@ func badReply(err error) error {
 // message constrains P to be a pointer to the results R.
 type message[R any] interface {
 	*R
-	nfsproto.Message
+	xdr.Value
 }
 
 // invoke runs a procedure whose speed does not matter. The results own their memory.
-func invoke[R any, P message[R]](ctx context.Context, c *Client, proc oncrpc.ProcedureNumber, args nfsproto.Message, maxResults int) (R, error) {
+func invoke[R any, P message[R]](ctx context.Context, c *Client, proc oncrpc.ProcedureNumber, args xdr.Value, maxResults int) (R, error) {
 	x := c.begin(proc, maxResults)
 	defer x.free()
-	x.Args = args.Append(x.Args)
+	args.XDR(&x.args)
 	return finish[R, P](ctx, c, x)
 }
 
 func finish[R any, P message[R]](ctx context.Context, c *Client, x *callState) (res R, err error) {
-	if err := c.call(ctx, x); err != nil {
-		return res, err
+	if err = c.call(ctx, x); err == nil {
+		P(&res).XDR(&x.results)
+		x.reply.Results, err = nil, badReply(x.results.Decoder.Err())
 	}
-	results := x.reply.Results
-	x.reply.Results = nil
-	err = badReply(P(&res).Parse(results))
 	return res, err
 }
 
@@ -56,11 +54,12 @@ func (c *Client) Null(ctx context.Context) error {
 func (c *Client) Getattr(ctx context.Context, file nfsproto.Handle) (nfsproto.Attr, error) {
 	x := c.begin(nfsproto.ProcGetattr, nfsproto.MaxGetattrResult)
 	defer x.free()
-	x.Args = (&nfsproto.HandleArgs{File: file}).Append(x.Args)
+	(&nfsproto.HandleArgs{File: file}).XDR(&x.args)
 	var res nfsproto.GetattrResult
 	err := c.call(ctx, x)
 	if err == nil {
-		err = badReply(res.Parse(x.reply.Results))
+		res.XDR(&x.results)
+		err = badReply(x.results.Decoder.Err())
 	}
 	return res.Attr, err
 }
@@ -70,10 +69,11 @@ func (c *Client) Getattr(ctx context.Context, file nfsproto.Handle) (nfsproto.At
 func (c *Client) Read(ctx context.Context, file nfsproto.Handle, offset uint64, buf []byte) (res nfsproto.ReadResult, err error) {
 	x := c.begin(nfsproto.ProcRead, nfsproto.MaxReadResult)
 	defer x.free()
-	x.Args = (&nfsproto.RangeArgs{File: file, Offset: offset, Count: uint32(len(buf))}).Append(x.Args)
+	(&nfsproto.RangeArgs{File: file, Offset: offset, Count: uint32(len(buf))}).XDR(&x.args)
 	x.BulkResult, x.reply.Bulk = nfsproto.ReadBulk, buf[:0:len(buf)]
 	if err = c.call(ctx, x); err == nil {
-		err = badReply(res.Parse(x.reply.Results))
+		res.XDR(&x.results)
+		err = badReply(x.results.Decoder.Err())
 	}
 	if err == nil && int(res.Count) != len(x.reply.Bulk) {
 		err = badReply(errors.New("READ's count is not that of its data"))
@@ -85,10 +85,11 @@ func (c *Client) Read(ctx context.Context, file nfsproto.Handle, offset uint64, 
 func (c *Client) Write(ctx context.Context, file nfsproto.Handle, offset uint64, data []byte, stable nfsproto.Stability) (res nfsproto.WriteResult, err error) {
 	x := c.begin(nfsproto.ProcWrite, nfsproto.MaxWriteResult)
 	defer x.free()
-	x.Args = (&nfsproto.WriteArgs{File: file, Offset: offset, Count: uint32(len(data)), Stable: stable}).Append(x.Args)
+	(&nfsproto.WriteArgs{File: file, Offset: offset, Count: uint32(len(data)), Stable: stable}).XDR(&x.args)
 	x.Bulk = data
 	if err = c.call(ctx, x); err == nil {
-		err = badReply(res.Parse(x.reply.Results))
+		res.XDR(&x.results)
+		err = badReply(x.results.Decoder.Err())
 	}
 	if err == nil && int(res.Count) > len(data) {
 		err = badReply(errors.New("WRITE took more than was sent"))
@@ -101,24 +102,22 @@ func (c *Client) Write(ctx context.Context, file nfsproto.Handle, offset uint64,
 func (c *Client) Readlink(ctx context.Context, symlink nfsproto.Handle) (string, error) {
 	x := c.begin(nfsproto.ProcReadlink, nfsproto.MaxReadlinkResult+nfsproto.MaxPath)
 	defer x.free()
-	x.Args = (&nfsproto.HandleArgs{File: symlink}).Append(x.Args)
+	(&nfsproto.HandleArgs{File: symlink}).XDR(&x.args)
 	if err := c.call(ctx, x); err != nil {
 		return "", err
 	}
-	offset, ok := nfsproto.ReadlinkBulk(x.reply.Results)
-	if !ok {
-		return "", badReply(xdr.ErrShort)
-	}
-	d := xdr.NewDecoder(x.reply.Results[offset:])
-	target := d.Opaque(nfsproto.MaxPath)
-	return string(target), badReply(d.Err())
+	var res nfsproto.ReadlinkResult
+	res.XDR(&x.results)
+	x.results.Require(res.TargetLen <= nfsproto.MaxPath)
+	target := x.results.Decoder.Fixed(int(res.TargetLen))
+	return string(target), badReply(x.results.Decoder.Err())
 }
 
 // Symlink calls SYMLINK.
 func (c *Client) Symlink(ctx context.Context, where nfsproto.DirOp, target string, attr nfsproto.SetAttr) (nfsproto.CreateResult, error) {
 	x := c.begin(nfsproto.ProcSymlink, nfsproto.MaxCreateResult)
 	defer x.free()
-	x.Args = (&nfsproto.SymlinkArgs{Where: where, Attr: attr, TargetLen: uint32(len(target))}).Append(x.Args)
+	(&nfsproto.SymlinkArgs{Where: where, Attr: attr, TargetLen: uint32(len(target))}).XDR(&x.args)
 	x.Bulk = []byte(target)
 	return finish[nfsproto.CreateResult](ctx, c, x)
 }

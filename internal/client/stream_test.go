@@ -12,6 +12,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/internal/testing/servertest"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 const block = 32 << 10
@@ -58,18 +59,18 @@ func TestShortTransfers(t *testing.T) {
 		v, data := openSmall(s), noise(5*block)
 		s.Hook(nfsproto.ProcWrite, func(call *oncrpc.Call, reply *oncrpc.Reply, next oncrpc.Handler) error {
 			var args nfsproto.WriteArgs
-			_ = args.Parse(call.Args)
+			_ = xdr.Parse(call.Args, &args)
 			short := *call
 			args.Count = min(args.Count, 10_001)
-			short.Args, short.Bulk = args.Append(nil), call.Bulk[:args.Count]
+			short.Args, short.Bulk = xdr.Append(nil, &args), call.Bulk[:args.Count]
 			return next.ServeRPC(&short, reply)
 		})
 		s.Hook(nfsproto.ProcRead, func(call *oncrpc.Call, reply *oncrpc.Reply, next oncrpc.Handler) error {
 			var args nfsproto.RangeArgs
-			_ = args.Parse(call.Args)
+			_ = xdr.Parse(call.Args, &args)
 			short := *call
 			args.Count = min(args.Count, 10_001)
-			short.Args = args.Append(nil)
+			short.Args = xdr.Append(nil, &args)
 			return next.ServeRPC(&short, reply)
 		})
 		file := put(t, s, v, nil)

@@ -51,14 +51,16 @@ func (c *Caller) AppendCall(dst []byte) []byte {
 }
 
 func (c *Caller) appendRPC(dst []byte) []byte {
-	dst = c.rpc.Append(dst)
+	args := xdr.Encoding(c.rpc.Append(dst))
 	switch c.rpc.Procedure {
 	case nfsproto.ProcRead:
-		return (&nfsproto.RangeArgs{File: c.file, Offset: c.offset, Count: uint32(c.size)}).Append(dst)
+		(&nfsproto.RangeArgs{File: c.file, Offset: c.offset, Count: uint32(c.size)}).XDR(&args)
 	case nfsproto.ProcWrite:
-		return (&nfsproto.WriteArgs{File: c.file, Offset: c.offset, Count: uint32(c.size)}).Append(dst)
+		(&nfsproto.WriteArgs{File: c.file, Offset: c.offset, Count: uint32(c.size)}).XDR(&args)
+	default:
+		(&nfsproto.HandleArgs{File: c.file}).XDR(&args)
 	}
-	return (&nfsproto.HandleArgs{File: c.file}).Append(dst)
+	return args.Out
 }
 
 // Check fails unless a Send is the reply to a call that succeeded.

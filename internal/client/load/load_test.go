@@ -18,6 +18,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/internal/testing/servertest"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -91,7 +92,7 @@ func TestWritesCoverTheFileAndAreStableOnRequest(t *testing.T) {
 	blocks := map[uint64]bool{}
 	s.Hook(nfsproto.ProcWrite, func(call *oncrpc.Call, reply *oncrpc.Reply, next oncrpc.Handler) error {
 		var args nfsproto.WriteArgs
-		if args.Parse(call.Args) != nil || args.Stable != nfsproto.FileSync || args.Offset+uint64(args.Count) > uint64(cfg.FileSize) {
+		if xdr.Parse(call.Args, &args) != nil || args.Stable != nfsproto.FileSync || args.Offset+uint64(args.Count) > uint64(cfg.FileSize) {
 			t.Errorf("WRITE of %+v", args)
 		}
 		mu.Lock()

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"reflect"
 	"sync/atomic"
 	"testing"
 
@@ -160,17 +161,18 @@ func (c *Caller) Raw(proc oncrpc.ProcedureNumber, args []byte) (results, bulk []
 
 // Do runs a call that RPC must accept, parses its results into res, and returns
 // its bulk result. args and res may be nil.
-func (c *Caller) Do(proc oncrpc.ProcedureNumber, args nfsproto.Message, bulkArg []byte, res nfsproto.Message) []byte {
+func (c *Caller) Do(proc oncrpc.ProcedureNumber, args xdr.Value, bulkArg []byte, res xdr.Value) []byte {
 	c.tb.Helper()
 	var msg, parsed []byte
 	if args != nil {
-		msg = xdr.AppendFixed(args.Append(nil), bulkArg)
+		msg = xdr.AppendFixed(xdr.Append(nil, args), bulkArg)
 	}
 	results, bulk, err := c.Raw(proc, msg)
 	Must(c.tb, err)
 	if res != nil {
-		Must(c.tb, res.Parse(results))
-		parsed = res.Append(nil)
+		reflect.ValueOf(res).Elem().SetZero()
+		Must(c.tb, xdr.Parse(results, res))
+		parsed = xdr.Append(nil, res)
 	}
 	if !bytes.Equal(parsed, results) {
 		c.tb.Fatalf("procedure %d sent stray bytes:\n%x, which parse as\n%x", proc, results, parsed)

@@ -85,6 +85,6 @@ func (l *exportList) encode(table *exports.Table) []byte {
 		}
 		res.Exports = append(res.Exports, nfsproto.Export{Path: e.Path, Groups: groups})
 	}
-	l.table, l.encoded = table, res.Append(nil)
+	l.table, l.encoded = table, xdr.Append(nil, &res)
 	return l.encoded
 }

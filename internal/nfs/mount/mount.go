@@ -79,7 +79,7 @@ type mnt struct {
 }
 
 func (m *mnt) Plan(call *oncrpc.Call) (oncrpc.Plan, error) {
-	if m.args.Parse(call.Args) != nil {
+	if xdr.Parse(call.Args, &m.args) != nil {
 		return oncrpc.Plan{}, oncrpc.GarbageArgs
 	}
 	return oncrpc.Plan{Room: oncrpc.Room{Results: maxMountResult}, Volume: m.policy.MountVolume(m.args.Path)}, nil
@@ -91,7 +91,7 @@ func (m *mnt) ServeRPC(call *oncrpc.Call, reply *oncrpc.Reply) error {
 		m.mounts.add(mountOf(call, m.args.Path))
 	}
 	res := nfsproto.MountResult{Status: StatusOf(err), Root: root.Bytes(), Flavors: flavors}
-	reply.Results = res.Append(reply.Results)
+	reply.Results = xdr.Append(reply.Results, &res)
 	return nil
 }
 
@@ -119,7 +119,7 @@ func StatusOf(err error) nfsproto.Status {
 
 func (s *server) umnt(call *oncrpc.Call, _ *oncrpc.Reply) error {
 	var args nfsproto.MountArgs
-	if args.Parse(call.Args) != nil {
+	if xdr.Parse(call.Args, &args) != nil {
 		return oncrpc.GarbageArgs
 	}
 	gone := mountOf(call, args.Path)
@@ -147,7 +147,7 @@ func (s *server) dump(call *oncrpc.Call, reply *oncrpc.Reply) error {
 	if s.policy.Table().Admits(call.Context(), call.Peer.Addr()) == nil {
 		res.Mounts = s.mounts.newest(room(call, reply))
 	}
-	reply.Results = res.Append(reply.Results)
+	reply.Results = xdr.Append(reply.Results, &res)
 	return nil
 }
 

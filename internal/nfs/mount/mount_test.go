@@ -14,6 +14,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/export/exporttest"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 type client struct{ *exporttest.Caller }
@@ -51,7 +52,7 @@ func TestMnt(t *testing.T) {
 			t.Errorf("%q: %+v", path, res)
 		}
 	}
-	long := (&nfsproto.MountArgs{Path: strings.Repeat("/", 1025)}).Append(nil)
+	long := xdr.Append(nil, &nfsproto.MountArgs{Path: strings.Repeat("/", 1025)})
 	for _, proc := range []oncrpc.ProcedureNumber{nfsproto.MountProcMnt, nfsproto.MountProcUmnt} {
 		for _, args := range [][]byte{nil, long} {
 			if _, _, err := c.Raw(proc, args); !errors.Is(err, oncrpc.GarbageArgs) {
@@ -99,7 +100,7 @@ func TestDumpIsBounded(t *testing.T) {
 	for transport, limit := range map[oncrpc.Transport]int{oncrpc.TCP: maxMountBytes, oncrpc.UDP: maxDatagram} {
 		c.Transport = transport
 		list := c.dump()
-		size := len((&nfsproto.DumpResult{Mounts: list}).Append(nil))
+		size := len(xdr.Append(nil, &nfsproto.DumpResult{Mounts: list}))
 		if size > limit || size < limit-1024 || list[len(list)-1].Host != "192.0.2.250" {
 			t.Errorf("over %v: %d mounts in %d bytes", transport, len(list), size)
 		}

@@ -22,10 +22,10 @@ func hotCalls(tb testing.TB) map[string]func() {
 	c.Program, c.Version, c.Cred.Groups = program.Number, program.Version, []oncrpc.GID{1, 2, 3}
 	calls := make(map[string]func())
 	for proc, args := range map[oncrpc.ProcedureNumber][]byte{
-		nfsproto.ProcGetattr: (&nfsproto.HandleArgs{File: file}).Append(nil),
-		nfsproto.ProcFsstat:  (&nfsproto.HandleArgs{File: file}).Append(nil), // has no cache
-		nfsproto.ProcRead:    (&nfsproto.RangeArgs{File: file, Count: 4096}).Append(nil),
-		nfsproto.ProcWrite:   append((&nfsproto.WriteArgs{File: file, Count: 4096}).Append(nil), data[:4096]...),
+		nfsproto.ProcGetattr: xdr.Append(nil, &nfsproto.HandleArgs{File: file}),
+		nfsproto.ProcFsstat:  xdr.Append(nil, &nfsproto.HandleArgs{File: file}), // has no cache
+		nfsproto.ProcRead:    xdr.Append(nil, &nfsproto.RangeArgs{File: file, Count: 4096}),
+		nfsproto.ProcWrite:   append(xdr.Append(nil, &nfsproto.WriteArgs{File: file, Count: 4096}), data[:4096]...),
 	} {
 		c.Procedure = proc
 		msg := append(c.Append(nil), args...)

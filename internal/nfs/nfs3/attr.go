@@ -12,13 +12,13 @@ const modeBits = 0o7777
 func getattr(r *Request, _ *nfsproto.HandleArgs) {
 	attr, err := r.File.GetAttr()
 	res := nfsproto.GetattrResult{Status: r.Status(err), Attr: PostOp(&attr).Attr}
-	r.Reply.Results = res.Append(r.Reply.Results)
+	res.XDR(&r.Results)
 }
 
 func getattrCached(r *Request, _ *nfsproto.HandleArgs) bool {
 	attr, ok := r.FS.CachedAttr(&r.Call, &r.Handle)
 	res := nfsproto.GetattrResult{Attr: PostOp(&attr).Attr}
-	r.Reply.Results = res.Append(r.Reply.Results)
+	res.XDR(&r.Results)
 	return ok
 }
 
@@ -33,19 +33,19 @@ func setattr(r *Request, args *nfsproto.SetattrArgs) {
 // changed answers a call whose results are the attributes around its change.
 func (r *Request) changed(wcc localfs.WCC, err error) {
 	res := nfsproto.WCCResult{Status: r.Status(err), WCC: wireWCC(&wcc)}
-	r.Reply.Results = res.Append(r.Reply.Results)
+	res.XDR(&r.Results)
 }
 
 func access(r *Request, args *nfsproto.AccessArgs) {
 	rights, attr, err := r.File.Access(&r.Call, localfs.Rights(args.Access))
 	res := nfsproto.AccessResult{Status: r.Status(err), Access: nfsproto.Access(rights), Attr: PostOp(&attr)}
-	r.Reply.Results = res.Append(r.Reply.Results)
+	res.XDR(&r.Results)
 }
 
 func accessCached(r *Request, args *nfsproto.AccessArgs) bool {
 	rights, attr, ok := r.FS.CachedAccess(&r.Call, &r.Handle, localfs.Rights(args.Access))
 	res := nfsproto.AccessResult{Access: nfsproto.Access(rights), Attr: PostOp(&attr)}
-	r.Reply.Results = res.Append(r.Reply.Results)
+	res.XDR(&r.Results)
 	return ok
 }
 

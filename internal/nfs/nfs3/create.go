@@ -5,8 +5,6 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
-	"github.com/nfsrdma/nfsrdma/oncrpc"
-	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 func create(r *Request, args *nfsproto.CreateArgs) {
@@ -17,11 +15,6 @@ func create(r *Request, args *nfsproto.CreateArgs) {
 
 func mkdir(r *Request, args *nfsproto.MkdirArgs) {
 	r.created(r.File.Mkdir(&r.Call, args.Where.Name, new(change(&args.Attr))))
-}
-
-func planSymlink(r *Request, _ *nfsproto.SymlinkArgs, plan *oncrpc.Plan) {
-	offset, _ := nfsproto.SymlinkBulk(r.RPC.Args) // they have been parsed
-	plan.BulkAt = offset + xdr.Unit
 }
 
 func symlink(r *Request, args *nfsproto.SymlinkArgs) {
@@ -40,5 +33,5 @@ func mknod(r *Request, args *nfsproto.MknodArgs) {
 // created answers a call that makes a file in a directory.
 func (r *Request) created(made localfs.Object, dir localfs.WCC, err error) {
 	res := nfsproto.CreateResult{Status: r.Status(err), File: made.Handle.Bytes(), Attr: PostOp(&made.Attr), DirWCC: wireWCC(&dir)}
-	r.Reply.Results = res.Append(r.Reply.Results)
+	res.XDR(&r.Results)
 }

@@ -25,7 +25,7 @@ func read(r *Request, args *nfsproto.RangeArgs) {
 	n, eof, attr, err := r.File.Read(&r.Call, args.Offset, buf)
 	r.Reply.Bulk = buf[:n]
 	res := nfsproto.ReadResult{Status: r.Status(err), Count: uint32(n), EOF: eof, Attr: PostOp(&attr)}
-	r.Reply.Results = res.Append(r.Reply.Results)
+	res.XDR(&r.Results)
 }
 
 func readCached(r *Request, args *nfsproto.RangeArgs) bool {
@@ -33,7 +33,8 @@ func readCached(r *Request, args *nfsproto.RangeArgs) bool {
 	n, eof, attr, ok := r.FS.CachedRead(&r.Call, &r.Handle, args.Offset, buf)
 	if ok {
 		res := nfsproto.ReadResult{Count: uint32(n), EOF: eof, Attr: PostOp(&attr)}
-		r.Reply.Results, r.Reply.Bulk = res.Append(r.Reply.Results), buf[:n]
+		res.XDR(&r.Results)
+		r.Reply.Bulk = buf[:n]
 	}
 	return ok
 }
@@ -56,12 +57,12 @@ func splice(r *Request, offset uint64, count int) bool {
 		return false
 	}
 	res := nfsproto.ReadResult{Count: uint32(n), EOF: offset+uint64(n) == attr.Size, Attr: PostOp(&attr)}
-	r.Reply.Results = res.Append(r.Reply.Results)
+	res.XDR(&r.Results)
 	return true
 }
 
-func planWrite(r *Request, args *nfsproto.WriteArgs, plan *oncrpc.Plan) {
-	if plan.BulkAt = args.Size(); args.Stable == nfsproto.Unstable {
+func planWrite(r *Request, args *nfsproto.WriteArgs, _ *oncrpc.Plan) {
+	if args.Stable == nfsproto.Unstable {
 		r.Use = localfs.WritingUnstable
 	}
 }
@@ -72,14 +73,14 @@ func write(r *Request, args *nfsproto.WriteArgs) {
 		Status: r.Status(err), WCC: nfsproto.WCC{After: PostOp(&w.After)},
 		Count: uint32(w.Count), Committed: nfsproto.Stability(w.Committed), Verifier: wireVerifier(w.Verifier),
 	}
-	r.Reply.Results = res.Append(r.Reply.Results)
+	res.XDR(&r.Results)
 }
 
 // commit syncs the whole file whatever the range, as RFC 1813, 3.3.21 allows.
 func commit(r *Request, _ *nfsproto.RangeArgs) {
 	verifier, attr, err := r.File.Commit(&r.Call)
 	res := nfsproto.CommitResult{Status: r.Status(err), WCC: nfsproto.WCC{After: PostOp(&attr)}, Verifier: wireVerifier(verifier)}
-	r.Reply.Results = res.Append(r.Reply.Results)
+	res.XDR(&r.Results)
 }
 
 func wireVerifier(v localfs.Verifier) nfsproto.Verifier {
@@ -97,5 +98,5 @@ func readlink(r *Request, _ *nfsproto.HandleArgs) {
 		r.Reply.Bulk = buf[:n]
 	}
 	res := nfsproto.ReadlinkResult{Status: r.Status(err), TargetLen: uint32(n), Attr: PostOp(&attr)}
-	r.Reply.Results = res.Append(r.Reply.Results)
+	res.XDR(&r.Results)
 }

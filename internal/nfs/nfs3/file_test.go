@@ -12,6 +12,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/export/exporttest"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 func TestGetattrAndSetattr(t *testing.T) {
@@ -120,7 +121,7 @@ func TestReadAroundTheEnd(t *testing.T) {
 		if res.Status != nfsproto.OK || got != tc.want || res.EOF != tc.eof {
 			t.Errorf("%d bytes at %d: %q, %+v", tc.count, tc.offset, got, res)
 		}
-		if size := oncrpc.ReplyHeaderSize + len(res.Append(nil)); size != 128 {
+		if size := oncrpc.ReplyHeaderSize + len(xdr.Append(nil, &res)); size != 128 {
 			t.Errorf("%d bytes at %d: the data starts at %d", tc.count, tc.offset, size)
 		}
 	}
@@ -165,7 +166,7 @@ func TestDataCallsNeedARegularFile(t *testing.T) {
 
 func TestShortWriteStoresNothing(t *testing.T) {
 	c := setup(t)
-	args := (&nfsproto.WriteArgs{File: c.file("f", "old"), Count: 8}).Append(nil)
+	args := xdr.Append(nil, &nfsproto.WriteArgs{File: c.file("f", "old"), Count: 8})
 	lying := append(append(args[:len(args)-1:len(args)-1], 4), "abcdefgh"...)
 	for _, msg := range [][]byte{append(args, "abcd"...), lying} {
 		if _, _, err := c.Raw(nfsproto.ProcWrite, msg); !errors.Is(err, oncrpc.GarbageArgs) || c.content("f") != "old" {

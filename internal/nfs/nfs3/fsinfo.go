@@ -15,7 +15,7 @@ func fsstat(r *Request, _ *nfsproto.HandleArgs) {
 		TotalBytes: u.TotalBytes, FreeBytes: u.FreeBytes, AvailBytes: u.AvailBytes,
 		TotalFiles: u.TotalFiles, FreeFiles: u.FreeFiles, AvailFiles: u.AvailFiles,
 	}
-	r.Reply.Results = res.Append(r.Reply.Results)
+	res.XDR(&r.Results)
 }
 
 func fsinfo(r *Request, _ *nfsproto.HandleArgs) {
@@ -27,7 +27,7 @@ func fsinfo(r *Request, _ *nfsproto.HandleArgs) {
 		TimeDelta:  nfsproto.Time{Nsec: 1},
 		Properties: nfsproto.HasLinks | nfsproto.HasSymlinks | nfsproto.Homogeneous | nfsproto.CanSetTime,
 	}
-	r.Reply.Results = res.Append(r.Reply.Results)
+	res.XDR(&r.Results)
 }
 
 func pathconf(r *Request, _ *nfsproto.HandleArgs) {
@@ -36,5 +36,5 @@ func pathconf(r *Request, _ *nfsproto.HandleArgs) {
 		Status: r.Status(err), Attr: PostOp(&attr), LinkMax: limits.LinkMax, NameMax: min(limits.NameMax, nfsproto.MaxName),
 		NoTrunc: true, ChownRestricted: true, CaseInsensitive: limits.CaseInsensitive, CasePreserving: true,
 	}
-	r.Reply.Results = res.Append(r.Reply.Results)
+	res.XDR(&r.Results)
 }

@@ -22,6 +22,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/svcrdma"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 const (
@@ -186,8 +187,8 @@ func (w *hungServer) dial(host byte) *link {
 
 func (l *link) call(xid uint32, proc oncrpc.ProcedureNumber, file nfsproto.Handle, size uint32) (nfsproto.Status, error) {
 	req := oncrpc.Request{CallHeader: oncrpc.CallHeader{XID: oncrpc.XID(xid), Program: nfsproto.Program, Version: nfsproto.Version, Procedure: proc}}
-	if req.Args = (&nfsproto.RangeArgs{File: file, Count: size}).Append(nil); proc == nfsproto.ProcWrite {
-		req.Args, req.Bulk = (&nfsproto.WriteArgs{File: file, Count: size}).Append(nil), payload[:size]
+	if req.Args = xdr.Append(nil, &nfsproto.RangeArgs{File: file, Count: size}); proc == nfsproto.ProcWrite {
+		req.Args, req.Bulk = xdr.Append(nil, &nfsproto.WriteArgs{File: file, Count: size}), payload[:size]
 	}
 	ctx, cancel := context.WithTimeout(l.t.Context(), 2*patience)
 	defer cancel()

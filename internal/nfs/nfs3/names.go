@@ -8,7 +8,7 @@ import (
 func lookup(r *Request, args *nfsproto.DirOp) {
 	found, dirAttr, err := r.File.Lookup(&r.Call, args.Name)
 	res := nfsproto.LookupResult{Status: r.Status(err), File: found.Handle.Bytes(), Attr: PostOp(&found.Attr), DirAttr: PostOp(&dirAttr)}
-	r.Reply.Results = res.Append(r.Reply.Results)
+	res.XDR(&r.Results)
 }
 
 func remove(r *Request, args *nfsproto.DirOp) { r.changed(r.File.Remove(&r.Call, args.Name)) }
@@ -22,7 +22,7 @@ func rename(r *Request, args *nfsproto.RenameArgs) {
 		from, to, err = r.File.Rename(&r.Call, args.From.Name, toDir, args.To.Name)
 	}
 	res := nfsproto.RenameResult{Status: r.Status(err), FromWCC: wireWCC(&from), ToWCC: wireWCC(&to)}
-	r.Reply.Results = res.Append(r.Reply.Results)
+	res.XDR(&r.Results)
 }
 
 func linkDir(args *nfsproto.LinkArgs) nfsproto.Handle { return args.Link.Dir }
@@ -36,5 +36,5 @@ func link(r *Request, args *nfsproto.LinkArgs) {
 		attr, wcc, err = r.File.Link(&r.Call, file, args.Link.Name)
 	}
 	res := nfsproto.LinkResult{Status: r.Status(err), Attr: PostOp(&attr), DirWCC: wireWCC(&wcc)}
-	r.Reply.Results = res.Append(r.Reply.Results)
+	res.XDR(&r.Results)
 }

@@ -16,13 +16,15 @@ type Op[A any] struct {
 	// attributes follow the status of a failure.
 	Results, Attrs int
 	Use            localfs.Use
+	// BulkArg says that the arguments end with the length of a bulk item.
+	BulkArg bool
 	// Handle, if set, returns the handle of [Request.File] in place of the first.
 	Handle func(*A) nfsproto.Handle
 	// Plan, if set, fits the plan and [Request.Use] to the arguments.
 	Plan func(*Request, *A, *oncrpc.Plan)
 	// Cache, if set, is tried first, as an [oncrpc.Cache]. It has no [Request.File].
 	Cache func(*Request, *A) bool
-	// Run appends the results to [Request.Reply].
+	// Run passes the results to [Request.Results].
 	Run func(*Request, *A)
 }
 
@@ -34,12 +36,14 @@ type Request struct {
 	Use   localfs.Use
 	RPC   *oncrpc.Call
 	Reply *oncrpc.Reply
+	// Results encodes into the reply.
+	Results xdr.Codec
 }
 
 // parser is a pointer to arguments.
 type parser[A any] interface {
 	*A
-	Parse([]byte) error
+	xdr.Value
 }
 
 // Procedure returns op for the exports of p.
@@ -55,12 +59,14 @@ type task[A any, P parser[A]] struct {
 	Request
 	op     *Op[A]
 	policy *export.Policy
+	in     xdr.Codec
 	args   A
 	plan   oncrpc.Plan
 }
 
 func (t *task[A, P]) Plan(call *oncrpc.Call) (oncrpc.Plan, error) {
-	if P(&t.args).Parse(call.Args) != nil {
+	t.in, t.args = xdr.Decoding(call.Args), *new(A)
+	if P(&t.args).XDR(&t.in); t.in.Decoder.Err() != nil {
 		return oncrpc.Plan{}, oncrpc.GarbageArgs
 	}
 	handle := nfsproto.FirstHandle(call.Args)
@@ -70,6 +76,9 @@ func (t *task[A, P]) Plan(call *oncrpc.Call) (oncrpc.Plan, error) {
 	refusal := t.policy.Check(call, handle, &t.Access)
 	t.RPC, t.Use = call, t.op.Use
 	t.plan = oncrpc.Plan{Room: oncrpc.Room{Results: t.op.Results}, Volume: t.Volume(), TurnAway: refusal}
+	if t.op.BulkArg {
+		t.plan.BulkAt = t.in.Decoder.Offset()
+	}
 	if t.op.Plan != nil {
 		t.op.Plan(&t.Request, &t.args, &t.plan)
 	}
@@ -82,8 +91,10 @@ func (t *task[A, P]) Plan(call *oncrpc.Call) (oncrpc.Plan, error) {
 }
 
 func (t *task[A, P]) Answer(_ *oncrpc.Call, reply *oncrpc.Reply) bool {
-	t.Reply = reply
-	return t.op.Cache(&t.Request, &t.args)
+	t.Reply, t.Results = reply, xdr.Encoding(reply.Results)
+	answered := t.op.Cache(&t.Request, &t.args)
+	reply.Results = t.Results.Out
+	return answered
 }
 
 func (t *task[A, P]) Go(run func()) bool { return t.FS.Go(&t.Call, &t.Handle, t.Use, run) }
@@ -104,8 +115,9 @@ func (t *task[A, P]) ServeRPC(call *oncrpc.Call, reply *oncrpc.Reply) error {
 		return nil
 	}
 	defer t.File.Close()
-	t.Reply = reply
+	t.Reply, t.Results = reply, xdr.Encoding(reply.Results)
 	t.op.Run(&t.Request, &t.args)
+	reply.Results = t.Results.Out
 	return nil
 }
 

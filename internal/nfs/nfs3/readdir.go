@@ -9,6 +9,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 func planReaddir(_ *Request, args *nfsproto.ReaddirArgs, plan *oncrpc.Plan) {
@@ -29,7 +30,7 @@ func readdirplus(r *Request, args *nfsproto.ReaddirplusArgs) {
 // A listing collects encoded entries.
 type listing struct {
 	plus    bool
-	entries []byte
+	entries xdr.Codec
 	// room is how long entries may become, and nameRoom what is left of dircount.
 	room, nameRoom int
 }
@@ -44,24 +45,24 @@ func list(r *Request, args *nfsproto.ReaddirArgs, l *listing) {
 	l.room = count - nfsproto.ListingHeadSize - nfsproto.ListingEndSize
 	if l.room > 0 {
 		// The head has the attributes from after the reading, and is written last.
-		l.entries = reply.Results[nfsproto.ListingHeadSize:nfsproto.ListingHeadSize]
+		l.entries.Out = reply.Results[nfsproto.ListingHeadSize:nfsproto.ListingHeadSize]
 	}
 	if l.plus && r.Options.NoReaddirPlus {
 		head.Status = nfsproto.ErrNotSupp
-		reply.Results = head.AppendHead(reply.Results)
+		head.XDR(&r.Results)
 		return
 	}
 	eof, attr, err := r.File.ReadDir(&r.Call, uint64(args.Cookie), count, l.plus, l.take)
 	switch {
 	case errors.Is(err, syscall.EINVAL):
 		err = nfsproto.ErrBadCookie
-	case err == nil && (l.room < 0 || len(l.entries) == 0 && !eof):
+	case err == nil && (l.room < 0 || len(l.entries.Out) == 0 && !eof):
 		err = nfsproto.ErrTooSmall
 	}
 	head.Status, head.DirAttr = r.Status(err), PostOp(&attr)
-	if reply.Results = head.AppendHead(reply.Results); head.Status == nfsproto.OK {
+	if head.XDR(&r.Results); head.Status == nfsproto.OK {
 		// The entries are in place already, unless the head lacks its attributes.
-		reply.Results = nfsproto.AppendListingEnd(append(reply.Results, l.entries...), eof)
+		r.Results.Out = xdr.AppendBool(xdr.AppendBool(append(r.Results.Out, l.entries.Out...), false), eof)
 	}
 }
 
@@ -69,18 +70,20 @@ func list(r *Request, args *nfsproto.ReaddirArgs, l *listing) {
 func (l *listing) take(from *localfs.Entry) bool {
 	entry := nfsproto.Entry{FileID: nfsproto.FileID(from.FileID), Name: from.Name, Cookie: nfsproto.Cookie(from.Cookie)}
 	if !l.plus {
-		if len(l.entries)+entry.Size() > l.room {
+		if len(l.entries.Out)+entry.Size() > l.room {
 			return false
 		}
-		l.entries = entry.Append(l.entries)
+		xdr.Bool(&l.entries, new(true))
+		entry.XDR(&l.entries)
 		return true
 	}
 	plus := nfsproto.EntryPlus{Entry: entry, Attr: PostOp(&from.Attr), File: from.Handle.Bytes()}
 	// dircount only advises, so it never keeps a listing from making progress.
 	l.nameRoom -= entry.Size()
-	if len(l.entries)+plus.Size() > l.room || l.nameRoom < 0 && len(l.entries) > 0 {
+	if len(l.entries.Out)+plus.Size() > l.room || l.nameRoom < 0 && len(l.entries.Out) > 0 {
 		return false
 	}
-	l.entries = plus.Append(l.entries)
+	xdr.Bool(&l.entries, new(true))
+	plus.XDR(&l.entries)
 	return true
 }

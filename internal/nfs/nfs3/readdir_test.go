@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 // page runs one READDIR or READDIRPLUS of the root, and checks its size.
@@ -18,11 +19,11 @@ func (c *client) page(plus bool, cookie nfsproto.Cookie, count uint32) (res nfsp
 	var size int
 	if plus {
 		c.Do(nfsproto.ProcReaddirplus, &nfsproto.ReaddirplusArgs{Dir: c.root, Cookie: cookie, Verifier: 7, DirCount: count, MaxCount: count}, nil, &res)
-		size = len(res.Append(nil))
+		size = len(xdr.Append(nil, &res))
 	} else {
 		var plain nfsproto.ReaddirResult
 		c.Do(nfsproto.ProcReaddir, &nfsproto.ReaddirArgs{Dir: c.root, Cookie: cookie, Verifier: 7, Count: count}, nil, &plain)
-		size, res.ListingHead, res.EOF = len(plain.Append(nil)), plain.ListingHead, plain.EOF
+		size, res.ListingHead, res.EOF = len(xdr.Append(nil, &plain)), plain.ListingHead, plain.EOF
 		for _, e := range plain.Entries {
 			res.Entries = append(res.Entries, nfsproto.EntryPlus{Entry: e})
 		}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -13,20 +14,21 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/export/exporttest"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 // A sample is a valid call of a procedure.
 type sample struct {
 	proc oncrpc.ProcedureNumber
-	args nfsproto.Message
+	args xdr.Value
 	bulk string
-	res  nfsproto.Message
+	res  xdr.Value
 	// bare is how many words follow the status in a failure without attributes.
 	bare    int
 	changes bool
 }
 
-func (s *sample) encode() []byte { return append(s.args.Append(nil), s.bulk...) }
+func (s *sample) encode() []byte { return append(xdr.Append(nil, s.args), s.bulk...) }
 
 // samples returns a call of every procedure but NULL, on a file and a directory.
 func samples(file, dir nfsproto.Handle, name string) []sample {
@@ -73,7 +75,7 @@ func TestDeclarations(t *testing.T) {
 	}
 	for _, s := range all {
 		p, call := procs[s.proc], c.Call
-		call.Args = s.args.Append(nil)
+		call.Args = xdr.Append(nil, s.args)
 		plan, err := p.NewTask().Plan(&call)
 		if wantAt := min(len(s.bulk), 1) * len(call.Args); err != nil || p.Cached != s.changes || plan.BulkAt != wantAt || plan.Volume == 0 {
 			t.Errorf("%s is declared as %+v, and planned as %+v: %v", p.Name, p, plan, err)
@@ -228,15 +230,16 @@ func FuzzProcedures(f *testing.F) {
 		if file := c.file("f", "data"); onFile {
 			h = file
 		}
-		first := (&nfsproto.HandleArgs{File: h}).Append(nil)
-		rest = bytes.ReplaceAll(rest, (&nfsproto.HandleArgs{File: placeholder}).Append(nil), (&nfsproto.HandleArgs{File: c.root}).Append(nil))
+		first := xdr.Append(nil, &nfsproto.HandleArgs{File: h})
+		rest = bytes.ReplaceAll(rest, xdr.Append(nil, &nfsproto.HandleArgs{File: placeholder}), xdr.Append(nil, &nfsproto.HandleArgs{File: c.root}))
 		results, _, err := c.Raw(s.proc, append(first, rest...))
 		if errors.Is(err, oncrpc.GarbageArgs) {
 			c.expectUntouched()
 			return
 		}
 		must(t, err)
-		if err := s.res.Parse(results); err != nil || !bytes.Equal(s.res.Append(nil), results) {
+		reflect.ValueOf(s.res).Elem().SetZero()
+		if err := xdr.Parse(results, s.res); err != nil || !bytes.Equal(xdr.Append(nil, s.res), results) {
 			t.Errorf("results %x: %v", results, err)
 		}
 		if names, err := os.ReadDir(c.site.Path("b")); err != nil || len(names) != 0 {

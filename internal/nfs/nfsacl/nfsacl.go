@@ -41,7 +41,7 @@ func get(r *nfs3.Request, args *nfsproto.GetACLArgs) {
 		err = nfsproto.ErrFBig // a part of an ACL would misstate who has access, and be written back
 	}
 	res.Status = r.Status(err)
-	r.Reply.Results = res.Append(r.Reply.Results)
+	res.XDR(&r.Results)
 }
 
 func set(r *nfs3.Request, args *nfsproto.SetACLArgs) {
@@ -58,5 +58,5 @@ func set(r *nfs3.Request, args *nfsproto.SetACLArgs) {
 		attr, err = r.File.SetACL(&r.Call, acls)
 	}
 	res := nfsproto.SetACLResult{Status: r.Status(err), Attr: nfs3.PostOp(&attr)}
-	r.Reply.Results = res.Append(r.Reply.Results)
+	res.XDR(&r.Results)
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 const (
@@ -100,7 +101,7 @@ func TestWireFormat(t *testing.T) {
 		return dst
 	}
 	acls := words(nil, 4, 4, 1, uid, 7, 4, gid, 5, 0x10, 0, 5, 0x20, 0, 0, 4, 4, 0x1001, uid, 6, 0x1004, gid, 4, 0x1010, 0, 4, 0x1020, 0, 1)
-	head := words((&nfsproto.HandleArgs{File: c.file}).Append(nil), 5)
+	head := words(xdr.Append(nil, &nfsproto.HandleArgs{File: c.file}), 5)
 	if res, _, err := c.Raw(2, append(head, acls...)); err != nil || len(res) != 92 || !bytes.HasPrefix(res, words(nil, 0, 1)) {
 		t.Fatalf("SETACL: %x, %v", res, err)
 	}
@@ -182,7 +183,7 @@ func TestInvalidACLChangesNothing(t *testing.T) {
 		"wrong count":  {Mask: both, Access: nfsproto.ACL{Count: 7, Entries: rich}},
 		"too long":     {Mask: both, Access: list(make([]nfsproto.ACLEntry, 1025))},
 	} {
-		if _, _, err := c.Raw(nfsproto.ACLProcSet, (&nfsproto.SetACLArgs{File: c.file, ACLs: acls}).Append(nil)); !errors.Is(err, oncrpc.GarbageArgs) {
+		if _, _, err := c.Raw(nfsproto.ACLProcSet, xdr.Append(nil, &nfsproto.SetACLArgs{File: c.file, ACLs: acls})); !errors.Is(err, oncrpc.GarbageArgs) {
 			t.Errorf("%s: %v", name, err)
 		}
 	}
@@ -214,7 +215,7 @@ func TestLongestReplyFitsItsRoom(t *testing.T) {
 	args := nfsproto.GetACLArgs{File: nfsproto.Handle{1}, Mask: nfsproto.ACLAll}
 	var plan oncrpc.Plan
 	planGet(nil, &args, &plan)
-	if got, want := plan.Room.Results, len(res.Append(nil)); got != want {
+	if got, want := plan.Room.Results, len(xdr.Append(nil, &res)); got != want {
 		t.Errorf("room for %d bytes, want %d", got, want)
 	}
 }
@@ -222,11 +223,11 @@ func TestLongestReplyFitsItsRoom(t *testing.T) {
 // FuzzACL checks that an ACL that is accepted comes back with the same meaning.
 func FuzzACL(f *testing.F) {
 	for _, entries := range [][]nfsproto.ACLEntry{nil, plain, rich, plain[1:]} {
-		f.Add((&nfsproto.SetACLArgs{File: nfsproto.Handle{1}, ACLs: nfsproto.ACLs{Mask: both, Access: list(entries)}}).Append(nil))
+		f.Add(xdr.Append(nil, &nfsproto.SetACLArgs{File: nfsproto.Handle{1}, ACLs: nfsproto.ACLs{Mask: both, Access: list(entries)}}))
 	}
 	f.Fuzz(func(t *testing.T, msg []byte) {
 		var args nfsproto.SetACLArgs
-		if args.Parse(msg) != nil {
+		if xdr.Parse(msg, &args) != nil {
 			return
 		}
 		stored, err := fromWire(args.Access)

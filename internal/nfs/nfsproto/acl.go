@@ -68,23 +68,16 @@ type ACL struct {
 	Entries []ACLEntry
 }
 
-func (a *ACL) append(dst []byte, flag ACLTag) []byte {
-	dst = xdr.AppendUint32(xdr.AppendUint32(dst, uint32(a.Count)), uint32(len(a.Entries)))
-	for _, e := range a.Entries {
-		dst = xdr.AppendUint32(xdr.AppendUint32(xdr.AppendUint32(dst, e.Tag|flag), e.ID), e.Perm)
-	}
-	return dst
-}
-
-func decodeACL(d *xdr.Decoder, listed bool) ACL {
-	a := ACL{Count: d.Count(MaxACLEntries, 0)}
-	for range d.Count(a.Count, aclEntrySize) {
-		a.Entries = append(a.Entries, ACLEntry{Tag: ACLTag(d.Uint32()) &^ aclTagDefault, ID: d.Uint32(), Perm: d.Uint32()})
-	}
-	if listed && len(a.Entries) != a.Count {
-		d.Fail(xdr.ErrValue)
-	}
-	return a
+// pass adds flag to each tag on the wire. listed says that all the entries must be there.
+func (a *ACL) pass(c *xdr.Codec, flag ACLTag, listed bool) {
+	a.Count = int(xdr.Uint32(c, new(uint32(a.Count))))
+	c.Require(a.Count <= MaxACLEntries)
+	xdr.Array(c, &a.Entries, a.Count, func(e *ACLEntry) {
+		e.Tag = xdr.Uint32(c, new(e.Tag|flag)) &^ aclTagDefault
+		xdr.Uint32(c, &e.ID)
+		xdr.Uint32(c, &e.Perm)
+	})
+	c.Require(!listed || len(a.Entries) == a.Count)
 }
 
 // ACLs holds the parts of a file's ACLs that Mask names.
@@ -93,13 +86,10 @@ type ACLs struct {
 	Access, Default ACL
 }
 
-func (a *ACLs) append(dst []byte) []byte {
-	return a.Default.append(a.Access.append(xdr.AppendUint32(dst, a.Mask), 0), aclTagDefault)
-}
-
-func decodeACLs(d *xdr.Decoder) ACLs {
-	mask := decodeEnum(d, ACLAll)
-	return ACLs{Mask: mask, Access: decodeACL(d, mask&ACLAccess != 0), Default: decodeACL(d, mask&ACLDefault != 0)}
+func (a *ACLs) pass(c *xdr.Codec) {
+	c.Require(xdr.Uint32(c, &a.Mask) <= ACLAll)
+	a.Access.pass(c, 0, a.Mask&ACLAccess != 0)
+	a.Default.pass(c, aclTagDefault, a.Mask&ACLDefault != 0)
 }
 
 // GetACLArgs is the arguments of GETACL.
@@ -108,16 +98,10 @@ type GetACLArgs struct {
 	Mask ACLMask
 }
 
-// Append implements [Message].
-func (a *GetACLArgs) Append(dst []byte) []byte {
-	return xdr.AppendUint32(xdr.AppendOpaque(dst, a.File), a.Mask)
-}
-
-// Parse implements [Message].
-func (a *GetACLArgs) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	*a = GetACLArgs{File: decodeHandle(&d), Mask: ACLMask(d.Uint32())}
-	return d.Err()
+// XDR implements [xdr.Value].
+func (a *GetACLArgs) XDR(c *xdr.Codec) {
+	a.File.pass(c)
+	xdr.Uint32(c, &a.Mask)
 }
 
 // MaxResult returns the largest encoded size of the call's results.
@@ -138,21 +122,13 @@ type GetACLResult struct {
 	ACLs
 }
 
-// Append implements [Message].
-func (r *GetACLResult) Append(dst []byte) []byte {
-	if dst = r.Attr.append(xdr.AppendUint32(dst, r.Status)); r.Status != OK {
-		return dst
+// XDR implements [xdr.Value].
+func (r *GetACLResult) XDR(c *xdr.Codec) {
+	xdr.Uint32(c, &r.Status)
+	r.Attr.pass(c)
+	if r.Status == OK {
+		r.pass(c)
 	}
-	return r.append(dst)
-}
-
-// Parse implements [Message].
-func (r *GetACLResult) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	if *r = (GetACLResult{Status: Status(d.Uint32()), Attr: decodePostOpAttr(&d)}); r.Status == OK {
-		r.ACLs = decodeACLs(&d)
-	}
-	return d.Err()
 }
 
 // SetACLArgs is the arguments of SETACL.
@@ -161,14 +137,10 @@ type SetACLArgs struct {
 	ACLs
 }
 
-// Append implements [Message].
-func (a *SetACLArgs) Append(dst []byte) []byte { return a.append(xdr.AppendOpaque(dst, a.File)) }
-
-// Parse implements [Message].
-func (a *SetACLArgs) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	*a = SetACLArgs{File: decodeHandle(&d), ACLs: decodeACLs(&d)}
-	return d.Err()
+// XDR implements [xdr.Value].
+func (a *SetACLArgs) XDR(c *xdr.Codec) {
+	a.File.pass(c)
+	a.pass(c)
 }
 
 // SetACLResult is the results of SETACL.
@@ -177,14 +149,8 @@ type SetACLResult struct {
 	Attr   PostOpAttr
 }
 
-// Append implements [Message].
-func (r *SetACLResult) Append(dst []byte) []byte {
-	return r.Attr.append(xdr.AppendUint32(dst, r.Status))
-}
-
-// Parse implements [Message].
-func (r *SetACLResult) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	*r = SetACLResult{Status: Status(d.Uint32()), Attr: decodePostOpAttr(&d)}
-	return d.Err()
+// XDR implements [xdr.Value].
+func (r *SetACLResult) XDR(c *xdr.Codec) {
+	xdr.Uint32(c, &r.Status)
+	r.Attr.pass(c)
 }

@@ -51,22 +51,20 @@ func TimeOf(t time.Time) Time { return UnixTime(t.Unix(), uint32(t.Nanosecond())
 // Time converts t.
 func (t Time) Time() time.Time { return time.Unix(int64(t.Sec), int64(t.Nsec)) }
 
-func (t Time) append(dst []byte) []byte {
-	return xdr.AppendUint32(xdr.AppendUint32(dst, t.Sec), t.Nsec)
+func (t *Time) pass(c *xdr.Codec) {
+	xdr.Uint32(c, &t.Sec)
+	xdr.Uint32(c, &t.Nsec)
 }
-
-func decodeTime(d *xdr.Decoder) Time { return Time{Sec: d.Uint32(), Nsec: d.Uint32()} }
 
 // A Device is the number of a block or character device.
 type Device struct {
 	Major, Minor uint32
 }
 
-func (v Device) append(dst []byte) []byte {
-	return xdr.AppendUint32(xdr.AppendUint32(dst, v.Major), v.Minor)
+func (v *Device) pass(c *xdr.Codec) {
+	xdr.Uint32(c, &v.Major)
+	xdr.Uint32(c, &v.Minor)
 }
-
-func decodeDevice(d *xdr.Decoder) Device { return Device{Major: d.Uint32(), Minor: d.Uint32()} }
 
 // Attr holds a file's attributes (fattr3).
 type Attr struct {
@@ -82,28 +80,20 @@ type Attr struct {
 	Atime, Mtime, Ctime Time
 }
 
-func (a *Attr) append(dst []byte) []byte {
-	dst = xdr.AppendUint32(dst, a.Type)
-	dst = xdr.AppendUint32(dst, a.Mode)
-	dst = xdr.AppendUint32(dst, a.Nlink)
-	dst = xdr.AppendUint32(dst, a.UID)
-	dst = xdr.AppendUint32(dst, a.GID)
-	dst = xdr.AppendUint64(dst, a.Size)
-	dst = xdr.AppendUint64(dst, a.Used)
-	dst = a.Rdev.append(dst)
-	dst = xdr.AppendUint64(dst, a.FSID)
-	dst = xdr.AppendUint64(dst, a.FileID)
-	return a.Ctime.append(a.Mtime.append(a.Atime.append(dst)))
-}
-
-func decodeAttr(d *xdr.Decoder) Attr {
-	return Attr{
-		Type: FileType(d.Uint32()), Mode: Mode(d.Uint32()), Nlink: d.Uint32(),
-		UID: oncrpc.UID(d.Uint32()), GID: oncrpc.GID(d.Uint32()),
-		Size: d.Uint64(), Used: d.Uint64(), Rdev: decodeDevice(d),
-		FSID: d.Uint64(), FileID: FileID(d.Uint64()),
-		Atime: decodeTime(d), Mtime: decodeTime(d), Ctime: decodeTime(d),
-	}
+func (a *Attr) pass(c *xdr.Codec) {
+	xdr.Uint32(c, &a.Type)
+	xdr.Uint32(c, &a.Mode)
+	xdr.Uint32(c, &a.Nlink)
+	xdr.Uint32(c, &a.UID)
+	xdr.Uint32(c, &a.GID)
+	xdr.Uint64(c, &a.Size)
+	xdr.Uint64(c, &a.Used)
+	a.Rdev.pass(c)
+	xdr.Uint64(c, &a.FSID)
+	xdr.Uint64(c, &a.FileID)
+	a.Atime.pass(c)
+	a.Mtime.pass(c)
+	a.Ctime.pass(c)
 }
 
 // PostOpAttr holds a file's attributes after a call, if the server sent them.
@@ -112,18 +102,10 @@ type PostOpAttr struct {
 	Attr
 }
 
-func (a *PostOpAttr) append(dst []byte) []byte {
-	if dst = xdr.AppendBool(dst, a.Present); !a.Present {
-		return dst
+func (a *PostOpAttr) pass(c *xdr.Codec) {
+	if xdr.Bool(c, &a.Present) {
+		a.Attr.pass(c)
 	}
-	return a.Attr.append(dst)
-}
-
-func decodePostOpAttr(d *xdr.Decoder) PostOpAttr {
-	if !d.Bool() {
-		return PostOpAttr{}
-	}
-	return PostOpAttr{Present: true, Attr: decodeAttr(d)}
 }
 
 // PreOpAttr holds what a client compares with its cache to learn whether anyone
@@ -140,19 +122,13 @@ type WCC struct {
 	After  PostOpAttr
 }
 
-func (w *WCC) append(dst []byte) []byte {
-	if dst = xdr.AppendBool(dst, w.Before.Present); w.Before.Present {
-		dst = w.Before.Ctime.append(w.Before.Mtime.append(xdr.AppendUint64(dst, w.Before.Size)))
+func (w *WCC) pass(c *xdr.Codec) {
+	if xdr.Bool(c, &w.Before.Present) {
+		xdr.Uint64(c, &w.Before.Size)
+		w.Before.Mtime.pass(c)
+		w.Before.Ctime.pass(c)
 	}
-	return w.After.append(dst)
-}
-
-func decodeWCC(d *xdr.Decoder) (w WCC) {
-	if d.Bool() {
-		w.Before = PreOpAttr{Present: true, Size: d.Uint64(), Mtime: decodeTime(d), Ctime: decodeTime(d)}
-	}
-	w.After = decodePostOpAttr(d)
-	return w
+	w.After.pass(c)
 }
 
 // An Optional is a value that may be left out.
@@ -166,18 +142,10 @@ func Some[T Mode | oncrpc.UID | oncrpc.GID | uint64 | Time](v T) Optional[T] {
 	return Optional[T]{Present: true, Value: v}
 }
 
-func appendOptionalWord[T Mode | oncrpc.UID | oncrpc.GID](dst []byte, o Optional[T]) []byte {
-	if dst = xdr.AppendBool(dst, o.Present); !o.Present {
-		return dst
+func passOptionalWord[T Mode | oncrpc.UID | oncrpc.GID](c *xdr.Codec, o *Optional[T]) {
+	if xdr.Bool(c, &o.Present) {
+		xdr.Uint32(c, &o.Value)
 	}
-	return xdr.AppendUint32(dst, o.Value)
-}
-
-func decodeOptionalWord[T Mode | oncrpc.UID | oncrpc.GID](d *xdr.Decoder) Optional[T] {
-	if !d.Bool() {
-		return Optional[T]{}
-	}
-	return Some(T(d.Uint32()))
 }
 
 // TimeHow says where a new time comes from.
@@ -196,19 +164,11 @@ type SetTime struct {
 	Time Time
 }
 
-func (t SetTime) append(dst []byte) []byte {
-	if dst = xdr.AppendUint32(dst, t.How); t.How != ClientTime {
-		return dst
-	}
-	return t.Time.append(dst)
-}
-
-func decodeSetTime(d *xdr.Decoder) SetTime {
-	t := SetTime{How: decodeEnum(d, ClientTime)}
+func (t *SetTime) pass(c *xdr.Codec) {
+	c.Require(xdr.Uint32(c, &t.How) <= ClientTime)
 	if t.How == ClientTime {
-		t.Time = decodeTime(d)
+		t.Time.pass(c)
 	}
-	return t
 }
 
 // SetAttr lists the attributes to change (sattr3). The zero value changes none.
@@ -220,33 +180,13 @@ type SetAttr struct {
 	Atime, Mtime SetTime
 }
 
-func (s *SetAttr) append(dst []byte) []byte {
-	dst = appendOptionalWord(dst, s.Mode)
-	dst = appendOptionalWord(dst, s.UID)
-	dst = appendOptionalWord(dst, s.GID)
-	if dst = xdr.AppendBool(dst, s.Size.Present); s.Size.Present {
-		dst = xdr.AppendUint64(dst, s.Size.Value)
+func (s *SetAttr) pass(c *xdr.Codec) {
+	passOptionalWord(c, &s.Mode)
+	passOptionalWord(c, &s.UID)
+	passOptionalWord(c, &s.GID)
+	if xdr.Bool(c, &s.Size.Present) {
+		xdr.Uint64(c, &s.Size.Value)
 	}
-	return s.Mtime.append(s.Atime.append(dst))
-}
-
-func decodeSetAttr(d *xdr.Decoder) (s SetAttr) {
-	s.Mode = decodeOptionalWord[Mode](d)
-	s.UID = decodeOptionalWord[oncrpc.UID](d)
-	s.GID = decodeOptionalWord[oncrpc.GID](d)
-	if d.Bool() {
-		s.Size = Some(d.Uint64())
-	}
-	s.Atime, s.Mtime = decodeSetTime(d), decodeSetTime(d)
-	return s
-}
-
-// decodeEnum reads an enum whose values run from 0 to last.
-func decodeEnum[T ~uint32](d *xdr.Decoder, last T) T {
-	v := T(d.Uint32())
-	if v > last {
-		d.Fail(xdr.ErrValue)
-		return 0
-	}
-	return v
+	s.Atime.pass(c)
+	s.Mtime.pass(c)
 }

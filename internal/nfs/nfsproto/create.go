@@ -21,23 +21,15 @@ type CreateArgs struct {
 	Verifier Verifier
 }
 
-// Append implements [Message].
-func (a *CreateArgs) Append(dst []byte) []byte {
-	if dst = xdr.AppendUint32(a.Where.Append(dst), a.How); a.How == Exclusive {
-		return xdr.AppendUint64(dst, a.Verifier)
-	}
-	return a.Attr.append(dst)
-}
-
-// Parse implements [Message].
-func (a *CreateArgs) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	if *a = (CreateArgs{Where: decodeDirOp(&d), How: decodeEnum(&d, Exclusive)}); a.How == Exclusive {
-		a.Verifier = Verifier(d.Uint64())
+// XDR implements [xdr.Value].
+func (a *CreateArgs) XDR(c *xdr.Codec) {
+	a.Where.XDR(c)
+	c.Require(xdr.Uint32(c, &a.How) <= Exclusive)
+	if a.How == Exclusive {
+		xdr.Uint64(c, &a.Verifier)
 	} else {
-		a.Attr = decodeSetAttr(&d)
+		a.Attr.pass(c)
 	}
-	return d.Err()
 }
 
 // MkdirArgs is the arguments of MKDIR.
@@ -46,14 +38,10 @@ type MkdirArgs struct {
 	Attr  SetAttr
 }
 
-// Append implements [Message].
-func (a *MkdirArgs) Append(dst []byte) []byte { return a.Attr.append(a.Where.Append(dst)) }
-
-// Parse implements [Message].
-func (a *MkdirArgs) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	*a = MkdirArgs{Where: decodeDirOp(&d), Attr: decodeSetAttr(&d)}
-	return d.Err()
+// XDR implements [xdr.Value].
+func (a *MkdirArgs) XDR(c *xdr.Codec) {
+	a.Where.XDR(c)
+	a.Attr.pass(c)
 }
 
 // SymlinkArgs is the arguments of SYMLINK. The target is a bulk item.
@@ -63,20 +51,11 @@ type SymlinkArgs struct {
 	TargetLen uint32
 }
 
-// Append implements [Message].
-func (a *SymlinkArgs) Append(dst []byte) []byte {
-	return xdr.AppendUint32(a.Attr.append(a.Where.Append(dst)), a.TargetLen)
-}
-
-// Parse implements [Message].
-func (a *SymlinkArgs) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	a.decode(&d)
-	return d.Err()
-}
-
-func (a *SymlinkArgs) decode(d *xdr.Decoder) {
-	*a = SymlinkArgs{Where: decodeDirOp(d), Attr: decodeSetAttr(d), TargetLen: d.Uint32()}
+// XDR implements [xdr.Value].
+func (a *SymlinkArgs) XDR(c *xdr.Codec) {
+	a.Where.XDR(c)
+	a.Attr.pass(c)
+	xdr.Uint32(c, &a.TargetLen)
 }
 
 // MknodArgs is the arguments of MKNOD. Only a device carries Device, and only a
@@ -88,32 +67,18 @@ type MknodArgs struct {
 	Device Device
 }
 
-// Append implements [Message].
-func (a *MknodArgs) Append(dst []byte) []byte {
-	dst = xdr.AppendUint32(a.Where.Append(dst), a.Type)
-	switch a.Type {
+// XDR implements [xdr.Value].
+func (a *MknodArgs) XDR(c *xdr.Codec) {
+	a.Where.XDR(c)
+	switch xdr.Uint32(c, &a.Type) {
 	case TypeBlock, TypeChar:
-		return a.Device.append(a.Attr.append(dst))
+		a.Attr.pass(c)
+		a.Device.pass(c)
 	case TypeSocket, TypeFIFO:
-		return a.Attr.append(dst)
-	}
-	return dst
-}
-
-// Parse implements [Message].
-func (a *MknodArgs) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	*a = MknodArgs{Where: decodeDirOp(&d), Type: FileType(d.Uint32())}
-	switch a.Type {
-	case TypeBlock, TypeChar:
-		a.Attr, a.Device = decodeSetAttr(&d), decodeDevice(&d)
-	case TypeSocket, TypeFIFO:
-		a.Attr = decodeSetAttr(&d)
-	case TypeRegular, TypeDirectory, TypeSymlink:
+		a.Attr.pass(c)
 	default:
-		d.Fail(xdr.ErrValue)
+		c.Require(a.Type >= TypeRegular && a.Type <= TypeFIFO)
 	}
-	return d.Err()
 }
 
 // CreateResult is the results of CREATE, MKDIR, SYMLINK and MKNOD.
@@ -125,20 +90,11 @@ type CreateResult struct {
 	DirWCC WCC
 }
 
-// Append implements [Message].
-func (r *CreateResult) Append(dst []byte) []byte {
-	if dst = xdr.AppendUint32(dst, r.Status); r.Status == OK {
-		dst = r.Attr.append(appendOptionalHandle(dst, r.File))
+// XDR implements [xdr.Value].
+func (r *CreateResult) XDR(c *xdr.Codec) {
+	if xdr.Uint32(c, &r.Status) == OK {
+		r.File.passOptional(c)
+		r.Attr.pass(c)
 	}
-	return r.DirWCC.append(dst)
-}
-
-// Parse implements [Message].
-func (r *CreateResult) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	if *r = (CreateResult{Status: Status(d.Uint32())}); r.Status == OK {
-		r.File, r.Attr = decodeOptionalHandle(&d), decodePostOpAttr(&d)
-	}
-	r.DirWCC = decodeWCC(&d)
-	return d.Err()
+	r.DirWCC.pass(c)
 }

@@ -23,16 +23,11 @@ type RangeArgs struct {
 	Count  uint32
 }
 
-// Append implements [Message].
-func (a *RangeArgs) Append(dst []byte) []byte {
-	return xdr.AppendUint32(xdr.AppendUint64(xdr.AppendOpaque(dst, a.File), a.Offset), a.Count)
-}
-
-// Parse implements [Message].
-func (a *RangeArgs) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	*a = RangeArgs{File: decodeHandle(&d), Offset: d.Uint64(), Count: d.Uint32()}
-	return d.Err()
+// XDR implements [xdr.Value].
+func (a *RangeArgs) XDR(c *xdr.Codec) {
+	a.File.pass(c)
+	xdr.Uint64(c, &a.Offset)
+	xdr.Uint32(c, &a.Count)
 }
 
 // ReadResult is the results of READ. The data is a bulk item of Count bytes.
@@ -43,28 +38,24 @@ type ReadResult struct {
 	EOF    bool
 }
 
-// Append implements [Message].
-func (r *ReadResult) Append(dst []byte) []byte {
-	if dst = r.Attr.append(xdr.AppendUint32(dst, r.Status)); r.Status != OK {
-		return dst
+// XDR implements [xdr.Value].
+func (r *ReadResult) XDR(c *xdr.Codec) {
+	xdr.Uint32(c, &r.Status)
+	r.Attr.pass(c)
+	if r.Status == OK {
+		xdr.Uint32(c, &r.Count)
+		xdr.Bool(c, &r.EOF)
+		c.Require(xdr.Uint32(c, new(r.Count)) == r.Count)
 	}
-	return xdr.AppendUint32(xdr.AppendBool(xdr.AppendUint32(dst, r.Count), r.EOF), r.Count)
 }
 
-// Parse implements [Message]. The length of the data must equal the count.
-func (r *ReadResult) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	r.decode(&d)
-	return d.Err()
-}
-
-func (r *ReadResult) decode(d *xdr.Decoder) {
-	if *r = (ReadResult{Status: Status(d.Uint32()), Attr: decodePostOpAttr(d)}); r.Status != OK {
-		return
-	}
-	if r.Count, r.EOF = d.Uint32(), d.Bool(); d.Uint32() != r.Count {
-		d.Fail(xdr.ErrValue)
-	}
+// ReadBulk finds the length word of the data in the results of READ, which nothing has
+// checked yet. ok is false if they are malformed, or are a failure, which has no data.
+func ReadBulk(results []byte) (offset int, ok bool) {
+	var r ReadResult
+	c := xdr.Decoding(results)
+	r.XDR(&c)
+	return c.Decoder.Offset() - xdr.Unit, c.Decoder.Err() == nil && r.Status == OK
 }
 
 // WriteArgs is the arguments of WRITE. The data is a bulk item of Count bytes.
@@ -75,24 +66,14 @@ type WriteArgs struct {
 	Stable Stability
 }
 
-// Append implements [Message].
-func (a *WriteArgs) Append(dst []byte) []byte {
-	dst = xdr.AppendUint64(xdr.AppendOpaque(dst, a.File), a.Offset)
-	return xdr.AppendUint32(xdr.AppendUint32(xdr.AppendUint32(dst, a.Count), a.Stable), a.Count)
+// XDR implements [xdr.Value].
+func (a *WriteArgs) XDR(c *xdr.Codec) {
+	a.File.pass(c)
+	xdr.Uint64(c, &a.Offset)
+	xdr.Uint32(c, &a.Count)
+	c.Require(xdr.Uint32(c, &a.Stable) <= FileSync)
+	c.Require(xdr.Uint32(c, new(a.Count)) == a.Count)
 }
-
-// Parse implements [Message]. The length of the data must equal the count.
-func (a *WriteArgs) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	*a = WriteArgs{File: decodeHandle(&d), Offset: d.Uint64(), Count: d.Uint32(), Stable: decodeEnum(&d, FileSync)}
-	if d.Uint32() != a.Count {
-		d.Fail(xdr.ErrValue)
-	}
-	return d.Err()
-}
-
-// Size returns the encoded size of a, which ends with the length of the data.
-func (a *WriteArgs) Size() int { return xdr.OpaqueSize(len(a.File)) + 5*xdr.Unit }
 
 // WriteResult is the results of WRITE.
 type WriteResult struct {
@@ -103,21 +84,15 @@ type WriteResult struct {
 	Verifier  Verifier
 }
 
-// Append implements [Message].
-func (r *WriteResult) Append(dst []byte) []byte {
-	if dst = r.WCC.append(xdr.AppendUint32(dst, r.Status)); r.Status != OK {
-		return dst
+// XDR implements [xdr.Value].
+func (r *WriteResult) XDR(c *xdr.Codec) {
+	xdr.Uint32(c, &r.Status)
+	r.WCC.pass(c)
+	if r.Status == OK {
+		xdr.Uint32(c, &r.Count)
+		c.Require(xdr.Uint32(c, &r.Committed) <= FileSync)
+		xdr.Uint64(c, &r.Verifier)
 	}
-	return xdr.AppendUint64(xdr.AppendUint32(xdr.AppendUint32(dst, r.Count), r.Committed), r.Verifier)
-}
-
-// Parse implements [Message].
-func (r *WriteResult) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	if *r = (WriteResult{Status: Status(d.Uint32()), WCC: decodeWCC(&d)}); r.Status == OK {
-		r.Count, r.Committed, r.Verifier = d.Uint32(), decodeEnum(&d, FileSync), Verifier(d.Uint64())
-	}
-	return d.Err()
 }
 
 // CommitResult is the results of COMMIT.
@@ -127,19 +102,11 @@ type CommitResult struct {
 	Verifier Verifier
 }
 
-// Append implements [Message].
-func (r *CommitResult) Append(dst []byte) []byte {
-	if dst = r.WCC.append(xdr.AppendUint32(dst, r.Status)); r.Status != OK {
-		return dst
+// XDR implements [xdr.Value].
+func (r *CommitResult) XDR(c *xdr.Codec) {
+	xdr.Uint32(c, &r.Status)
+	r.WCC.pass(c)
+	if r.Status == OK {
+		xdr.Uint64(c, &r.Verifier)
 	}
-	return xdr.AppendUint64(dst, r.Verifier)
-}
-
-// Parse implements [Message].
-func (r *CommitResult) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	if *r = (CommitResult{Status: Status(d.Uint32()), WCC: decodeWCC(&d)}); r.Status == OK {
-		r.Verifier = Verifier(d.Uint64())
-	}
-	return d.Err()
 }

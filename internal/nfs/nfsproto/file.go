@@ -5,27 +5,22 @@ import "github.com/nfsrdma/nfsrdma/xdr"
 // A Handle names a file. It has 1 to MaxHandle bytes.
 type Handle []byte
 
-func decodeHandle(d *xdr.Decoder) Handle {
-	h := d.Opaque(MaxHandle)
-	if len(h) == 0 {
-		d.Fail(xdr.ErrValue)
-	}
-	return h
+// FirstHandle returns the handle with which the arguments of every procedure of NFS and NFSACL begin.
+func FirstHandle(args []byte) Handle {
+	d := xdr.NewDecoder(args)
+	return d.Opaque(MaxHandle)
 }
 
-// appendOptionalHandle takes an empty handle as absent.
-func appendOptionalHandle(dst []byte, h Handle) []byte {
-	if dst = xdr.AppendBool(dst, len(h) > 0); len(h) == 0 {
-		return dst
-	}
-	return xdr.AppendOpaque(dst, h)
+func (h *Handle) pass(c *xdr.Codec) {
+	xdr.Opaque(c, h, MaxHandle)
+	c.Require(len(*h) > 0)
 }
 
-func decodeOptionalHandle(d *xdr.Decoder) Handle {
-	if !d.Bool() {
-		return nil
+// passOptional takes an empty handle as absent.
+func (h *Handle) passOptional(c *xdr.Codec) {
+	if xdr.Bool(c, new(len(*h) > 0)) {
+		h.pass(c)
 	}
-	return decodeHandle(d)
 }
 
 // HandleArgs is the arguments of GETATTR, READLINK, FSSTAT, FSINFO and PATHCONF.
@@ -33,15 +28,8 @@ type HandleArgs struct {
 	File Handle
 }
 
-// Append implements [Message].
-func (a *HandleArgs) Append(dst []byte) []byte { return xdr.AppendOpaque(dst, a.File) }
-
-// Parse implements [Message].
-func (a *HandleArgs) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	a.File = decodeHandle(&d)
-	return d.Err()
-}
+// XDR implements [xdr.Value].
+func (a *HandleArgs) XDR(c *xdr.Codec) { a.File.pass(c) }
 
 // GetattrResult is the results of GETATTR.
 type GetattrResult struct {
@@ -49,21 +37,11 @@ type GetattrResult struct {
 	Attr   Attr
 }
 
-// Append implements [Message].
-func (r *GetattrResult) Append(dst []byte) []byte {
-	if dst = xdr.AppendUint32(dst, r.Status); r.Status != OK {
-		return dst
+// XDR implements [xdr.Value].
+func (r *GetattrResult) XDR(c *xdr.Codec) {
+	if xdr.Uint32(c, &r.Status) == OK {
+		r.Attr.pass(c)
 	}
-	return r.Attr.append(dst)
-}
-
-// Parse implements [Message].
-func (r *GetattrResult) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	if *r = (GetattrResult{Status: Status(d.Uint32())}); r.Status == OK {
-		r.Attr = decodeAttr(&d)
-	}
-	return d.Err()
 }
 
 // SetattrArgs is the arguments of SETATTR.
@@ -74,23 +52,13 @@ type SetattrArgs struct {
 	Guard Optional[Time]
 }
 
-// Append implements [Message].
-func (a *SetattrArgs) Append(dst []byte) []byte {
-	dst = a.Attr.append(xdr.AppendOpaque(dst, a.File))
-	if dst = xdr.AppendBool(dst, a.Guard.Present); !a.Guard.Present {
-		return dst
+// XDR implements [xdr.Value].
+func (a *SetattrArgs) XDR(c *xdr.Codec) {
+	a.File.pass(c)
+	a.Attr.pass(c)
+	if xdr.Bool(c, &a.Guard.Present) {
+		a.Guard.Value.pass(c)
 	}
-	return a.Guard.Value.append(dst)
-}
-
-// Parse implements [Message].
-func (a *SetattrArgs) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	*a = SetattrArgs{File: decodeHandle(&d), Attr: decodeSetAttr(&d)}
-	if d.Bool() {
-		a.Guard = Some(decodeTime(&d))
-	}
-	return d.Err()
 }
 
 // WCCResult is the results of SETATTR, for the file, and of REMOVE and RMDIR,
@@ -100,14 +68,10 @@ type WCCResult struct {
 	WCC    WCC
 }
 
-// Append implements [Message].
-func (r *WCCResult) Append(dst []byte) []byte { return r.WCC.append(xdr.AppendUint32(dst, r.Status)) }
-
-// Parse implements [Message].
-func (r *WCCResult) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	*r = WCCResult{Status: Status(d.Uint32()), WCC: decodeWCC(&d)}
-	return d.Err()
+// XDR implements [xdr.Value].
+func (r *WCCResult) XDR(c *xdr.Codec) {
+	xdr.Uint32(c, &r.Status)
+	r.WCC.pass(c)
 }
 
 // Access is a set of rights to a file.
@@ -129,16 +93,10 @@ type AccessArgs struct {
 	Access Access
 }
 
-// Append implements [Message].
-func (a *AccessArgs) Append(dst []byte) []byte {
-	return xdr.AppendUint32(xdr.AppendOpaque(dst, a.File), a.Access)
-}
-
-// Parse implements [Message].
-func (a *AccessArgs) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	*a = AccessArgs{File: decodeHandle(&d), Access: Access(d.Uint32())}
-	return d.Err()
+// XDR implements [xdr.Value].
+func (a *AccessArgs) XDR(c *xdr.Codec) {
+	a.File.pass(c)
+	xdr.Uint32(c, &a.Access)
 }
 
 // AccessResult is the results of ACCESS.
@@ -148,21 +106,13 @@ type AccessResult struct {
 	Access Access
 }
 
-// Append implements [Message].
-func (r *AccessResult) Append(dst []byte) []byte {
-	if dst = r.Attr.append(xdr.AppendUint32(dst, r.Status)); r.Status != OK {
-		return dst
+// XDR implements [xdr.Value].
+func (r *AccessResult) XDR(c *xdr.Codec) {
+	xdr.Uint32(c, &r.Status)
+	r.Attr.pass(c)
+	if r.Status == OK {
+		xdr.Uint32(c, &r.Access)
 	}
-	return xdr.AppendUint32(dst, r.Access)
-}
-
-// Parse implements [Message].
-func (r *AccessResult) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	if *r = (AccessResult{Status: Status(d.Uint32()), Attr: decodePostOpAttr(&d)}); r.Status == OK {
-		r.Access = Access(d.Uint32())
-	}
-	return d.Err()
 }
 
 // ReadlinkResult is the results of READLINK. The target is a bulk item.
@@ -172,19 +122,11 @@ type ReadlinkResult struct {
 	TargetLen uint32
 }
 
-// Append implements [Message].
-func (r *ReadlinkResult) Append(dst []byte) []byte {
-	if dst = r.Attr.append(xdr.AppendUint32(dst, r.Status)); r.Status != OK {
-		return dst
+// XDR implements [xdr.Value].
+func (r *ReadlinkResult) XDR(c *xdr.Codec) {
+	xdr.Uint32(c, &r.Status)
+	r.Attr.pass(c)
+	if r.Status == OK {
+		xdr.Uint32(c, &r.TargetLen)
 	}
-	return xdr.AppendUint32(dst, r.TargetLen)
-}
-
-// Parse implements [Message].
-func (r *ReadlinkResult) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	if *r = (ReadlinkResult{Status: Status(d.Uint32()), Attr: decodePostOpAttr(&d)}); r.Status == OK {
-		r.TargetLen = d.Uint32()
-	}
-	return d.Err()
 }

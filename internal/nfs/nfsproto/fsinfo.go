@@ -13,26 +13,16 @@ type FsstatResult struct {
 	InvariantSec uint32
 }
 
-// Append implements [Message].
-func (r *FsstatResult) Append(dst []byte) []byte {
-	if dst = r.Attr.append(xdr.AppendUint32(dst, r.Status)); r.Status != OK {
-		return dst
+// XDR implements [xdr.Value].
+func (r *FsstatResult) XDR(c *xdr.Codec) {
+	xdr.Uint32(c, &r.Status)
+	r.Attr.pass(c)
+	if r.Status == OK {
+		for _, v := range [...]*uint64{&r.TotalBytes, &r.FreeBytes, &r.AvailBytes, &r.TotalFiles, &r.FreeFiles, &r.AvailFiles} {
+			xdr.Uint64(c, v)
+		}
+		xdr.Uint32(c, &r.InvariantSec)
 	}
-	for _, v := range [...]uint64{r.TotalBytes, r.FreeBytes, r.AvailBytes, r.TotalFiles, r.FreeFiles, r.AvailFiles} {
-		dst = xdr.AppendUint64(dst, v)
-	}
-	return xdr.AppendUint32(dst, r.InvariantSec)
-}
-
-// Parse implements [Message].
-func (r *FsstatResult) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	if *r = (FsstatResult{Status: Status(d.Uint32()), Attr: decodePostOpAttr(&d)}); r.Status == OK {
-		r.TotalBytes, r.FreeBytes, r.AvailBytes = d.Uint64(), d.Uint64(), d.Uint64()
-		r.TotalFiles, r.FreeFiles, r.AvailFiles = d.Uint64(), d.Uint64(), d.Uint64()
-		r.InvariantSec = d.Uint32()
-	}
-	return d.Err()
 }
 
 // Properties is a set of things that a filesystem can do.
@@ -52,12 +42,10 @@ type TransferSizes struct {
 	Max, Preferred, Multiple uint32
 }
 
-func (s TransferSizes) append(dst []byte) []byte {
-	return xdr.AppendUint32(xdr.AppendUint32(xdr.AppendUint32(dst, s.Max), s.Preferred), s.Multiple)
-}
-
-func decodeTransferSizes(d *xdr.Decoder) TransferSizes {
-	return TransferSizes{Max: d.Uint32(), Preferred: d.Uint32(), Multiple: d.Uint32()}
+func (s *TransferSizes) pass(c *xdr.Codec) {
+	xdr.Uint32(c, &s.Max)
+	xdr.Uint32(c, &s.Preferred)
+	xdr.Uint32(c, &s.Multiple)
 }
 
 // FsinfoResult is the results of FSINFO.
@@ -71,23 +59,18 @@ type FsinfoResult struct {
 	Properties       Properties
 }
 
-// Append implements [Message].
-func (r *FsinfoResult) Append(dst []byte) []byte {
-	if dst = r.Attr.append(xdr.AppendUint32(dst, r.Status)); r.Status != OK {
-		return dst
+// XDR implements [xdr.Value].
+func (r *FsinfoResult) XDR(c *xdr.Codec) {
+	xdr.Uint32(c, &r.Status)
+	r.Attr.pass(c)
+	if r.Status == OK {
+		r.Read.pass(c)
+		r.Write.pass(c)
+		xdr.Uint32(c, &r.ReaddirPreferred)
+		xdr.Uint64(c, &r.MaxFileSize)
+		r.TimeDelta.pass(c)
+		xdr.Uint32(c, &r.Properties)
 	}
-	dst = xdr.AppendUint32(r.Write.append(r.Read.append(dst)), r.ReaddirPreferred)
-	return xdr.AppendUint32(r.TimeDelta.append(xdr.AppendUint64(dst, r.MaxFileSize)), r.Properties)
-}
-
-// Parse implements [Message].
-func (r *FsinfoResult) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	if *r = (FsinfoResult{Status: Status(d.Uint32()), Attr: decodePostOpAttr(&d)}); r.Status == OK {
-		r.Read, r.Write, r.ReaddirPreferred = decodeTransferSizes(&d), decodeTransferSizes(&d), d.Uint32()
-		r.MaxFileSize, r.TimeDelta, r.Properties = d.Uint64(), decodeTime(&d), Properties(d.Uint32())
-	}
-	return d.Err()
 }
 
 // PathconfResult is the results of PATHCONF.
@@ -99,24 +82,16 @@ type PathconfResult struct {
 	CaseInsensitive, CasePreserving bool
 }
 
-// Append implements [Message].
-func (r *PathconfResult) Append(dst []byte) []byte {
-	if dst = r.Attr.append(xdr.AppendUint32(dst, r.Status)); r.Status != OK {
-		return dst
+// XDR implements [xdr.Value].
+func (r *PathconfResult) XDR(c *xdr.Codec) {
+	xdr.Uint32(c, &r.Status)
+	r.Attr.pass(c)
+	if r.Status == OK {
+		xdr.Uint32(c, &r.LinkMax)
+		xdr.Uint32(c, &r.NameMax)
+		xdr.Bool(c, &r.NoTrunc)
+		xdr.Bool(c, &r.ChownRestricted)
+		xdr.Bool(c, &r.CaseInsensitive)
+		xdr.Bool(c, &r.CasePreserving)
 	}
-	dst = xdr.AppendUint32(xdr.AppendUint32(dst, r.LinkMax), r.NameMax)
-	for _, v := range [...]bool{r.NoTrunc, r.ChownRestricted, r.CaseInsensitive, r.CasePreserving} {
-		dst = xdr.AppendBool(dst, v)
-	}
-	return dst
-}
-
-// Parse implements [Message].
-func (r *PathconfResult) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	if *r = (PathconfResult{Status: Status(d.Uint32()), Attr: decodePostOpAttr(&d)}); r.Status == OK {
-		r.LinkMax, r.NameMax = d.Uint32(), d.Uint32()
-		r.NoTrunc, r.ChownRestricted, r.CaseInsensitive, r.CasePreserving = d.Bool(), d.Bool(), d.Bool(), d.Bool()
-	}
-	return d.Err()
 }

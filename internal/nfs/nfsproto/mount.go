@@ -1,6 +1,8 @@
 package nfsproto
 
 import (
+	"math"
+
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/xdr"
 )
@@ -35,15 +37,8 @@ type MountArgs struct {
 	Path string
 }
 
-// Append implements [Message].
-func (a *MountArgs) Append(dst []byte) []byte { return xdr.AppendOpaque(dst, a.Path) }
-
-// Parse implements [Message].
-func (a *MountArgs) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	a.Path = string(d.Opaque(MaxMountPath))
-	return d.Err()
-}
+// XDR implements [xdr.Value].
+func (a *MountArgs) XDR(c *xdr.Codec) { xdr.Opaque(c, &a.Path, MaxMountPath) }
 
 // MountResult is the results of MNT. MOUNT's statuses are those of NFS that have
 // the same numbers: OK, ErrPerm, ErrNoEnt, ErrIO, ErrAccess, ErrNotDir, ErrInval,
@@ -54,28 +49,12 @@ type MountResult struct {
 	Flavors []oncrpc.Flavor
 }
 
-// Append implements [Message].
-func (r *MountResult) Append(dst []byte) []byte {
-	if dst = xdr.AppendUint32(dst, r.Status); r.Status != OK {
-		return dst
+// XDR implements [xdr.Value].
+func (r *MountResult) XDR(c *xdr.Codec) {
+	if xdr.Uint32(c, &r.Status) == OK {
+		r.Root.pass(c)
+		xdr.Array(c, &r.Flavors, math.MaxInt32, func(f *oncrpc.Flavor) { xdr.Uint32(c, f) })
 	}
-	dst = xdr.AppendUint32(xdr.AppendOpaque(dst, r.Root), uint32(len(r.Flavors)))
-	for _, f := range r.Flavors {
-		dst = xdr.AppendUint32(dst, f)
-	}
-	return dst
-}
-
-// Parse implements [Message].
-func (r *MountResult) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	if *r = (MountResult{Status: Status(d.Uint32())}); r.Status == OK {
-		r.Root = decodeHandle(&d)
-		for range d.Count(len(msg), xdr.Unit) {
-			r.Flavors = append(r.Flavors, oncrpc.Flavor(d.Uint32()))
-		}
-	}
-	return d.Err()
 }
 
 // A Mount is a directory that a host has mounted.
@@ -91,21 +70,12 @@ type DumpResult struct {
 	Mounts []Mount
 }
 
-// Append implements [Message].
-func (r *DumpResult) Append(dst []byte) []byte {
-	for _, m := range r.Mounts {
-		dst = xdr.AppendOpaque(xdr.AppendOpaque(xdr.AppendBool(dst, true), m.Host), m.Path)
-	}
-	return xdr.AppendBool(dst, false)
-}
-
-// Parse implements [Message].
-func (r *DumpResult) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	for r.Mounts = nil; d.Bool(); {
-		r.Mounts = append(r.Mounts, Mount{Host: string(d.Opaque(MaxMountName)), Path: string(d.Opaque(MaxMountPath))})
-	}
-	return d.Err()
+// XDR implements [xdr.Value].
+func (r *DumpResult) XDR(c *xdr.Codec) {
+	xdr.List(c, &r.Mounts, func(m *Mount) {
+		xdr.Opaque(c, &m.Host, MaxMountName)
+		xdr.Opaque(c, &m.Path, MaxMountPath)
+	})
 }
 
 // An Export is a directory, and the groups of hosts that may mount it. With no
@@ -120,27 +90,10 @@ type ExportResult struct {
 	Exports []Export
 }
 
-// Append implements [Message].
-func (r *ExportResult) Append(dst []byte) []byte {
-	for _, e := range r.Exports {
-		dst = xdr.AppendOpaque(xdr.AppendBool(dst, true), e.Path)
-		for _, g := range e.Groups {
-			dst = xdr.AppendOpaque(xdr.AppendBool(dst, true), g)
-		}
-		dst = xdr.AppendBool(dst, false)
-	}
-	return xdr.AppendBool(dst, false)
-}
-
-// Parse implements [Message].
-func (r *ExportResult) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	for r.Exports = nil; d.Bool(); {
-		e := Export{Path: string(d.Opaque(MaxMountPath))}
-		for d.Bool() {
-			e.Groups = append(e.Groups, string(d.Opaque(MaxMountName)))
-		}
-		r.Exports = append(r.Exports, e)
-	}
-	return d.Err()
+// XDR implements [xdr.Value].
+func (r *ExportResult) XDR(c *xdr.Codec) {
+	xdr.List(c, &r.Exports, func(e *Export) {
+		xdr.Opaque(c, &e.Path, MaxMountPath)
+		xdr.List(c, &e.Groups, func(group *string) { xdr.Opaque(c, group, MaxMountName) })
+	})
 }

@@ -10,13 +10,9 @@ import (
 // NUL. Parsing refuses any other, in directory listings too. It may be "." or "..".
 type Name []byte
 
-func decodeName(d *xdr.Decoder) Name {
-	name := d.Opaque(MaxName)
-	if len(name) == 0 || bytes.IndexByte(name, '/') >= 0 || bytes.IndexByte(name, 0) >= 0 {
-		d.Fail(xdr.ErrValue)
-		return nil
-	}
-	return name
+func (n *Name) pass(c *xdr.Codec) {
+	xdr.Opaque(c, n, MaxName)
+	c.Require(len(*n) > 0 && bytes.IndexByte(*n, '/') < 0 && bytes.IndexByte(*n, 0) < 0)
 }
 
 // A DirOp is a name in a directory, and the arguments of LOOKUP, REMOVE and RMDIR.
@@ -25,19 +21,11 @@ type DirOp struct {
 	Name Name
 }
 
-// Append implements [Message].
-func (a *DirOp) Append(dst []byte) []byte {
-	return xdr.AppendOpaque(xdr.AppendOpaque(dst, a.Dir), a.Name)
+// XDR implements [xdr.Value].
+func (a *DirOp) XDR(c *xdr.Codec) {
+	a.Dir.pass(c)
+	a.Name.pass(c)
 }
-
-// Parse implements [Message].
-func (a *DirOp) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	*a = decodeDirOp(&d)
-	return d.Err()
-}
-
-func decodeDirOp(d *xdr.Decoder) DirOp { return DirOp{Dir: decodeHandle(d), Name: decodeName(d)} }
 
 // LookupResult is the results of LOOKUP.
 type LookupResult struct {
@@ -46,22 +34,13 @@ type LookupResult struct {
 	Attr, DirAttr PostOpAttr
 }
 
-// Append implements [Message].
-func (r *LookupResult) Append(dst []byte) []byte {
-	if dst = xdr.AppendUint32(dst, r.Status); r.Status == OK {
-		dst = r.Attr.append(xdr.AppendOpaque(dst, r.File))
+// XDR implements [xdr.Value].
+func (r *LookupResult) XDR(c *xdr.Codec) {
+	if xdr.Uint32(c, &r.Status) == OK {
+		r.File.pass(c)
+		r.Attr.pass(c)
 	}
-	return r.DirAttr.append(dst)
-}
-
-// Parse implements [Message].
-func (r *LookupResult) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	if *r = (LookupResult{Status: Status(d.Uint32())}); r.Status == OK {
-		r.File, r.Attr = decodeHandle(&d), decodePostOpAttr(&d)
-	}
-	r.DirAttr = decodePostOpAttr(&d)
-	return d.Err()
+	r.DirAttr.pass(c)
 }
 
 // RenameArgs is the arguments of RENAME.
@@ -69,14 +48,10 @@ type RenameArgs struct {
 	From, To DirOp
 }
 
-// Append implements [Message].
-func (a *RenameArgs) Append(dst []byte) []byte { return a.To.Append(a.From.Append(dst)) }
-
-// Parse implements [Message].
-func (a *RenameArgs) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	*a = RenameArgs{From: decodeDirOp(&d), To: decodeDirOp(&d)}
-	return d.Err()
+// XDR implements [xdr.Value].
+func (a *RenameArgs) XDR(c *xdr.Codec) {
+	a.From.XDR(c)
+	a.To.XDR(c)
 }
 
 // RenameResult is the results of RENAME.
@@ -85,16 +60,11 @@ type RenameResult struct {
 	FromWCC, ToWCC WCC
 }
 
-// Append implements [Message].
-func (r *RenameResult) Append(dst []byte) []byte {
-	return r.ToWCC.append(r.FromWCC.append(xdr.AppendUint32(dst, r.Status)))
-}
-
-// Parse implements [Message].
-func (r *RenameResult) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	*r = RenameResult{Status: Status(d.Uint32()), FromWCC: decodeWCC(&d), ToWCC: decodeWCC(&d)}
-	return d.Err()
+// XDR implements [xdr.Value].
+func (r *RenameResult) XDR(c *xdr.Codec) {
+	xdr.Uint32(c, &r.Status)
+	r.FromWCC.pass(c)
+	r.ToWCC.pass(c)
 }
 
 // LinkArgs is the arguments of LINK.
@@ -103,14 +73,10 @@ type LinkArgs struct {
 	Link DirOp
 }
 
-// Append implements [Message].
-func (a *LinkArgs) Append(dst []byte) []byte { return a.Link.Append(xdr.AppendOpaque(dst, a.File)) }
-
-// Parse implements [Message].
-func (a *LinkArgs) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	*a = LinkArgs{File: decodeHandle(&d), Link: decodeDirOp(&d)}
-	return d.Err()
+// XDR implements [xdr.Value].
+func (a *LinkArgs) XDR(c *xdr.Codec) {
+	a.File.pass(c)
+	a.Link.XDR(c)
 }
 
 // LinkResult is the results of LINK.
@@ -120,14 +86,9 @@ type LinkResult struct {
 	DirWCC WCC
 }
 
-// Append implements [Message].
-func (r *LinkResult) Append(dst []byte) []byte {
-	return r.DirWCC.append(r.Attr.append(xdr.AppendUint32(dst, r.Status)))
-}
-
-// Parse implements [Message].
-func (r *LinkResult) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	*r = LinkResult{Status: Status(d.Uint32()), Attr: decodePostOpAttr(&d), DirWCC: decodeWCC(&d)}
-	return d.Err()
+// XDR implements [xdr.Value].
+func (r *LinkResult) XDR(c *xdr.Codec) {
+	xdr.Uint32(c, &r.Status)
+	r.Attr.pass(c)
+	r.DirWCC.pass(c)
 }

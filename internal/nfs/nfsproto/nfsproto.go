@@ -1,21 +1,15 @@
 // Package nfsproto holds the wire types of NFS version 3 and MOUNT version 3
 // (RFC 1813), and of NFSACL, for server and client alike.
 //
-// Every type of arguments or results is a [Message]. Parse overwrites its
-// receiver, whose slices then alias the message, and ignores trailing bytes. A
-// result whose status is not OK carries only its attribute and wcc fields.
+// Every type of arguments or results is an xdr.Value. A result whose status is not
+// OK carries only its attribute and wcc fields.
 //
 // WRITE data, the SYMLINK target, READ data and the READLINK result are bulk
 // items (RFC 8267, 4): a message holds only their length word, which is its last.
+// In READ and WRITE it must equal the count.
 package nfsproto
 
 import "github.com/nfsrdma/nfsrdma/oncrpc"
-
-// A Message is the arguments or the results of a procedure.
-type Message interface {
-	Append(dst []byte) []byte
-	Parse(msg []byte) error
-}
 
 // The NFS program.
 const (

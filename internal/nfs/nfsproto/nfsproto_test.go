@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 var (
@@ -35,7 +36,7 @@ const (
 var fullHandleWords = "40 " + strings.Repeat("fefefefe ", 16)
 
 var samples = []struct {
-	msg   Message
+	msg   xdr.Value
 	words string
 	max   int // if the sample is the largest of its kind
 }{
@@ -115,23 +116,25 @@ func fromWords(t testing.TB, words string) (msg []byte) {
 	return msg
 }
 
-func blank(m Message) Message { return reflect.New(reflect.TypeOf(m).Elem()).Interface().(Message) }
+func blank(m xdr.Value) xdr.Value {
+	return reflect.New(reflect.TypeOf(m).Elem()).Interface().(xdr.Value)
+}
 
 func TestWireFormat(t *testing.T) {
 	for _, s := range samples {
 		want := fromWords(t, s.words)
-		if got := s.msg.Append(nil); !bytes.Equal(got, want) {
+		if got := xdr.Append(nil, s.msg); !bytes.Equal(got, want) {
 			t.Errorf("%T encodes as\n%x, want\n%x", s.msg, got, want)
 		}
 		got := blank(s.msg)
-		if err := got.Parse(want); err != nil || !reflect.DeepEqual(got, s.msg) {
+		if err := xdr.Parse(want, got); err != nil || !reflect.DeepEqual(got, s.msg) {
 			t.Errorf("parsed %+v, %v; want %+v", got, err, s.msg)
 		}
 		if s.max != 0 && s.max != len(want) {
 			t.Errorf("the largest %T has %d bytes, but its limit is %d", s.msg, len(want), s.max)
 		}
 		for n := range want {
-			if blank(s.msg).Parse(want[:n]) == nil {
+			if xdr.Parse(want[:n], blank(s.msg)) == nil {
 				t.Errorf("%T parses when cut to %d of %d bytes", s.msg, n, len(want))
 			}
 		}
@@ -140,7 +143,7 @@ func TestWireFormat(t *testing.T) {
 
 func TestInvalidMessages(t *testing.T) {
 	for name, tc := range map[string]struct {
-		msg   Message
+		msg   xdr.Value
 		words string
 	}{
 		"empty handle":         {new(HandleArgs), "0"},
@@ -158,29 +161,10 @@ func TestInvalidMessages(t *testing.T) {
 		"file type":            {new(MknodArgs), opWords + "8"},
 		"flavor count":         {new(MountResult), "0 " + fhWords + "ffffffff"},
 	} {
-		if tc.msg.Parse(fromWords(t, tc.words)) == nil {
+		if xdr.Parse(fromWords(t, tc.words), tc.msg) == nil {
 			t.Errorf("%s: accepted", name)
 		}
 	}
-}
-
-// bulkFinder returns the function that finds m's bulk item, if it has one.
-func bulkFinder(m Message) func([]byte) (int, bool) {
-	switch m := m.(type) {
-	case *WriteArgs:
-		return func([]byte) (int, bool) { return m.Size() - 4, true }
-	case *SymlinkArgs:
-		return SymlinkBulk
-	case *ReadResult:
-		if m.Status == OK {
-			return ReadBulk
-		}
-	case *ReadlinkResult:
-		if m.Status == OK {
-			return ReadlinkBulk
-		}
-	}
-	return nil
 }
 
 func FuzzMessages(f *testing.F) {
@@ -188,21 +172,19 @@ func FuzzMessages(f *testing.F) {
 		f.Add(uint8(i), append(fromWords(f, s.words), "data"...))
 	}
 	f.Fuzz(func(t *testing.T, kind uint8, msg []byte) {
-		for _, find := range []func([]byte) (int, bool){SymlinkBulk, ReadBulk, ReadlinkBulk} {
-			if offset, ok := find(msg); ok && (offset < 0 || offset%4 != 0 || offset+4 > len(msg)) {
-				t.Fatalf("length word at %d of %d bytes", offset, len(msg))
-			}
+		if offset, ok := ReadBulk(msg); ok && (offset < 0 || offset%4 != 0 || offset+4 > len(msg)) {
+			t.Fatalf("length word at %d of %d bytes", offset, len(msg))
 		}
 		m := blank(samples[int(kind)%len(samples)].msg)
-		if m.Parse(msg) != nil {
+		if xdr.Parse(msg, m) != nil {
 			return
 		}
-		encoded, again := m.Append(nil), blank(m)
-		if err := again.Parse(encoded); err != nil || !reflect.DeepEqual(m, again) || len(encoded) > len(msg) {
+		encoded, again := xdr.Append(nil, m), blank(m)
+		if err := xdr.Parse(encoded, again); err != nil || !reflect.DeepEqual(m, again) || len(encoded) > len(msg) {
 			t.Fatalf("%+v came back as %+v, %v", m, again, err)
 		}
-		if find := bulkFinder(m); find != nil {
-			if offset, ok := find(msg); !ok || offset != len(encoded)-4 {
+		if r, ok := m.(*ReadResult); ok && r.Status == OK {
+			if offset, ok := ReadBulk(msg); !ok || offset != len(encoded)-4 {
 				t.Fatalf("length word of %T at %d, %v; want %d", m, offset, ok, len(encoded)-4)
 			}
 		}
@@ -214,19 +196,16 @@ func TestFailureHasNoBulkItem(t *testing.T) {
 	if _, ok := ReadBulk(failure); ok {
 		t.Error("found data in a failed READ")
 	}
-	if _, ok := ReadlinkBulk(failure); ok {
-		t.Error("found a target in a failed READLINK")
-	}
 }
 
 func TestListItemSizes(t *testing.T) {
 	for _, e := range []EntryPlus{{Entry{1, Name("abcde"), 2}, somePost, Handle{1}}, {Entry: Entry{Name: Name("abcd")}}} {
-		if e.Size() != len(e.Append(nil)) || e.Entry.Size() != len(e.Entry.Append(nil)) {
+		if e.Size() != xdr.Unit+len(xdr.Append(nil, &e)) || e.Entry.Size() != xdr.Unit+len(xdr.Append(nil, &e.Entry)) {
 			t.Errorf("wrong size for %+v", e)
 		}
 	}
 	m := Mount{"host1", "/a"}
-	if m.Size()+4 != len((&DumpResult{[]Mount{m}}).Append(nil)) {
+	if m.Size()+4 != len(xdr.Append(nil, &DumpResult{[]Mount{m}})) {
 		t.Error("wrong size for a mount")
 	}
 }
@@ -238,8 +217,14 @@ func TestNFSMessagesDoNotAllocate(t *testing.T) {
 		case *MountArgs, *MountResult, *DumpResult, *ExportResult, *GetACLResult, *SetACLArgs:
 			continue
 		}
-		m := blank(s.msg)
-		if n := testing.AllocsPerRun(10, func() { _ = m.Parse(s.msg.Append(buf)) }); n != 0 {
+		m, c := blank(s.msg), new(xdr.Codec)
+		roundTrip := func() {
+			*c = xdr.Encoding(buf)
+			s.msg.XDR(c)
+			*c = xdr.Decoding(c.Out)
+			m.XDR(c)
+		}
+		if n := testing.AllocsPerRun(10, roundTrip); n != 0 {
 			t.Errorf("%T: %v allocations", m, n)
 		}
 	}

@@ -14,17 +14,12 @@ type ReaddirArgs struct {
 	Count uint32
 }
 
-// Append implements [Message].
-func (a *ReaddirArgs) Append(dst []byte) []byte {
-	dst = xdr.AppendUint64(xdr.AppendOpaque(dst, a.Dir), a.Cookie)
-	return xdr.AppendUint32(xdr.AppendUint64(dst, a.Verifier), a.Count)
-}
-
-// Parse implements [Message].
-func (a *ReaddirArgs) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	*a = ReaddirArgs{Dir: decodeHandle(&d), Cookie: Cookie(d.Uint64()), Verifier: Verifier(d.Uint64()), Count: d.Uint32()}
-	return d.Err()
+// XDR implements [xdr.Value].
+func (a *ReaddirArgs) XDR(c *xdr.Codec) {
+	a.Dir.pass(c)
+	xdr.Uint64(c, &a.Cookie)
+	xdr.Uint64(c, &a.Verifier)
+	xdr.Uint32(c, &a.Count)
 }
 
 // ReaddirplusArgs is the arguments of READDIRPLUS.
@@ -37,20 +32,13 @@ type ReaddirplusArgs struct {
 	DirCount, MaxCount uint32
 }
 
-// Append implements [Message].
-func (a *ReaddirplusArgs) Append(dst []byte) []byte {
-	dst = xdr.AppendUint64(xdr.AppendUint64(xdr.AppendOpaque(dst, a.Dir), a.Cookie), a.Verifier)
-	return xdr.AppendUint32(xdr.AppendUint32(dst, a.DirCount), a.MaxCount)
-}
-
-// Parse implements [Message].
-func (a *ReaddirplusArgs) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	*a = ReaddirplusArgs{
-		Dir: decodeHandle(&d), Cookie: Cookie(d.Uint64()), Verifier: Verifier(d.Uint64()),
-		DirCount: d.Uint32(), MaxCount: d.Uint32(),
-	}
-	return d.Err()
+// XDR implements [xdr.Value].
+func (a *ReaddirplusArgs) XDR(c *xdr.Codec) {
+	a.Dir.pass(c)
+	xdr.Uint64(c, &a.Cookie)
+	xdr.Uint64(c, &a.Verifier)
+	xdr.Uint32(c, &a.DirCount)
+	xdr.Uint32(c, &a.MaxCount)
 }
 
 // An Entry is a name in a listing.
@@ -61,17 +49,14 @@ type Entry struct {
 	Cookie Cookie
 }
 
-// Size returns how many bytes Append adds.
+// Size returns the encoded size of e in a list.
 func (e *Entry) Size() int { return 4 + 8 + xdr.OpaqueSize(len(e.Name)) + 8 }
 
-// Append appends the entry to a listing.
-func (e *Entry) Append(dst []byte) []byte {
-	dst = xdr.AppendUint64(xdr.AppendBool(dst, true), e.FileID)
-	return xdr.AppendUint64(xdr.AppendOpaque(dst, e.Name), e.Cookie)
-}
-
-func decodeEntry(d *xdr.Decoder) Entry {
-	return Entry{FileID: FileID(d.Uint64()), Name: decodeName(d), Cookie: Cookie(d.Uint64())}
+// XDR implements [xdr.Value].
+func (e *Entry) XDR(c *xdr.Codec) {
+	xdr.Uint64(c, &e.FileID)
+	e.Name.pass(c)
+	xdr.Uint64(c, &e.Cookie)
 }
 
 // An EntryPlus is an entry with what LOOKUP would give, if the server sent that.
@@ -81,7 +66,7 @@ type EntryPlus struct {
 	File Handle
 }
 
-// Size returns how many bytes Append adds.
+// Size returns the encoded size of e in a list.
 func (e *EntryPlus) Size() int {
 	size := e.Entry.Size() + 2*4
 	if e.Attr.Present {
@@ -93,13 +78,15 @@ func (e *EntryPlus) Size() int {
 	return size
 }
 
-// Append appends the entry to a listing.
-func (e *EntryPlus) Append(dst []byte) []byte {
-	return appendOptionalHandle(e.Attr.append(e.Entry.Append(dst)), e.File)
+// XDR implements [xdr.Value].
+func (e *EntryPlus) XDR(c *xdr.Codec) {
+	e.Entry.XDR(c)
+	e.Attr.pass(c)
+	e.File.passOptional(c)
 }
 
 // ListingHead is what precedes the entries of a listing. A server that encodes
-// entries as it reads them appends the head, the entries, and the end.
+// entries as it reads them sends the head, true before each entry, false, and EOF.
 type ListingHead struct {
 	Status   Status
 	DirAttr  PostOpAttr
@@ -112,25 +99,13 @@ const (
 	ListingEndSize  = 2 * 4
 )
 
-// AppendHead appends the head. After a failure the results are then complete.
-func (h *ListingHead) AppendHead(dst []byte) []byte {
-	if dst = h.DirAttr.append(xdr.AppendUint32(dst, h.Status)); h.Status != OK {
-		return dst
-	}
-	return xdr.AppendUint64(dst, h.Verifier)
-}
-
-// AppendListingEnd appends what follows the entries.
-func AppendListingEnd(dst []byte, eof bool) []byte {
-	return xdr.AppendBool(xdr.AppendBool(dst, false), eof)
-}
-
-func decodeListingHead(d *xdr.Decoder) ListingHead {
-	h := ListingHead{Status: Status(d.Uint32()), DirAttr: decodePostOpAttr(d)}
+// XDR implements [xdr.Value]. After a failure the results are then complete.
+func (h *ListingHead) XDR(c *xdr.Codec) {
+	xdr.Uint32(c, &h.Status)
+	h.DirAttr.pass(c)
 	if h.Status == OK {
-		h.Verifier = Verifier(d.Uint64())
+		xdr.Uint64(c, &h.Verifier)
 	}
-	return h
 }
 
 // ReaddirResult is the results of READDIR.
@@ -140,27 +115,12 @@ type ReaddirResult struct {
 	EOF     bool
 }
 
-// Append implements [Message].
-func (r *ReaddirResult) Append(dst []byte) []byte {
-	if dst = r.AppendHead(dst); r.Status != OK {
-		return dst
+// XDR implements [xdr.Value].
+func (r *ReaddirResult) XDR(c *xdr.Codec) {
+	if r.ListingHead.XDR(c); r.Status == OK {
+		xdr.List(c, &r.Entries, func(e *Entry) { e.XDR(c) })
+		xdr.Bool(c, &r.EOF)
 	}
-	for i := range r.Entries {
-		dst = r.Entries[i].Append(dst)
-	}
-	return AppendListingEnd(dst, r.EOF)
-}
-
-// Parse implements [Message]. It reuses r.Entries.
-func (r *ReaddirResult) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	if *r = (ReaddirResult{ListingHead: decodeListingHead(&d), Entries: r.Entries[:0]}); r.Status == OK {
-		for d.Bool() {
-			r.Entries = append(r.Entries, decodeEntry(&d))
-		}
-		r.EOF = d.Bool()
-	}
-	return d.Err()
 }
 
 // ReaddirplusResult is the results of READDIRPLUS.
@@ -170,25 +130,10 @@ type ReaddirplusResult struct {
 	EOF     bool
 }
 
-// Append implements [Message].
-func (r *ReaddirplusResult) Append(dst []byte) []byte {
-	if dst = r.AppendHead(dst); r.Status != OK {
-		return dst
+// XDR implements [xdr.Value].
+func (r *ReaddirplusResult) XDR(c *xdr.Codec) {
+	if r.ListingHead.XDR(c); r.Status == OK {
+		xdr.List(c, &r.Entries, func(e *EntryPlus) { e.XDR(c) })
+		xdr.Bool(c, &r.EOF)
 	}
-	for i := range r.Entries {
-		dst = r.Entries[i].Append(dst)
-	}
-	return AppendListingEnd(dst, r.EOF)
-}
-
-// Parse implements [Message]. It reuses r.Entries.
-func (r *ReaddirplusResult) Parse(msg []byte) error {
-	d := xdr.NewDecoder(msg)
-	if *r = (ReaddirplusResult{ListingHead: decodeListingHead(&d), Entries: r.Entries[:0]}); r.Status == OK {
-		for d.Bool() {
-			r.Entries = append(r.Entries, EntryPlus{Entry: decodeEntry(&d), Attr: decodePostOpAttr(&d), File: decodeOptionalHandle(&d)})
-		}
-		r.EOF = d.Bool()
-	}
-	return d.Err()
 }

@@ -51,7 +51,7 @@ func BenchmarkOverhead(b *testing.B) {
 	for _, work := range []struct {
 		name string
 		proc oncrpc.ProcedureNumber
-		args nfsproto.Message
+		args xdr.Value
 	}{
 		{"getattr", nfsproto.ProcGetattr, &nfsproto.HandleArgs{File: found.File}},
 		{"read4K", nfsproto.ProcRead, &nfsproto.RangeArgs{File: found.File, Count: 4 << 10}},
@@ -61,7 +61,7 @@ func BenchmarkOverhead(b *testing.B) {
 			var rounds [][]byte
 			for _, p := range programs {
 				header := oncrpc.CallHeader{Program: p.Number, Version: p.Version, Procedure: work.proc, Cred: from.Cred}
-				msg := work.args.Append(header.Append(nil))
+				msg := xdr.Append(header.Append(nil), work.args)
 				rounds = append(rounds, slices.Repeat(append(xdr.AppendUint32(nil, 1<<31|uint32(len(msg))), msg...), pipelineDepth))
 			}
 			took := make([][]float64, len(ways))

@@ -8,6 +8,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 func TestUnmountsOnlyItsOwnEntry(t *testing.T) {
@@ -42,11 +43,11 @@ func TestUnmountsOnlyItsOwnEntry(t *testing.T) {
 				nfsproto.MountProcNull: oncrpc.Null(),
 				nfsproto.MountProcMnt: answering(func([]byte) []byte {
 					mounted.Store(true)
-					return (&nfsproto.MountResult{Root: []byte("root")}).Append(nil)
+					return xdr.Append(nil, &nfsproto.MountResult{Root: []byte("root")})
 				}),
 				nfsproto.MountProcDump: answering(func([]byte) []byte {
 					if list := map[bool]*nfsproto.DumpResult{false: c.before, true: c.after}[mounted.Load()]; list != nil {
-						return list.Append(nil)
+						return xdr.Append(nil, list)
 					}
 					return nil
 				}),

@@ -15,6 +15,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nsm"
 	"github.com/nfsrdma/nfsrdma/internal/testing/servertest"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 // serveTCP serves a program on a free port of loopback.
@@ -66,8 +67,8 @@ func startLockManager(t *testing.T, status lockStatus) uint16 {
 
 // startMount serves a MOUNT that lists exports, and gives every MNT one status.
 func startMount(t *testing.T, status nfsproto.Status, exports ...nfsproto.Export) uint16 {
-	always := func(m nfsproto.Message) oncrpc.Procedure {
-		return answering(func([]byte) []byte { return m.Append(nil) })
+	always := func(m xdr.Value) oncrpc.Procedure {
+		return answering(func([]byte) []byte { return xdr.Append(nil, m) })
 	}
 	return serveTCP(t, oncrpc.Program{Name: "mount", Number: nfsproto.MountProgram, Version: nfsproto.MountVersion, Procedures: []oncrpc.Procedure{
 		nfsproto.MountProcNull:   oncrpc.Null(),

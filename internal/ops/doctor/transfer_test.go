@@ -11,6 +11,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/internal/testing/servertest"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 // A lossyWay ends a call's deadline when the test says so, and so no wait has to be short.
@@ -67,14 +68,14 @@ func onlyFirst() func(*oncrpc.Call) bool {
 func readsAbove(count uint32) func(*oncrpc.Call) bool {
 	return func(call *oncrpc.Call) bool {
 		var args nfsproto.RangeArgs
-		return args.Parse(call.Args) == nil && args.Count > count
+		return xdr.Parse(call.Args, &args) == nil && args.Count > count
 	}
 }
 
 func readsPast(offset uint64) func(*oncrpc.Call) bool {
 	return func(call *oncrpc.Call) bool {
 		var args nfsproto.RangeArgs
-		return args.Parse(call.Args) == nil && args.Offset+uint64(args.Count) > offset
+		return xdr.Parse(call.Args, &args) == nil && args.Offset+uint64(args.Count) > offset
 	}
 }
 

@@ -22,6 +22,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/internal/storage/state"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 // CacheEntries is the size of the duplicate request cache.
@@ -160,7 +161,7 @@ func (s *Server) After(proc oncrpc.ProcedureNumber, nth int32, f func()) *atomic
 // Refuse is a hook that answers with a status, and no attributes.
 func Refuse(status nfsproto.Status) Hook {
 	return func(_ *oncrpc.Call, reply *oncrpc.Reply, _ oncrpc.Handler) error {
-		reply.Results = (&nfsproto.WCCResult{Status: status}).Append(reply.Results)
+		reply.Results = xdr.Append(reply.Results, &nfsproto.WCCResult{Status: status})
 		return nil
 	}
 }
@@ -168,15 +169,15 @@ func Refuse(status nfsproto.Status) Hook {
 // Edit is a hook that lets edit change the results of a call that has run.
 func Edit[R any, P interface {
 	*R
-	nfsproto.Message
+	xdr.Value
 }](edit func(P)) Hook {
 	return func(call *oncrpc.Call, reply *oncrpc.Reply, next oncrpc.Handler) error {
 		res := P(new(R))
-		if err := errors.Join(next.ServeRPC(call, reply), res.Parse(slices.Clone(reply.Results))); err != nil {
+		if err := errors.Join(next.ServeRPC(call, reply), xdr.Parse(slices.Clone(reply.Results), res)); err != nil {
 			return err
 		}
 		edit(res)
-		reply.Results = res.Append(reply.Results[:0])
+		reply.Results = xdr.Append(reply.Results[:0], res)
 		return nil
 	}
 }
