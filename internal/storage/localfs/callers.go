@@ -95,7 +95,7 @@ func (n *node) descriptorCount() (count int64) {
 // would then vouch for data that is lost.
 func (n *node) closeDescriptors(list []*Descriptor) {
 	for _, d := range list {
-		if d.orphan.Store(true); d.access == forWriting && n.inode.dirty.Load() {
+		if d.orphan.Store(true); d.access == forWriting && n.inode.dirty.Load() && n.vol.fs.ctx.Err() == nil {
 			_ = n.flushThrough(d.fd, DataSync, n.inode.flusher.mark()) // a failure changes the verifier
 		}
 		d.drop()

@@ -187,7 +187,7 @@ func (n *node) keep(c *Cred, a access, size, fd int, attr *Attr, asked stamp) (l
 	next := n.terms(c, a, attr, asked)
 	next.d = &Descriptor{fd: fd, access: a, fs: fs}
 	next.d.refs.Store(1)
-	fs.nodes.open.Add(1)
+	fs.nodes.opened()
 	var spare *Descriptor
 	n.updateState(c, func(g *callerState) {
 		if old := g.opened[a].d; old != nil {
@@ -199,7 +199,6 @@ func (n *node) keep(c *Cred, a access, size, fd int, attr *Attr, asked stamp) (l
 	if spare != nil {
 		spare.drop()
 	}
-	fs.trim(n.vol.export)
 	return l
 }
 

@@ -140,7 +140,7 @@ func TestRetainedFileOutlastsIdlenessAndItsName(t *testing.T) {
 		opened := s.open(h)
 		f := opened.Retain()
 		opened.Close()
-		s.sweep(forever)
+		s.sweep(forever, false)
 		must(t, second(s.Remove(s.c, s.root, []byte("f"))))
 		must(t, second(f.Write(s.c, 4, []byte("base"), FileSync)))
 		s.holds(h, "database")
@@ -254,7 +254,7 @@ func TestCallsAtOnceLeakNothing(t *testing.T) {
 						}
 					}
 					if random.IntN(20) == 0 {
-						s.sweep(forever)
+						s.sweep(forever, false)
 					}
 				}
 			})

@@ -173,6 +173,7 @@ func (f File) Commit(c *Call) (Verifier, Attr, error) {
 	err := cmp.Or(f.mustBe(Regular), f.mayChange(c))
 	if err == nil {
 		err = f.flush(c, f.inode.flusher.mark())
+		f.flushDeferred()
 	}
 	attr, err := f.failed(err)
 	// It is read after the flush, so that it tells of any failure up to then.

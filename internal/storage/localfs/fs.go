@@ -63,6 +63,7 @@ type FS struct {
 	threads      threadPool
 
 	verifiers sync.Map // by device
+	deferred  deferredFlushes
 	counts    struct{ syncs, failures, scans atomic.Uint64 }
 
 	// Tests replace these, to meet a failing disk and a strict container.
@@ -91,7 +92,7 @@ func New(cfg Config) (*FS, error) {
 	}
 	unix.Umask(0)
 	fs.exports.Store(new(map[ExportID]*export))
-	fs.nodes.limit = int64(cmp.Or(cfg.MaxDescriptors, descriptorShare()))
+	fs.nodes.limit, fs.nodes.full = int64(cmp.Or(cfg.MaxDescriptors, descriptorShare())), make(chan struct{}, 1)
 	fs.self = fs.threads.examineSelf()
 	fs.ctx, fs.stop = context.WithCancel(context.Background())
 	fs.background.Go(fs.sweepUntilClosed)
@@ -133,20 +134,23 @@ func (fs *FS) sweepUntilClosed() {
 		case <-fs.ctx.Done():
 			return
 		case <-tick.C:
-			fs.sweep(now() - idleTime)
+			fs.sweep(now()-idleTime, false)
 			fs.threads.retire(now() - threadIdleTime)
+		case <-fs.nodes.full:
+			fs.shed()
 		}
 	}
 }
 
-// Close releases everything. No call may be running.
+// Close releases everything. No call may be running. Uncommitted writes are left to the
+// kernel: the next FS has other verifiers, so it vouches for none of them.
 func (fs *FS) Close() error {
 	if fs.ctx.Err() != nil {
 		return nil
 	}
 	fs.stop()
 	fs.background.Wait()
-	fs.sweep(forever)
+	fs.sweep(forever, false)
 	fs.background.Wait()
 	fs.threads.close()
 	fs.secrets.close()

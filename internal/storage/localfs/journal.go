@@ -45,7 +45,13 @@ func (v *volume) syncEverything() error {
 		unix.Sync()
 		return nil
 	}
-	return v.fs.syncAll(v.top.fd)
+	v.deferred.syncing.Lock()
+	defer v.deferred.syncing.Unlock()
+	err := v.fs.syncAll(v.top.fd)
+	if err != nil {
+		v.loseDeferred()
+	}
+	return err
 }
 
 func hasExt4Journal(dev uint64) bool {

@@ -78,12 +78,11 @@ func (v *volume) adopt(h *Handle, fd int, key inodeKey, fsid uint64) *node {
 	n := &node{handle: *h, vol: v.hold(), fd: fd, fsid: fsid}
 	n.refs.Store(1)
 	fs.inodes.join(key, n)
-	fs.nodes.open.Add(1)
+	fs.nodes.opened()
 	n, spare := fs.nodes.put(n)
 	if spare != nil {
 		spare.drop()
 	}
-	fs.trim(v.export)
 	return n
 }
 

@@ -60,8 +60,7 @@ func (f File) OpenPrivate(c *Call, write bool) (*Private, error) {
 		t.private.Add(-1)
 		return nil, err
 	}
-	t.open.Add(1)
-	f.vol.fs.trim(f.vol.export)
+	t.opened()
 	return &Private{fd, t}, nil
 }
 

@@ -7,6 +7,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
 func TestKnownChangesStartNoScan(t *testing.T) {
@@ -73,9 +75,10 @@ func TestAWalkMakesNoHandleStale(t *testing.T) {
 	for i := 0; i < len(handles); i += 25 {
 		s.holds(handles[i], fmt.Sprint(i))
 	}
-	if got := s.Stats(); got.Hints > hintShards || got.Descriptors > 8 || got.Scans == 0 {
+	if got := s.Stats(); got.Hints > hintShards || got.Scans == 0 {
 		t.Errorf("%+v", got)
 	}
+	wait.Eventually(t, "descriptors are within their limit", func() bool { return s.Stats().Descriptors <= 8 })
 }
 
 // The file moves from a directory that the scan has yet to read into one that it has read.

@@ -100,7 +100,7 @@ func (s *site) restart() {
 
 // forget closes what is idle, as two seconds would.
 func (s *site) forget() {
-	s.sweep(forever)
+	s.sweep(forever, false)
 	wait.Eventually(s.t, "descriptors close", func() bool { return s.nodes.open.Load() == s.nodes.private.Load() })
 }
 

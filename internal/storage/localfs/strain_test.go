@@ -15,7 +15,7 @@ import (
 // A disk that is failing is also slow, so this is when the report matters.
 func TestASlowWriteIsFlushedBeforeItsFileCloses(t *testing.T) {
 	for name, meanwhile := range map[string]func(*site, *Handle){
-		"a sweep": func(s *site, _ *Handle) { s.sweep(forever) },
+		"a sweep": func(s *site, _ *Handle) { s.sweep(forever, false) },
 		"many callers": func(s *site, h *Handle) {
 			for id := range uint32(maxCallers) {
 				s.rights(user(5000+id, 5000), h)

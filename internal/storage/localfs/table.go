@@ -2,24 +2,21 @@ package localfs
 
 import (
 	"math"
+	"slices"
 	"sync"
 	"sync/atomic"
 )
 
-const (
-	forever instant = math.MaxInt64
-
-	// evictionSample is how many nodes are compared to find one to close.
-	evictionSample = 8
-)
+const forever instant = math.MaxInt64
 
 // A nodeTable finds nodes by handle, and bounds their descriptors.
 type nodeTable struct {
 	shards  [shardCount]nodeShard
 	limit   int64
-	open    atomic.Int64  // descriptors, those of running calls' nodes included
-	private atomic.Int64  // those of them that are Private
-	hand    atomic.Uint32 // the shard that gives up a node next
+	open    atomic.Int64 // descriptors, those of running calls' nodes included
+	private atomic.Int64 // those of them that are Private
+	excess  atomic.Int64 // counts those that were opened near the limit
+	full    chan struct{}
 }
 
 type nodeShard struct {
@@ -73,56 +70,52 @@ func (t *nodeTable) remove(n *node) bool {
 	return true
 }
 
-// victim removes and returns a node that no call is using, or nil.
-func (s *nodeShard) victim() (oldest *node) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	seen := 0
-	for _, n := range s.nodes {
-		if n.refs.Load() == 1 && (oldest == nil || n.closesBefore(oldest)) {
-			oldest = n
-		}
-		if seen++; seen >= evictionSample && oldest != nil {
-			break
+// opened counts a new descriptor. Near the limit it asks for [FS.shed], but not each
+// time: the count stays high for as long as a slow disk holds up the closing.
+func (t *nodeTable) opened() {
+	if t.open.Add(1) > t.limit-t.limit/8 && t.excess.Add(1)%(t.limit/16+1) == 0 {
+		select {
+		case t.full <- struct{}{}:
+		default:
 		}
 	}
-	if oldest != nil {
-		delete(s.nodes, oldest.handle)
-	}
-	return oldest
 }
 
-// closesBefore spares files with unsynced writes, since closing those takes a flush.
-func (n *node) closesBefore(o *node) bool {
-	if a, b := n.inode.dirty.Load(), o.inode.dirty.Load(); a != b {
-		return b
+// overrun reports whether files are being opened faster than they can be closed.
+func (t *nodeTable) overrun() bool { return t.open.Load() > t.limit }
+
+// spared returns how much longer than others n stays open.
+func (n *node) spared() instant {
+	if n.inode.dirty.Load() && !n.vol.outdated() {
+		return commitTime
 	}
-	return n.used < o.used
+	return 0
 }
 
-// trim closes nodes while too many descriptors are open. It runs in a call to
-// the export own, and so must not wait for the disk of another.
-func (fs *FS) trim(own *export) {
+// shed closes the files that would be the next to close anyway, until a third of the limit is free.
+func (fs *FS) shed() {
 	t := &fs.nodes
-	excess := t.open.Load() - t.limit
-	for misses := 0; excess > 0 && misses < shardCount; {
-		n := t.shards[t.hand.Add(1)%shardCount].victim()
-		if n == nil {
-			misses++
-			continue
+	var lastUses []instant // one for each descriptor
+	for i := range t.shards {
+		s := &t.shards[i]
+		s.mu.Lock()
+		for _, n := range s.nodes {
+			for range 1 + n.descriptorCount() {
+				lastUses = append(lastUses, n.used+n.spared())
+			}
 		}
-		excess -= 1 + n.descriptorCount()
-		if n.vol.export == own {
-			n.drop()
-		} else {
-			n.release()
-		}
+		s.mu.Unlock()
+	}
+	if excess := len(lastUses) - int(t.limit-t.limit/3-t.private.Load()); excess > 0 && len(lastUses) > 0 {
+		slices.Sort(lastUses)
+		fs.sweep(lastUses[min(excess, len(lastUses))-1]+1, true)
 	}
 }
 
 // sweep closes what was last used before the given time. Each volume has a
-// goroutine for that, since closing may wait for its disk.
-func (fs *FS) sweep(before instant) {
+// goroutine for that, since closing may wait for its disk. In a hurry it flushes
+// no file that [node.deferFlush] takes.
+func (fs *FS) sweep(before instant, hurry bool) {
 	type closing struct {
 		node *node
 		idle []*Descriptor
@@ -132,10 +125,7 @@ func (fs *FS) sweep(before instant) {
 		s := &fs.nodes.shards[i]
 		s.mu.Lock()
 		for h, n := range s.nodes {
-			before := before
-			if n.inode.dirty.Load() && !n.vol.outdated() {
-				before -= commitTime
-			}
+			before := before - n.spared()
 			if n.used < before && n.refs.Load() == 1 {
 				delete(s.nodes, h)
 				work[n.vol] = append(work[n.vol], closing{node: n})
@@ -149,6 +139,9 @@ func (fs *FS) sweep(before instant) {
 	for _, list := range work {
 		fs.background.Go(func() {
 			for _, c := range list {
+				if hurry {
+					c.node.deferFlush()
+				}
 				c.node.closeDescriptors(c.idle)
 				c.node.drop()
 			}

@@ -33,6 +33,7 @@ type volume struct {
 	seen      atomic.Int64 // the instant at which its path last led to it
 	displaced atomic.Bool  // its path leads elsewhere now
 	flusher   flusher      // of the filesystem's metadata
+	deferred  volumeFlushes
 
 	refs int // guarded by export.mu
 }

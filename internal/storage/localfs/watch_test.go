@@ -34,7 +34,7 @@ func (s *site) pause(h *Handle) {
 	n := s.open(h).node
 	n.inode.epoch.Add(1)
 	n.release()
-	s.sweep(now() + 1)
+	s.sweep(now()+1, false)
 	wait.Eventually(s.t, "the sweep ends", func() bool { return n.refs.Load() == 0 || n.refs.Load() == 1 && s.nodes.holds(n) })
 }
 

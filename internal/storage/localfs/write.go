@@ -87,12 +87,13 @@ func (n *node) write(c *Call, off uint64, data []byte, how Stability) (int, erro
 }
 
 // leaveUnstable sees to it that a write through d is flushed before d closes. It
-// and closeDescriptors each set their flag first, so one sees the other's.
+// and closeDescriptors each set their flag first, so one sees the other's. Where
+// closing takes a flush and has fallen behind, the writer flushes, and so slows down.
 func (n *node) leaveUnstable(d *Descriptor) {
 	if !n.inode.dirty.Load() {
 		n.inode.dirty.Store(true)
 	}
-	if d.orphan.Load() {
+	if d.orphan.Load() || !n.vol.defersFlushes() && n.vol.fs.nodes.overrun() {
 		_ = n.flushThrough(d.fd, DataSync, n.inode.flusher.mark()) // a failure changes the verifier
 	}
 }
