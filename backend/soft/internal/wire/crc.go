@@ -10,7 +10,6 @@ type Checksum struct {
 	// Enabled is false on a connection without CRCs, which sends zeros.
 	Enabled bool
 	sum     uint32
-	folder
 }
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
@@ -18,7 +17,7 @@ var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 // Add includes the next bytes of the FPDU.
 func (c *Checksum) Add(b []byte) {
 	if c.Enabled && len(b) > 0 {
-		c.sum = c.update(c.sum, b)
+		c.sum = crc32.Update(c.sum, castagnoli, b)
 	}
 }
 
