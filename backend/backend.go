@@ -104,9 +104,6 @@ type Info struct {
 // request of its chain has been polled.
 type Queues struct {
 	Send, Recv int
-	// AnyRecv lets the provider fill the posted receives in any order, so that it can
-	// prefer memory that is still in the CPU's cache. It is never set in [Info].
-	AnyRecv bool
 }
 
 // Params is this end's offer in the handshake.
@@ -141,7 +138,7 @@ type Params struct {
 // keep their order, and a success implies that the requests before it in its
 // chain succeeded and that their memory is free again. Requests from different
 // calls may complete in either order. Receives complete in the order of their
-// messages, which is also their posting order unless [Queues.AnyRecv] is set.
+// messages, which is also their posting order.
 //
 // # Failure
 //

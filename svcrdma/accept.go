@@ -103,7 +103,7 @@ func (c *conn) establish(info backend.Info) (err error) {
 	s, ep := c.server, c.endpoint
 	c.endpoint = nil // Open uses it up
 	c.queue.slots = min(sendDepth, info.MaxQueues.Send)
-	if c.qp, err = ep.Open(backend.Queues{Send: c.queue.slots, Recv: receivesFor(c.credits), AnyRecv: true}); err != nil {
+	if c.qp, err = ep.Open(backend.Queues{Send: c.queue.slots, Recv: receivesFor(c.credits)}); err != nil {
 		return err
 	}
 	c.ctx, c.cancel = context.WithCancel(s.conns.Aborting)

@@ -40,7 +40,6 @@ func Run(t *testing.T, provider backend.Provider, addr netip.Addr) {
 
 		{"Memory", testMemory},
 		{"SendRecv", testSendRecv},
-		{"AnyRecv", testAnyRecv},
 		{"Write", testWrite},
 		{"Read", testRead},
 		{"ZeroLength", testZeroLength},

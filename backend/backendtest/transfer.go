@@ -89,47 +89,6 @@ func testSendRecv(f fabric) {
 	client.wantQuiet()
 }
 
-// Whichever receive takes a message, it is a posted one, and takes no other.
-func testAnyRecv(f fabric) {
-	const receives, size = 8, 100
-	server, client := f.connect(f.listen(), backend.Queues{Send: receives, Recv: receives, AnyRecv: true})
-	server.startPolling()
-	src, dst := client.filled(2*size, 0, 1), server.alloc(receives*size, backend.LocalWrite)
-	var posted [receives]bool
-	for burst := 1; burst <= receives; burst++ {
-		for id := range posted {
-			if !posted[id] {
-				server.recv(id, dst.Span(id*size, size))
-				posted[id] = true
-			}
-		}
-		var sends []backend.WorkRequest
-		for i := range receives + 1 - burst {
-			sends = append(sends, send(i, src.Span(burst+i, size-i)))
-		}
-		client.do(sends...)
-		for i := range sends {
-			c := server.next(server.recvs)
-			if c.Status != backend.StatusOK || c.ID >= receives || !posted[c.ID] {
-				f.Fatalf("got completion %+v, with these receives posted: %v", c, posted)
-			}
-			posted[c.ID] = false
-			f.wantBytes("message", dst.Bytes[c.ID*size:][:c.Length], src.Bytes[burst+i:][:size-i])
-		}
-	}
-	server.qp.Disconnect()
-	_, flushed := server.wantEnd()
-	for _, c := range flushed {
-		if c.ID >= receives || !posted[c.ID] {
-			f.Fatalf("got completion %+v, with these receives posted: %v", c, posted)
-		}
-		posted[c.ID] = false
-	}
-	if posted != [receives]bool{} {
-		f.Errorf("these receives were not flushed: %v", posted)
-	}
-}
-
 // The server's reply: an unsignalled Write, then a Send.
 func testWrite(f fabric) {
 	server, client := f.pair()

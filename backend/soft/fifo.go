@@ -28,10 +28,3 @@ func (f *fifo[T]) pop() T {
 	f.size--
 	return v
 }
-
-// promoteNewest makes the newest item the oldest.
-func (f *fifo[T]) promoteNewest() {
-	v := *f.at(f.size - 1)
-	f.head = (f.head - 1) & (len(f.ring) - 1)
-	f.ring[f.head] = v
-}

@@ -88,9 +88,6 @@ func (r *receiver) beginSend() error {
 	if !a.begun {
 		q.mu.Lock()
 		if a.begun = q.receives.len() > 0; a.begun {
-			if q.depths.AnyRecv {
-				q.receives.promoteNewest()
-			}
 			a.buffer = q.receives.at(0).Local
 		}
 		q.mu.Unlock()

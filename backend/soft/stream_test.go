@@ -326,19 +326,3 @@ func TestPeerResets(t *testing.T) {
 		t.Errorf("got completions %+v and %v", rest, e.err)
 	}
 }
-
-func TestAnyRecvTakesTheNewestAndKeepsIt(t *testing.T) {
-	e, p := connect(t)
-	e.qp.mu.Lock()
-	e.qp.depths.AnyRecv = true
-	e.qp.mu.Unlock()
-	m := e.alloc(24, backend.LocalWrite)
-	e.recv(1, m.Span(0, 8))
-	e.recv(2, m.Span(8, 8))
-	p.send(untagged(ctlSend&^lastBit, 0, 0, 1, 0, []byte("half")))
-	p.wantNothingMore() // so the first segment is placed
-	e.recv(3, m.Span(16, 8))
-	p.send(untagged(ctlSend, 0, 0, 1, 4, []byte("done")), sendMessage(2, []byte("2nd Send")), sendMessage(3, []byte("3rd Send")))
-	e.want(2, 3, 1)
-	e.wantMemory(m.Bytes, []byte("3rd Sendhalfdone2nd Send"))
-}

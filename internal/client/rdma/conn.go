@@ -112,7 +112,7 @@ func Dial(ctx context.Context, provider backend.Provider, addr netip.AddrPort, c
 	limits := endpoint.Info().MaxQueues
 	depth := cmp.Or(max(config.Credits, 0), defaultCredits)
 	depth = max(1, min(depth, limits.Send/requestsPerCall, limits.Recv-spareReceives))
-	qp, err := endpoint.Open(backend.Queues{Send: depth * requestsPerCall, Recv: depth + spareReceives, AnyRecv: true})
+	qp, err := endpoint.Open(backend.Queues{Send: depth * requestsPerCall, Recv: depth + spareReceives})
 	if err != nil {
 		return nil, err
 	}
