@@ -3,7 +3,6 @@ package soft
 import (
 	"fmt"
 	"os"
-	"sync"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -22,9 +21,6 @@ type domain struct {
 	keys     keys.Table[[]byte]
 	spent    atomic.Uint64 // address space
 	users    int           // queue pairs; under provider.mu
-
-	mu    sync.RWMutex // read-locked while a key is added
-	ended bool
 }
 
 // joinDomain returns the domain for a new queue pair, which must leave it.
@@ -53,10 +49,7 @@ func (d *domain) leave() {
 	if !last {
 		return
 	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.ended = true
-	for _, b := range d.keys.Clear() {
+	for _, b := range d.keys.Close() {
 		_ = d.unmap(b) // a whole mapping of our own is never refused
 	}
 }
@@ -64,11 +57,6 @@ func (d *domain) leave() {
 func (d *domain) Alloc(size int, access backend.Access) (backend.Memory, error) {
 	if size <= 0 {
 		return backend.Memory{}, fmt.Errorf("%w: memory of %d bytes", backend.ErrInvalid, size)
-	}
-	d.mu.RLock()
-	defer d.mu.RUnlock()
-	if d.ended {
-		return backend.Memory{}, backend.ErrClosed
 	}
 	b, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	if err != nil {
@@ -101,14 +89,7 @@ func (d *domain) unmap(b []byte) error {
 	return os.NewSyscallError("munmap", unix.Munmap(b))
 }
 
-func (d *domain) AllocRegion() (backend.Key, error) {
-	d.mu.RLock()
-	defer d.mu.RUnlock()
-	if d.ended {
-		return 0, backend.ErrClosed
-	}
-	return d.keys.AddRegion()
-}
+func (d *domain) AllocRegion() (backend.Key, error) { return d.keys.AddRegion() }
 
 func (d *domain) FreeRegion(k backend.Key) error { return d.keys.RemoveRegion(k) }
 

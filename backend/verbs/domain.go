@@ -29,7 +29,7 @@ type domain struct {
 	users int // queue pairs; guarded by p.mu
 	keys  keys.Table[workq.DeviceKey]
 
-	life   sync.RWMutex // held for reading by the methods, and for writing to end
+	life   sync.RWMutex // held for reading by Alloc and Free, and for writing to end
 	pd     *C.struct_ibv_pd
 	ended  bool
 	memory sync.Map // local key to mapping
@@ -77,7 +77,7 @@ func (d *domain) release() (err error) {
 	d.life.Lock()
 	defer d.life.Unlock()
 	d.ended = true
-	d.keys.Clear()
+	d.keys.Close()
 	for _, m := range d.memory.Range {
 		err = errors.Join(err, d.unmap(m.(mapping)))
 	}
@@ -149,14 +149,7 @@ func (d *domain) unmap(m mapping) (err error) {
 	return errors.Join(err, unix.Munmap(m.bytes))
 }
 
-func (d *domain) AllocRegion() (backend.Key, error) {
-	d.life.RLock()
-	defer d.life.RUnlock()
-	if d.ended {
-		return 0, errDomainEnded
-	}
-	return d.keys.AddRegion()
-}
+func (d *domain) AllocRegion() (backend.Key, error) { return d.keys.AddRegion() }
 
 func (d *domain) FreeRegion(key backend.Key) error { return d.keys.RemoveRegion(key) }
 

@@ -16,6 +16,9 @@
 package keys
 
 import (
+	"crypto/rand"
+	"encoding/binary"
+	"fmt"
 	"sync"
 	"sync/atomic"
 
@@ -56,10 +59,17 @@ func (Fault) Is(target error) bool { return target == backend.ErrInvalid }
 // An Owner tells apart the connections that share a table.
 type Owner uint64
 
+// maxKeys leaves most indexes unused, which keeps them hard to guess.
+const maxKeys = 1 << 22
+
 // A Table holds the keys of one domain. P is what the provider keeps for each
 // piece of memory. The zero Table is empty, and safe for concurrent use.
 type Table[P any] struct {
-	entries directory[P]
+	entries sync.Map // of *entry[P], by index
+	count   atomic.Int32
+
+	mu     sync.Mutex // held to add an entry
+	closed bool
 }
 
 // An entry is memory or a region.
@@ -96,12 +106,35 @@ func (t *Table[P]) AddMemory(addr uint64, size int, access backend.Access, paylo
 	}
 	e := &entry[P]{payload: payload}
 	e.mapping = mapping[P]{memory: e, addr: addr, size: uint64(size), access: access}
-	return t.entries.add(e)
+	return t.add(e)
 }
 
 // AddRegion creates an unmapped region.
 func (t *Table[P]) AddRegion() (backend.Key, error) {
-	return t.entries.add(&entry[P]{region: true})
+	return t.add(&entry[P]{region: true})
+}
+
+// add gives e its key.
+func (t *Table[P]) add(e *entry[P]) (backend.Key, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	switch {
+	case t.closed:
+		return 0, fmt.Errorf("protection domain is %w", backend.ErrClosed)
+	case t.count.Load() == maxKeys:
+		return 0, fmt.Errorf("%w: all %d keys are in use", backend.ErrNoMemory, maxKeys)
+	}
+	var key backend.Key
+	for key.Index() == 0 || t.find(key) != nil {
+		var b [4]byte
+		rand.Read(b[:])
+		key = backend.Key(binary.BigEndian.Uint32(b[:]))
+	}
+	e.index, e.unpinned.L = key.Index(), &e.mu
+	e.setKey(key)
+	t.entries.Store(e.index, e)
+	t.count.Add(1)
+	return key, nil
 }
 
 // RemoveMemory destroys a key from AddMemory and returns its payload, once no
@@ -129,21 +162,27 @@ func (t *Table[P]) RemoveRegion(key backend.Key) error {
 	return nil
 }
 
-// Clear destroys every key, and returns the payloads of the memory.
-func (t *Table[P]) Clear() []P {
+// Close destroys every key, and returns the payloads of the memory. No key can be
+// added afterwards.
+func (t *Table[P]) Close() []P {
+	t.mu.Lock()
+	t.closed = true
+	t.mu.Unlock()
 	var payloads []P
-	for _, e := range t.entries.all() {
-		if t.remove(e) && !e.region {
+	for _, v := range t.entries.Range {
+		if e := v.(*entry[P]); t.remove(e) && !e.region {
 			payloads = append(payloads, e.payload)
 		}
 	}
 	return payloads
 }
 
+// remove reports whether e was still there.
 func (t *Table[P]) remove(e *entry[P]) bool {
-	if !t.entries.remove(e) {
+	if !t.entries.CompareAndDelete(e.index, e) {
 		return false
 	}
+	t.count.Add(-1)
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.removed.Store(true)
@@ -154,7 +193,12 @@ func (t *Table[P]) remove(e *entry[P]) bool {
 	return true
 }
 
-func (t *Table[P]) find(key backend.Key) *entry[P] { return t.entries.find(key.Index()) }
+// find may return an entry that is being removed.
+func (t *Table[P]) find(key backend.Key) *entry[P] {
+	v, _ := t.entries.Load(key.Index())
+	e, _ := v.(*entry[P])
+	return e
+}
 
 // CheckAccess refuses unknown rights, and RemoteWrite without LocalWrite.
 func CheckAccess(access backend.Access) error {

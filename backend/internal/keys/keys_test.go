@@ -174,10 +174,13 @@ func TestRemove(t *testing.T) {
 	_, err = f.RemoveMemory(f.memory.Key.Next())
 	check(t, err, ErrKey)
 	check(t, f.RemoveRegion(f.memory.Key), ErrNotRegion)
-	if left := f.Clear(); len(left) != 1 || left[0] != "bytes" || f.entries.count != 0 {
-		t.Errorf("Clear gave %q and left %d keys", left, f.entries.count)
+	if left := f.Close(); len(left) != 1 || left[0] != "bytes" || f.count.Load() != 0 {
+		t.Errorf("Close gave %q and left %d keys", left, f.count.Load())
 	}
 	check(t, f.RemoveRegion(f.old), ErrKey)
+	if _, err := f.AddRegion(); !errors.Is(err, backend.ErrClosed) {
+		t.Errorf("a closed table gave %v", err)
+	}
 }
 
 func TestBundleDoesNotAllocate(t *testing.T) {
@@ -224,8 +227,8 @@ func TestKeysStayApartWhileTheTableGrows(t *testing.T) {
 		})
 	}
 	running.Wait()
-	if n := table.entries.count; n != workers*each || len(table.Clear()) != n {
-		t.Errorf("the table had %d keys, and has %d after Clear", n, table.entries.count)
+	if n := int(table.count.Load()); n != workers*each || len(table.Close()) != n {
+		t.Errorf("the table had %d keys, and has %d after Close", n, table.count.Load())
 	}
 }
 
