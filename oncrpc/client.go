@@ -3,13 +3,13 @@ package oncrpc
 import (
 	"cmp"
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/nfsrdma/nfsrdma/xdr"
@@ -22,7 +22,8 @@ var ErrClientClosed = errors.New("rpc: connection closed")
 const (
 	clientDefaultMaxReply   = 2 << 20
 	clientDefaultRetransmit = 500 * time.Millisecond
-	// clientGrace is how long a cancelled call lets a half-moved record go on,
+	clientMaxBackoff        = 8
+	// clientGrace is how long a cancelled call lets a half-sent record go on,
 	// before it ends the connection to get its memory back.
 	clientGrace = 100 * time.Millisecond
 )
@@ -48,17 +49,20 @@ type Request struct {
 	// from where it is, and adds the padding.
 	Bulk []byte
 	// BulkResult, if set, declares a bulk result, and returns the offset of its
-	// length word. results is unchecked and may be only their beginning. It
-	// returns false if that is too short to tell, or if there is no such item.
+	// length word. results is unchecked. It returns false if they are too short
+	// to tell, or if there is no such item.
 	BulkResult func(results []byte) (offset int, ok bool)
 }
 
-// ClientStats counts what a [Client] has done.
-type ClientStats struct {
-	// Calls counts calls begun, and Retransmissions datagrams sent again.
-	Calls, Retransmissions uint64
-	// Unmatched counts messages that answered no waiting call.
-	Unmatched uint64
+// LocateBulk returns where in results the bytes of the bulk result belong, and their
+// number. Without a bulk result, that is none at the end.
+func (req *Request) LocateBulk(results []byte) (start int, length int64) {
+	if req.BulkResult != nil {
+		if offset, ok := req.BulkResult(results); ok && offset >= 0 && offset <= len(results)-xdr.Unit {
+			return offset + xdr.Unit, int64(binary.BigEndian.Uint32(results[offset:]))
+		}
+	}
+	return len(results), 0
 }
 
 // A Client makes calls over one connection. It is safe for concurrent use, and
@@ -71,20 +75,17 @@ type Client struct {
 	writing  chan struct{} // holds a token while a record is being written
 	received chan struct{} // closed when the receiving goroutine has returned
 
-	calls, retransmissions, unmatched atomic.Uint64
-
 	mu sync.Mutex
-	// Whoever removes a call from pending owns its reply. Unless that is the
-	// caller, it sends exactly one outcome.
+	// A call's reply is stored, and its one outcome sent, only under mu and while it is pending.
 	pending map[XID]*clientCall
 	lastXID XID
 	err     error // set once the connection has ended
 }
 
 type clientCall struct {
-	bulkResult func([]byte) (int, bool)
-	reply      Reply
-	outcome    chan error
+	request Request
+	reply   Reply
+	outcome chan error
 
 	head    []byte
 	parts   [3][]byte
@@ -129,34 +130,40 @@ func NewClient(conn net.Conn, config ClientConfig) *Client {
 // [ErrMalformed]. A call that did not run gives an error as from [ParseReply].
 //
 // Do touches neither req nor reply after it returns. To keep that promise it
-// ends the connection if ctx ends while the peer stalls in this call's record.
+// ends the connection if ctx ends while the peer stalls in the middle of this call.
 func (c *Client) Do(ctx context.Context, req *Request, reply *Reply) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
 	call := clientCalls.Get().(*clientCall)
-	defer func() {
-		*call = clientCall{outcome: call.outcome, head: call.head}
-		clientCalls.Put(call)
-	}()
-	if reply != nil {
-		call.bulkResult = req.BulkResult
-		call.reply = Reply{Results: reply.Results[:0], Bulk: reply.Bulk[:0]}
-	}
-	header := req.CallHeader
-	if err := c.begin(&header.XID, call, reply != nil); err != nil {
+	defer c.release(call)
+	call.request = *req
+	if err := c.begin(call, reply); err != nil {
 		return err
 	}
-	var err error
+	send := c.writeRecord
 	if c.datagram {
-		err = c.doDatagram(ctx, &header, req, call, reply != nil)
-	} else {
-		err = c.doRecord(ctx, &header, req, call, reply != nil)
+		send = c.writeDatagram
 	}
-	if err == nil && reply != nil {
-		reply.Results, reply.Bulk = call.reply.Results, call.reply.Bulk
+	var retransmit <-chan time.Time
+	for wait := c.config.Retransmit; ; wait = min(2*wait, clientMaxBackoff*c.config.Retransmit) {
+		if err := send(ctx, call); err != nil || reply == nil {
+			return err
+		}
+		if c.datagram {
+			retransmit = time.After(wait)
+		}
+		select {
+		case err := <-call.outcome:
+			if err == nil {
+				reply.Results, reply.Bulk = call.reply.Results, call.reply.Bulk
+			}
+			return err
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-retransmit:
+		}
 	}
-	return err
 }
 
 // Close ends the connection. Calls in progress fail with [ErrClientClosed].
@@ -166,13 +173,9 @@ func (c *Client) Close() error {
 	return nil
 }
 
-// Stats returns the client's counters.
-func (c *Client) Stats() ClientStats {
-	return ClientStats{Calls: c.calls.Load(), Retransmissions: c.retransmissions.Load(), Unmatched: c.unmatched.Load()}
-}
-
 // begin settles the call's XID and, if it waits for a reply, makes it pending.
-func (c *Client) begin(xid *XID, call *clientCall, waits bool) error {
+func (c *Client) begin(call *clientCall, reply *Reply) error {
+	xid := &call.request.XID
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.err != nil {
@@ -185,44 +188,46 @@ func (c *Client) begin(xid *XID, call *clientCall, waits bool) error {
 		c.lastXID++
 		*xid = c.lastXID
 	}
-	if waits {
+	if reply != nil {
+		call.reply = Reply{Results: reply.Results[:0], Bulk: reply.Bulk[:0]}
 		c.pending[*xid] = call
 	}
-	c.calls.Add(1)
 	return nil
 }
 
-// claim takes the call that a reply answers, or returns nil.
-func (c *Client) claim(xid XID) *clientCall {
+// release ends a call, whether it has had its outcome or not.
+func (c *Client) release(call *clientCall) {
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	call := c.pending[xid]
-	if call == nil {
-		c.unmatched.Add(1)
-	}
-	delete(c.pending, xid)
-	return call
-}
-
-// abandon gives up a pending call because of cause. If its reply is already
-// arriving, it returns that outcome instead.
-func (c *Client) abandon(xid XID, call *clientCall, cause error) error {
-	c.mu.Lock()
-	mine := c.pending[xid] == call
-	if mine {
+	if xid := call.request.XID; c.pending[xid] == call {
 		delete(c.pending, xid)
 	}
 	c.mu.Unlock()
-	if mine {
-		return cause
+	if len(call.outcome) > 0 {
+		<-call.outcome //nolint:errcheck // the caller gave up first
 	}
-	select {
-	case err := <-call.outcome:
-		return err
-	case <-time.After(clientGrace):
-		_ = c.end(errors.New("a call was cancelled while its reply stalled"))
-		<-call.outcome //nolint:errcheck // it only says that the connection has ended
-		return cause
+	*call = clientCall{outcome: call.outcome, head: call.head}
+	clientCalls.Put(call)
+}
+
+// deliver gives a message to the call that it answers, if any.
+func (c *Client) deliver(msg []byte) {
+	// A server may send calls of its own, whose XIDs are not ours.
+	if len(msg) < 2*xdr.Unit || binary.BigEndian.Uint32(msg[xdr.Unit:]) != typeReply {
+		return
+	}
+	xid, results, err := ParseReply(msg)
+	// Anyone can send a datagram, so one that makes no sense ends no call.
+	if c.datagram && errors.Is(err, ErrMalformed) {
+		return
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if call := c.pending[xid]; call != nil {
+		delete(c.pending, xid)
+		if err == nil {
+			err = call.store(results)
+		}
+		call.outcome <- err
 	}
 }
 
@@ -251,29 +256,13 @@ func (c *Client) failPending(err error) {
 	clear(c.pending)
 }
 
-// locateBulk finds the bulk item in results, or in their beginning. The item's
-// bytes start at start.
-func (call *clientCall) locateBulk(results []byte) (start int, length uint32, ok bool) {
-	if call.bulkResult == nil {
-		return 0, 0, false
-	}
-	offset, ok := call.bulkResult(results)
-	if !ok || offset < 0 || offset > len(results)-xdr.Unit {
-		return 0, 0, false
-	}
-	d := xdr.NewDecoder(results[offset:])
-	return offset + xdr.Unit, d.Uint32(), true
-}
-
-// store keeps results that have arrived whole. They may alias call.reply.Results.
+// store copies results into the call's reply.
 func (call *clientCall) store(results []byte) error {
-	if start, length, ok := call.locateBulk(results); ok {
-		if uint64(length) > uint64(min(cap(call.reply.Bulk), len(results)-start)) {
-			return ErrMalformed
-		}
-		call.reply.Bulk = append(call.reply.Bulk[:0], results[start:start+int(length)]...)
-		results = results[:start]
+	start, length := call.request.LocateBulk(results)
+	if length > int64(min(cap(call.reply.Bulk), len(results)-start)) {
+		return ErrMalformed
 	}
-	call.reply.Results = append(call.reply.Results[:0], results...)
+	call.reply.Results = append(call.reply.Results, results[:start]...)
+	call.reply.Bulk = append(call.reply.Bulk, results[start:][:length]...)
 	return nil
 }

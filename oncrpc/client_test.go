@@ -53,7 +53,7 @@ func clientReadCall(t *testing.T, peer net.Conn) (XID, []byte) {
 	if err := binary.Read(peer, binary.BigEndian, &mark); err != nil {
 		t.Fatal(err)
 	}
-	msg := make([]byte, mark&^clientLastFragment)
+	msg := make([]byte, mark&^lastFragment)
 	if _, err := io.ReadFull(peer, msg); err != nil {
 		t.Fatal(err)
 	}
@@ -74,7 +74,7 @@ func clientFrame(msg []byte, size int) (record []byte) {
 	for ; len(msg) > size; msg = msg[size:] {
 		record = append(xdr.AppendUint32(record, uint32(size)), msg[:size]...)
 	}
-	return append(xdr.AppendUint32(record, clientLastFragment|uint32(len(msg))), msg...)
+	return append(xdr.AppendUint32(record, lastFragment|uint32(len(msg))), msg...)
 }
 
 func clientBulkAt(offset int) func([]byte) (int, bool) {
@@ -93,7 +93,7 @@ func TestClientMovesBulkItems(t *testing.T) {
 	for _, network := range []string{"tcp", "unix"} {
 		c, peer := clientPair(t, network, ClientConfig{})
 		for _, tc := range []struct{ prefix, size, fragment int }{
-			{0, 0, 100}, {8, 1, 1}, {8, 989, 7}, {8, 70001, 4099}, {2 * clientHeadSize, 5001, 1000}, {4, 1 << 20, 2 << 20},
+			{0, 0, 100}, {8, 1, 1}, {8, 989, 7}, {8, 70001, 4099}, {2048, 5001, 1000}, {4, 1 << 20, 2 << 20},
 		} {
 			data := clientPattern(tc.size)
 			args := xdr.AppendUint32(clientPattern(tc.prefix), uint32(tc.size))
@@ -128,9 +128,6 @@ func TestClientMatchesRepliesInAnyOrder(t *testing.T) {
 		if err := <-done[i]; err != nil || !bytes.Equal(replies[i].Results, xdr.AppendUint32(nil, uint32(i))) {
 			t.Errorf("call %d got %x, %v", i, replies[i].Results, err)
 		}
-	}
-	if got := c.Stats(); got != (ClientStats{Calls: 16, Unmatched: 16}) {
-		t.Errorf("stats = %+v", got)
 	}
 }
 
@@ -190,31 +187,45 @@ func TestClientCancellation(t *testing.T) {
 			t.Errorf("the next call got %v, and the cancelled one's buffer holds %q", err, sink)
 		}
 	})
-	for _, name := range []string{"within the call", "within the reply"} {
-		t.Run(name, func(t *testing.T) {
-			// A pipe has no buffer, so the peer knows how far the client has come.
-			near, peer := net.Pipe()
-			c := NewClient(near, ClientConfig{})
-			defer c.Close()
-			ctx, cancel := context.WithCancel(t.Context())
-			done := clientStart(ctx, c, &Request{BulkResult: clientBulkAt(0)}, &Reply{Bulk: make([]byte, 9000)})
-			if name == "within the call" {
-				_, _ = peer.Read(make([]byte, 1))
-			} else {
-				xid, _ := clientReadCall(t, peer)
-				record := clientFrame(clientAnswer(xid, xdr.AppendOpaque(nil, clientPattern(9000))), 1<<20)
-				_, _ = peer.Write(record[:2000])
-				_, _ = peer.Write(record[2000:3000])
-			}
-			cancel()
-			if err := <-done; !errors.Is(err, context.Canceled) {
-				t.Errorf("got %v", err)
-			}
-			if err := c.Do(t.Context(), &Request{}, &Reply{}); !errors.Is(err, ErrClientClosed) {
-				t.Errorf("the next call got %v", err)
-			}
-		})
-	}
+	t.Run("within the call", func(t *testing.T) {
+		// A pipe has no buffer, so the peer knows how far the client has come.
+		near, peer := net.Pipe()
+		c := NewClient(near, ClientConfig{})
+		defer c.Close()
+		ctx, cancel := context.WithCancel(t.Context())
+		done := clientStart(ctx, c, &Request{}, &Reply{})
+		_, _ = peer.Read(make([]byte, 1))
+		cancel()
+		if err := <-done; !errors.Is(err, context.Canceled) {
+			t.Errorf("got %v", err)
+		}
+		if err := c.Do(t.Context(), &Request{}, &Reply{}); !errors.Is(err, ErrClientClosed) {
+			t.Errorf("the next call got %v", err)
+		}
+	})
+	t.Run("within the reply", func(t *testing.T) {
+		near, peer := net.Pipe()
+		c := NewClient(near, ClientConfig{})
+		defer c.Close()
+		ctx, cancel := context.WithCancel(t.Context())
+		sink := make([]byte, 9000)
+		done := clientStart(ctx, c, &Request{BulkResult: clientBulkAt(0)}, &Reply{Bulk: sink})
+		xid, _ := clientReadCall(t, peer)
+		record := clientFrame(clientAnswer(xid, xdr.AppendOpaque(nil, clientPattern(9000))), 1<<20)
+		_, _ = peer.Write(record[:2000])
+		_, _ = peer.Write(record[2000:3000])
+		cancel()
+		if err := <-done; !errors.Is(err, context.Canceled) {
+			t.Errorf("got %v", err)
+		}
+		_, _ = peer.Write(record[3000:])
+		done = clientStart(t.Context(), c, &Request{}, &Reply{})
+		xid, _ = clientReadCall(t, peer)
+		_, _ = peer.Write(clientFrame(clientAnswer(xid, nil), 99))
+		if err := <-done; err != nil || !bytes.Equal(sink, make([]byte, 9000)) {
+			t.Errorf("the next call got %v, or the cancelled one's buffer has changed", err)
+		}
+	})
 }
 
 func TestClientOneWayDuplicateAndClose(t *testing.T) {
@@ -259,8 +270,8 @@ func TestClientRetransmitsDatagrams(t *testing.T) {
 	answer := clientAnswer(XID(binary.BigEndian.Uint32(first)), xdr.AppendOpaque(nil, "hello"))
 	_, _ = peer.WriteTo(answer[:10], from)
 	_, _ = peer.WriteTo(answer, from)
-	if err := <-done; err != nil || string(reply.Bulk) != "hello" || c.Stats().Retransmissions == 0 {
-		t.Errorf("got %q, %v, %+v", reply.Bulk, err, c.Stats())
+	if err := <-done; err != nil || string(reply.Bulk) != "hello" {
+		t.Errorf("got %q, %v", reply.Bulk, err)
 	}
 
 	peer.Close()
@@ -277,14 +288,15 @@ func FuzzClientRecords(f *testing.F) {
 	f.Add(clientFrame(clientPattern(100), 9), uint16(0), uint8(200))
 	f.Fuzz(func(t *testing.T, data []byte, fragment uint16, offset uint8) {
 		newCall := func() *clientCall {
-			return &clientCall{bulkResult: clientBulkAt(int(offset)), reply: Reply{Bulk: make([]byte, 0, 3000)}}
+			return &clientCall{request: Request{BulkResult: clientBulkAt(int(offset))}, reply: Reply{Bulk: make([]byte, 0, 3000)}}
 		}
 		read := func(stream []byte, limit int) (Reply, error) {
-			record := &clientRecord{source: bufio.NewReader(bytes.NewReader(stream))}
-			record.begin(limit)
-			head, call := make([]byte, 64), newCall()
-			err := call.receive(head[:record.fill(head)], record)
-			return call.reply, errors.Join(err, record.err)
+			record, err := appendRecord(nil, bufio.NewReader(bytes.NewReader(stream)), limit)
+			call := newCall()
+			if err == nil {
+				err = call.store(record)
+			}
+			return call.reply, err
 		}
 		if got, _ := read(data, 200); len(got.Results) > 200 || cap(got.Bulk) != 3000 {
 			t.Fatalf("a raw stream gave %d bytes of results, and moved its bulk buffer", len(got.Results))

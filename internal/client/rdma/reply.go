@@ -4,7 +4,6 @@ import (
 	"github.com/nfsrdma/nfsrdma/chunk"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
-	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 var (
@@ -74,7 +73,7 @@ func (s *slot) decode(req *oncrpc.Request, reply *oncrpc.Reply) error {
 	if err != nil {
 		return err
 	}
-	start, length := locateBulk(req, results)
+	start, length := req.LocateBulk(results)
 	data := results[start:]
 	if placed := s.chunks[writeChunk].bytes; placed != nil {
 		if int64(s.written) != length {
@@ -90,16 +89,4 @@ func (s *slot) decode(req *oncrpc.Request, reply *oncrpc.Reply) error {
 		copy(reply.Bulk, data)
 	}
 	return nil
-}
-
-// locateBulk returns where the bulk item's bytes belong, and their number. Without
-// one, that is none at the end.
-func locateBulk(req *oncrpc.Request, results []byte) (start int, length int64) {
-	if req.BulkResult != nil {
-		if offset, ok := req.BulkResult(results); ok && offset >= 0 && offset <= len(results)-xdr.Unit {
-			d := xdr.NewDecoder(results[offset:])
-			return offset + xdr.Unit, int64(d.Uint32())
-		}
-	}
-	return len(results), 0
 }
