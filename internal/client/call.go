@@ -55,6 +55,7 @@ func (c *Client) call(ctx context.Context, x *callState) error {
 		if status != nfsproto.ErrJukebox {
 			return status.Err()
 		}
+		c.conn.Load().jukeboxes.Add(1)
 		if deadline.IsZero() {
 			deadline = time.Now().Add(c.config.Timeout)
 		}

@@ -142,17 +142,13 @@ func (c *Client) Route() Route {
 // Stats counts what a client has done.
 type Stats struct {
 	Reconnects, Retransmissions uint64
-	// RDMA is for the current connection alone.
-	RDMA rdma.Stats
+	// Jukeboxes counts the replies of that status, on the current connection alone.
+	Jukeboxes uint64
 }
 
 // Stats returns the client's counters.
 func (c *Client) Stats() Stats {
-	s := Stats{Reconnects: c.reconnects.Load(), Retransmissions: c.retransmissions.Load()}
-	if conn := c.conn.Load().rdma; conn != nil {
-		s.RDMA = conn.Stats()
-	}
-	return s
+	return Stats{Reconnects: c.reconnects.Load(), Retransmissions: c.retransmissions.Load(), Jukeboxes: c.conn.Load().jukeboxes.Load()}
 }
 
 // A Buffer is memory for READ and WRITE. Data that starts at its first byte

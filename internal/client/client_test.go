@@ -132,7 +132,7 @@ func TestEverySizeInEveryForm(t *testing.T) {
 			if got, err := v.Readlink(ctx, link.File); err != nil || got != target {
 				t.Errorf("a long link reads back as %d bytes, %v", len(got), err)
 			}
-			if st := v.Stats(); s.Transport == oncrpc.RDMA && (st.Reconnects > 0 || min(st.RDMA.ReadChunks, st.RDMA.WriteChunks, st.RDMA.RemoteInvalidations) == 0) {
+			if st := s.RDMAStats(); s.Transport == oncrpc.RDMA && (v.Stats().Reconnects > 0 || min(st.ReadChunks, st.WriteChunks, st.RemoteInvalidations) == 0) {
 				t.Errorf("stats are %+v", st)
 			}
 		})

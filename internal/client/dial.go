@@ -29,7 +29,8 @@ type connection struct {
 	tcp  *oncrpc.Client
 	port uint16 // the TCP source port
 	// silent says that the watchdog ended the connection.
-	silent atomic.Bool
+	silent    atomic.Bool
+	jukeboxes atomic.Uint64
 }
 
 func (l *connection) do(ctx context.Context, x *callState) error {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"runtime"
 	"time"
 
 	"github.com/nfsrdma/nfsrdma/backend"
@@ -167,49 +166,17 @@ func (c *Conn) post(s *slot) error {
 			cb.region = cb.segment[0].Key
 		}
 	}
-	c.stats.count(&s.header)
-	c.outbox = append(c.outbox, s.requests...)
-	if !c.posting {
-		c.postOutbox()
-	}
 	c.mu.Unlock()
+	if _, err := c.qp.PostSend(s.requests); err != nil {
+		c.postFailed(err)
+	}
 	return nil
-}
-
-// postOutbox posts the outbox until it stays empty. Calls that are queued during one
-// post share the next, since a post costs far more than a request. The caller holds
-// mu, which is released during each post.
-func (c *Conn) postOutbox() {
-	c.posting = true
-	if c.expectBurst {
-		c.mu.Unlock()
-		runtime.Gosched()
-		c.mu.Lock()
-	}
-	for len(c.outbox) > 0 {
-		c.sending, c.outbox = c.outbox, c.sending[:0]
-		c.mu.Unlock()
-		if _, err := c.qp.PostSend(c.sending); err != nil {
-			c.postFailed(err)
-		}
-		c.mu.Lock()
-	}
-	c.posting = false
 }
 
 // postFailed ends the connection. If it has ended already, Poll knows best why.
 func (c *Conn) postFailed(err error) {
 	if !errors.Is(err, backend.ErrClosed) {
 		c.end(err)
-	}
-}
-
-func (s *Stats) count(call *rpcrdma.Header) {
-	s.Calls++
-	s.ReadChunks += uint64(len(call.Chunks.Reads))
-	s.WriteChunks += uint64(len(call.Chunks.Writes))
-	if call.Type == rpcrdma.TypeNoMsg {
-		s.LongCalls++
 	}
 }
 

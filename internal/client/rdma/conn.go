@@ -59,18 +59,6 @@ type Config struct {
 	Inline int
 }
 
-// Stats counts what a connection has done.
-type Stats struct {
-	Calls uint64
-	// ReadChunks and WriteChunks count chunks offered. LongCalls
-	// counts the Read chunks at position zero, and LongReplies the Reply chunks used.
-	ReadChunks, WriteChunks, LongCalls, LongReplies uint64
-	// RemoteInvalidations counts the regions that the server invalidated.
-	RemoteInvalidations uint64
-	// Unmatched counts messages that answered no call.
-	Unmatched uint64
-}
-
 // A Conn is a connection to a server. It is safe for concurrent use.
 type Conn struct {
 	qp     backend.QueuePair
@@ -95,12 +83,6 @@ type Conn struct {
 	users   int               // calls, buffers and the owner; the last one frees the queue pair
 	closed  bool              // the owner has left
 	err     error             // set once the connection has ended
-	stats   Stats
-
-	outbox      []backend.WorkRequest // queued for the one caller that is posting
-	sending     []backend.WorkRequest // what that caller is posting now
-	posting     bool
-	expectBurst bool // the last poll finished several calls, so several new ones will probably follow
 }
 
 // Dial connects to addr.
@@ -167,13 +149,6 @@ func (c *Conn) establish(ctx context.Context) (err error) {
 
 // Info describes this end of the connection.
 func (c *Conn) Info() backend.Info { return c.info }
-
-// Stats returns the connection's counters.
-func (c *Conn) Stats() Stats {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.stats
-}
 
 // Close ends the connection. Calls in progress fail with [oncrpc.ErrClientClosed].
 // Buffers stay valid until they are freed.

@@ -106,7 +106,7 @@ func echo(t *testing.T, provider backend.Provider, head, size int) {
 			t.Fatalf("%d and %d bytes come back as %d and %d, %v", head, size, len(reply.Results), len(reply.Bulk), err)
 		}
 	}
-	if st := c.Stats(); (st.LongCalls == calls && st.LongReplies == calls) != (head > defaultInline) || (st.WriteChunks == calls) != (size > 0 && head+size > defaultInline) {
+	if st := server.Stats(); (st.ReadChunks == calls && st.ReplyChunks == calls) != (head > defaultInline) || (st.WriteChunks == calls) != (size > 0 && head+size > defaultInline) {
 		t.Errorf("%d and %d bytes: %+v", head, size, st)
 	}
 }
@@ -233,9 +233,7 @@ func TestStrayMessagesAreIgnored(t *testing.T) {
 	p.post(backend.WorkRequest{Op: backend.OpSend}, []byte{0, 0})
 	p.reply(&rpcrdma.Header{XID: 9, Version: rpcrdma.Version1}, 9, 0)
 	p.reply(h, 1, sinkSize)
-	if must(t, <-done); c.Stats().Unmatched != 2 {
-		t.Errorf("%+v", c.Stats())
-	}
+	must(t, <-done)
 }
 
 func TestWindowClosesWithItsCall(t *testing.T) {
@@ -256,14 +254,16 @@ func TestCallsKeepWithinTheGrant(t *testing.T) {
 	for xid := range oncrpc.XID(6) {
 		calls = append(calls, read(t, c, xid+1))
 	}
-	var made uint64
 	for _, round := range []struct{ calls, grant uint32 }{{1, 3}, {3, 1}, {1, 1}, {1, 1}} {
 		var headers []*rpcrdma.Header
 		for range round.calls {
 			headers = append(headers, p.receive())
 		}
-		if made += uint64(round.calls); c.Stats().Calls != made {
-			t.Fatalf("%d calls were made, want %d", c.Stats().Calls, made)
+		c.mu.Lock()
+		pending := len(c.pending)
+		c.mu.Unlock()
+		if pending != int(round.calls) {
+			t.Fatalf("%d calls are in progress, want %d", pending, round.calls)
 		}
 		for _, h := range headers {
 			h.Credits = round.grant

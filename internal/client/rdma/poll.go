@@ -53,9 +53,6 @@ func (c *Conn) poll(p *poller) {
 	for _, completion := range p.completions[:n] {
 		c.complete(b, completion)
 	}
-	if len(b.finished) > 0 {
-		c.expectBurst = len(b.finished) > 1
-	}
 	c.mu.Unlock()
 	c.flush(b)
 }
@@ -82,7 +79,6 @@ func (c *Conn) receive(b *batch, msg []byte, invalidated backend.Key) {
 	body, err := b.header.Parse(msg)
 	s := c.pending[oncrpc.XID(b.header.XID)]
 	if s == nil || s.replied || len(msg) < 4 {
-		c.stats.Unmatched++
 		if invalidated != 0 {
 			b.fatal = violation("a stray message invalidated a key")
 		}
@@ -98,9 +94,6 @@ func (c *Conn) receive(b *batch, msg []byte, invalidated backend.Key) {
 		c.setGrant(b.header.Credits)
 		s.err = s.accept(&b.header, body)
 	}
-	if s.long > 0 {
-		c.stats.LongReplies++
-	}
 	s.replied = true
 	c.step(b, s)
 }
@@ -113,7 +106,6 @@ func (c *Conn) invalidateRegions(b *batch, s *slot, invalidated backend.Key) boo
 		case !cb.mapped:
 		case cb.region == invalidated:
 			invalidated = 0
-			c.stats.RemoteInvalidations++
 		default:
 			b.invalidations = append(b.invalidations, backend.WorkRequest{ID: s.id(), Op: backend.OpLocalInv, Flags: backend.Signaled, Key: cb.region})
 			s.awaited++

@@ -40,14 +40,12 @@ func (r *reaching) try(ctx context.Context, call func(context.Context) error) er
 	return err
 }
 
-// repeated reports whether a call went twice over one connection, which the client
-// does only after JUKEBOX.
+// repeated reports whether a call got JUKEBOX on the connection that it last went over.
 func repeated(before, after client.Stats) bool {
-	sent := after.RDMA.Calls // each connection counts from zero
-	if after.Reconnects == before.Reconnects {
-		sent -= before.RDMA.Calls
+	if after.Reconnects != before.Reconnects {
+		return after.Jukeboxes > 0 // each connection counts from zero
 	}
-	return sent > 1
+	return after.Jukeboxes > before.Jukeboxes
 }
 
 // lost reports whether a call got no answer at all.

@@ -22,6 +22,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/internal/storage/state"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/svcrdma"
 )
 
 // CacheEntries is the size of the duplicate request cache.
@@ -94,6 +95,13 @@ func (s *Server) start() error {
 	defer s.mu.Unlock()
 	s.started = append(s.started, server)
 	return nil
+}
+
+// RDMAStats returns the counters of the RDMA transport since the last restart.
+func (s *Server) RDMAStats() svcrdma.Stats {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.started[len(s.started)-1].Snapshot().RDMA
 }
 
 func (s *Server) shutdown() {
