@@ -2,9 +2,12 @@ package client
 
 import (
 	"context"
+	"errors"
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
 const (
@@ -13,34 +16,48 @@ const (
 	pageSize    = 4096
 )
 
-// A blockBuffer holds the data of one READ or WRITE at a time. It registers its
-// memory at first use, and again after a reconnect.
-type blockBuffer struct {
+// A Buffer is memory for one READ or WRITE at a time. Data that starts at its first
+// byte crosses RDMA without a copy.
+type Buffer struct {
 	client *Client
 	size   int
-	buffer *Buffer
+
+	conn  *connection // that bytes was made for
+	bytes []byte
+	free  func() // nil unless bytes is registered
 }
 
-// bytes returns n bytes, registered with the current connection.
-func (b *blockBuffer) bytes(n int) (_ []byte, err error) {
-	if b.buffer == nil || b.buffer.conn != b.client.conn.Load() {
-		b.free()
-		if b.buffer, err = b.client.NewBuffer(b.size); err != nil {
-			return nil, err
+// NewBuffer returns a buffer of size bytes, more than none, which the caller must free.
+func (c *Client) NewBuffer(size int) *Buffer { return &Buffer{client: c, size: size} }
+
+// Bytes returns the memory. It is registered at first use, and replaced after a reconnect.
+func (b *Buffer) Bytes() (_ []byte, err error) {
+	l := b.client.conn.Load()
+	if b.conn == l {
+		return b.bytes, nil
+	}
+	b.Free()
+	if l.rdma != nil {
+		if b.bytes, b.free, err = l.rdma.Register(b.size); err != nil && !errors.Is(err, oncrpc.ErrClientClosed) {
+			return nil, explainMemory(err)
 		}
 	}
-	return b.buffer.Bytes[:n], nil
+	if b.conn = l; b.bytes == nil {
+		b.bytes = make([]byte, b.size)
+	}
+	return b.bytes, nil
 }
 
-func (b *blockBuffer) free() {
-	if b.buffer != nil {
-		b.buffer.Free()
-		b.buffer = nil
+// Free releases the memory, which no call may be using.
+func (b *Buffer) Free() {
+	if b.free != nil {
+		b.free()
 	}
+	b.conn, b.bytes, b.free = nil, nil, nil
 }
 
 // A bufferPool holds the idle buffers that all transfers of a volume share.
-type bufferPool chan *blockBuffer
+type bufferPool chan *Buffer
 
 func newBufferPool(c *Client, size int) bufferPool {
 	count := uint64(maxInFlight)
@@ -52,13 +69,13 @@ func newBufferPool(c *Client, size int) bufferPool {
 	}
 	pool := make(bufferPool, count)
 	for range count {
-		pool <- &blockBuffer{client: c, size: size}
+		pool <- c.NewBuffer(size)
 	}
 	return pool
 }
 
 // get waits for one buffer, and takes up to the wanted number if they are idle.
-func (p bufferPool) get(ctx context.Context, wanted uint64) (buffers []*blockBuffer, err error) {
+func (p bufferPool) get(ctx context.Context, wanted uint64) (buffers []*Buffer, err error) {
 	select {
 	case b := <-p:
 		buffers = append(buffers, b)
@@ -76,7 +93,7 @@ func (p bufferPool) get(ctx context.Context, wanted uint64) (buffers []*blockBuf
 	return buffers, nil
 }
 
-func (p bufferPool) put(buffers []*blockBuffer) {
+func (p bufferPool) put(buffers []*Buffer) {
 	for _, b := range buffers {
 		p <- b
 	}
@@ -84,10 +101,10 @@ func (p bufferPool) put(buffers []*blockBuffer) {
 
 // free waits until all buffers are idle, and frees their memory.
 func (p bufferPool) free() {
-	var buffers []*blockBuffer
+	var buffers []*Buffer
 	for range cap(p) {
 		b := <-p
-		b.free()
+		b.Free()
 		buffers = append(buffers, b)
 	}
 	p.put(buffers)

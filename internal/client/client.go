@@ -151,38 +151,6 @@ func (c *Client) Stats() Stats {
 	return Stats{Reconnects: c.reconnects.Load(), Retransmissions: c.retransmissions.Load(), Jukeboxes: c.conn.Load().jukeboxes.Load()}
 }
 
-// A Buffer is memory for READ and WRITE. Data that starts at its first byte
-// crosses RDMA without a copy, until the client has to reconnect.
-type Buffer struct {
-	Bytes []byte
-
-	conn       *connection
-	registered *rdma.Buffer
-}
-
-// NewBuffer returns a buffer of size bytes, which the caller must free.
-func (c *Client) NewBuffer(size int) (*Buffer, error) {
-	l := c.conn.Load()
-	if l.rdma != nil && size > 0 {
-		registered, err := l.rdma.NewBuffer(size)
-		if err == nil {
-			return &Buffer{Bytes: registered.Bytes, conn: l, registered: registered}, nil
-		}
-		if !errors.Is(err, oncrpc.ErrClientClosed) {
-			return nil, explainMemory(err)
-		}
-	}
-	return &Buffer{Bytes: make([]byte, size), conn: l}, nil
-}
-
-// Free releases a buffer that no call is using.
-func (b *Buffer) Free() {
-	if b.registered != nil {
-		b.registered.Free()
-	}
-	*b = Buffer{}
-}
-
 func explainMemory(err error) error {
 	if errors.Is(err, backend.ErrNoMemory) {
 		return fmt.Errorf("%w; raise the limit on locked memory (ulimit -l)", err)

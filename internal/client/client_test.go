@@ -101,16 +101,17 @@ func TestEverySizeInEveryForm(t *testing.T) {
 	for _, inline := range []int{1024, 8192} {
 		servertest.Each(t, func(t *testing.T, s *servertest.Server) {
 			v, ctx := s.Open(client.Config{RDMA: rdma.Config{Inline: inline}}), t.Context()
-			registered, err := v.NewBuffer(1 << 20)
+			buffer := v.NewBuffer(1 << 20)
+			defer buffer.Free()
+			registered, err := buffer.Bytes()
 			must(t, err)
-			defer registered.Free()
 			sizes := []int{1, 2, 3, 4095, 4096, 4097, 65537, 1<<20 - 1, 1 << 20}
 			for size := inline - 300; size <= inline+1; size += 3 {
 				sizes = append(sizes, size)
 			}
 			file, data := put(t, s, v, nil), noise(2<<20)
 			for i, size := range sizes {
-				for _, buf := range [][]byte{registered.Bytes[:size], make([]byte, size)} {
+				for _, buf := range [][]byte{registered[:size], make([]byte, size)} {
 					want := data[i:][:size]
 					copy(buf, want)
 					must(t, os.Truncate(s.Path("f"), 0))
@@ -123,7 +124,7 @@ func TestEverySizeInEveryForm(t *testing.T) {
 					}
 				}
 			}
-			if res, err := v.Read(ctx, file.Handle, 1<<30, registered.Bytes); err != nil || res.Count != 0 || !res.EOF {
+			if res, err := v.Read(ctx, file.Handle, 1<<30, registered); err != nil || res.Count != 0 || !res.EOF {
 				t.Errorf("past the end: %+v, %v", res, err)
 			}
 			target := strings.Repeat("x/", 2000)

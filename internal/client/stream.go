@@ -60,11 +60,11 @@ func (v *Volume) ReadTo(ctx context.Context, file File, w io.Writer) error {
 				if !ahead && !await(turns[i]) {
 					return ctx.Err()
 				}
-				buf, err := b.bytes(int(block))
+				buf, err := b.Bytes()
 				if err != nil {
 					return err
 				}
-				n, eof, err := v.readFull(ctx, file.Handle, offset, buf)
+				n, eof, err := v.readFull(ctx, file.Handle, offset, buf[:block])
 				if err != nil {
 					return err
 				}
@@ -155,7 +155,7 @@ type window struct {
 	mixed    bool              // not all of it has the same verifier
 }
 
-func (w *window) write(ctx context.Context, buffers []*blockBuffer) error {
+func (w *window) write(ctx context.Context, buffers []*Buffer) error {
 	group, groupCtx := errgroup.WithContext(ctx)
 	for _, b := range buffers {
 		group.Go(func() error { return w.run(groupCtx, b) })
@@ -170,13 +170,13 @@ func (w *window) write(ctx context.Context, buffers []*blockBuffer) error {
 	return err
 }
 
-func (w *window) run(ctx context.Context, b *blockBuffer) error {
+func (w *window) run(ctx context.Context, b *Buffer) error {
 	for {
-		buf, err := b.bytes(w.volume.WriteSize)
+		buf, err := b.Bytes()
 		if err != nil {
 			return err
 		}
-		data, offset, err := w.take(buf)
+		data, offset, err := w.take(buf[:w.volume.WriteSize])
 		if err != nil || len(data) == 0 {
 			return err
 		}

@@ -27,6 +27,7 @@ type run struct {
 type connection struct {
 	*client.Client
 	buffers []*client.Buffer // one for each READ in progress, or one for all WRITEs
+	memory  [][]byte         // of the buffers
 
 	cursor       atomic.Uint64 // counts blocks, without wrapping around
 	calls, bytes atomic.Uint64
@@ -46,14 +47,15 @@ func (r *run) connect(ctx context.Context, first *client.Client) error {
 		c.cursor.Store(r.blocks() * uint64(i) / uint64(r.Connections))
 		r.connections = append(r.connections, c)
 		for range buffers {
-			b, err := c.NewBuffer(r.Size)
+			b := c.NewBuffer(r.Size)
+			memory, err := b.Bytes()
 			if err != nil {
 				return err
 			}
-			c.buffers = append(c.buffers, b)
+			c.buffers, c.memory = append(c.buffers, b), append(c.memory, memory)
 		}
 		if r.Operation == Write {
-			_, _ = noise{}.ReadAt(c.buffers[0].Bytes, 0) // it cannot fail
+			_, _ = noise{}.ReadAt(c.memory[0], 0) // it cannot fail
 		}
 	}
 	return nil
@@ -86,8 +88,8 @@ func (r *run) measure(parent context.Context) error {
 	for _, c := range r.connections {
 		for i := range r.Depth {
 			var buffer []byte
-			if len(c.buffers) > 0 {
-				buffer = c.buffers[i%len(c.buffers)].Bytes
+			if len(c.memory) > 0 {
+				buffer = c.memory[i%len(c.memory)]
 			}
 			warm.Add(1)
 			callers.Go(func() {

@@ -4,8 +4,8 @@
 // # Memory
 //
 // Each call in progress has a slot, which owns a send buffer and three chunk buffers:
-// the memory behind a Read, a Write and a Reply chunk. Bulk data in a [Buffer] is
-// offered where it lies; any other is copied through the slot's own memory.
+// the memory behind a Read, a Write and a Reply chunk. Bulk data in memory from
+// [Conn.Register] is offered where it lies; any other is copied through the slot's own.
 //
 // A call keeps its slot until the reply has come and its work requests have
 // completed, or until the connection has ended and the provider has let go of all
@@ -77,12 +77,12 @@ type Conn struct {
 	mu      sync.Mutex
 	idle    []*slot // a stack, so that few slots come to own memory
 	pending map[oncrpc.XID]*slot
-	buffers map[*byte]*Buffer // by their first byte
-	grant   int               // the server's latest, within 1 to len(slots)
-	tokens  int               // in credits, or held by calls
-	users   int               // calls, buffers and the owner; the last one frees the queue pair
-	closed  bool              // the owner has left
-	err     error             // set once the connection has ended
+	buffers map[*byte]*backend.Memory // by their first byte
+	grant   int                       // the server's latest, within 1 to len(slots)
+	tokens  int                       // in credits, or held by calls
+	users   int                       // calls, buffers and the owner; the last one frees the queue pair
+	closed  bool                      // the owner has left
+	err     error                     // set once the connection has ended
 }
 
 // Dial connects to addr.
@@ -109,7 +109,7 @@ func Dial(ctx context.Context, provider backend.Provider, addr netip.AddrPort, c
 		ended:      make(chan struct{}),
 		idlePoller: make(chan *poller, 1),
 		pending:    make(map[oncrpc.XID]*slot, depth),
-		buffers:    make(map[*byte]*Buffer),
+		buffers:    make(map[*byte]*backend.Memory),
 		users:      1,
 	}
 	for i := range c.slots {
@@ -151,7 +151,7 @@ func (c *Conn) establish(ctx context.Context) (err error) {
 func (c *Conn) Info() backend.Info { return c.info }
 
 // Close ends the connection. Calls in progress fail with [oncrpc.ErrClientClosed].
-// Buffers stay valid until they are freed.
+// Memory from Register stays valid until it is freed.
 func (c *Conn) Close() error {
 	c.end(nil)
 	p := <-c.idlePoller
@@ -204,8 +204,8 @@ func (c *Conn) leave() {
 			c.freeChunkBuffer(&c.slots[i].chunks[j])
 		}
 	}
-	for _, b := range c.buffers {
-		c.freeMemory(&b.memory)
+	for _, memory := range c.buffers {
+		c.freeMemory(memory)
 	}
 	c.freeMemory(&c.sendMemory)
 	c.freeMemory(&c.recvMemory)

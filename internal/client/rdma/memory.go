@@ -7,64 +7,49 @@ import (
 	"github.com/nfsrdma/nfsrdma/chunk"
 )
 
-// A Buffer is registered memory. A bulk item that starts at its first byte moves
-// without a copy on the buffer's connection. On any other it is ordinary memory.
-type Buffer struct {
-	Bytes []byte
-
-	conn   *Conn
-	memory backend.Memory
-}
-
-// NewBuffer registers size bytes, which must be more than none.
-func (c *Conn) NewBuffer(size int) (*Buffer, error) {
+// Register returns size bytes, more than none, of registered memory. A bulk item that
+// starts at the first of them moves without a copy on c; on any other connection they
+// are ordinary memory. The caller calls free once no call is using them.
+func (c *Conn) Register(size int) (bytes []byte, free func(), err error) {
 	c.mu.Lock()
-	err := c.err
-	if err == nil {
+	if err = c.err; err == nil {
 		c.users++
 	}
 	c.mu.Unlock()
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	memory, err := c.alloc(size, backend.RemoteRead|backend.RemoteWrite)
 	if err != nil {
 		c.leave()
-		return nil, err
+		return nil, nil, err
 	}
-	b := &Buffer{Bytes: memory.Bytes[:size:size], conn: c, memory: memory}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.buffers[&b.Bytes[0]] = b
-	return b, nil
+	c.buffers[&memory.Bytes[0]] = &memory
+	return memory.Bytes[:size:size], func() { c.deregister(&memory) }, nil
 }
 
-// Free releases a buffer that no call is using.
-func (b *Buffer) Free() {
-	c := b.conn
+func (c *Conn) deregister(memory *backend.Memory) {
 	c.mu.Lock()
 	// A region whose LOCAL_INV was flushed may still map the buffer. After the end
 	// it therefore stays listed, and is freed behind the regions.
 	ended := c.err != nil
 	if !ended {
-		delete(c.buffers, &b.Bytes[0])
+		delete(c.buffers, &memory.Bytes[0])
 	}
 	c.mu.Unlock()
 	if !ended {
-		c.freeMemory(&b.memory)
+		c.freeMemory(memory)
 	}
-	b.Bytes = nil
 	c.leave()
 }
 
-// registered returns the memory of the Buffer that data starts, or nil.
+// registered returns the memory from Register that data starts, or nil.
 func (c *Conn) registered(data []byte) *backend.Memory {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if b := c.buffers[&data[0]]; b != nil {
-		return &b.memory
-	}
-	return nil
+	return c.buffers[&data[0]]
 }
 
 // alloc returns memory that can be offered with the given remote rights.
