@@ -101,7 +101,7 @@ func (qp *queuePair) handleEvent(kind C.enum_ibv_event_type, what string) {
 	case C.IBV_EVENT_COMM_EST:
 		qp.hw.notifyEstablished()
 	case C.IBV_EVENT_QP_FATAL, C.IBV_EVENT_QP_REQ_ERR, C.IBV_EVENT_QP_ACCESS_ERR, C.IBV_EVENT_CQ_ERR:
-		qp.work.End(fmt.Errorf("%s: %s", qp.conn.dev.name, what))
+		qp.End(fmt.Errorf("%s: %s", qp.conn.dev.name, what))
 	}
 }
 
@@ -110,6 +110,6 @@ func (d *device) endAll(cause error) {
 	all := slices.Collect(maps.Values(d.owners))
 	d.mu.Unlock()
 	for _, qp := range all {
-		qp.work.End(cause)
+		qp.End(cause)
 	}
 }

@@ -160,7 +160,7 @@ func (c *conn) lose(cause error) {
 	qp := c.qp
 	c.mu.Unlock()
 	if qp != nil {
-		qp.work.End(cause)
+		qp.End(cause)
 	}
 }
 
@@ -177,7 +177,7 @@ func (c *conn) Open(depth backend.Queues) (backend.QueuePair, error) {
 	lost, cause := c.isLost, c.cause
 	c.mu.Unlock()
 	if lost {
-		qp.work.End(cause)
+		qp.End(cause)
 	}
 	return qp, nil
 }

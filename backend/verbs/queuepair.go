@@ -20,10 +20,10 @@ const maxPrivateData = 56
 
 // A queuePair joins a connection's work queues to its hardware.
 type queuePair struct {
+	*workq.Queues
 	conn    *conn
 	domain  *domain
 	hw      *hardware
-	work    *workq.Queues
 	closing sync.Once
 }
 
@@ -41,7 +41,7 @@ func newQueuePair(c *conn, depth backend.Queues) (*queuePair, error) {
 	if err != nil {
 		return nil, errors.Join(err, d.release())
 	}
-	qp := &queuePair{conn: c, domain: d, hw: hw, work: workq.New(workq.Config{
+	qp := &queuePair{conn: c, domain: d, hw: hw, Queues: workq.New(workq.Config{
 		Device:      hw,
 		Keys:        &d.keys,
 		Depth:       depth,
@@ -62,7 +62,7 @@ func (qp *queuePair) Domain() backend.Domain { return qp.domain }
 func (qp *queuePair) Establish(ctx context.Context, p backend.Params) (backend.Info, error) {
 	info, err := qp.establish(ctx, p)
 	if err != nil {
-		qp.work.End(backend.Cause(err))
+		qp.End(backend.Cause(err))
 		return backend.Info{}, fmt.Errorf("connect with %v: %w", qp.conn.info.Peer, err)
 	}
 	return info, nil
@@ -82,14 +82,14 @@ func (qp *queuePair) establish(ctx context.Context, p backend.Params) (backend.I
 	}
 	info.ORD = powerOfTwo(ord)
 	// A message can arrive, and be answered, before the event that we wait for.
-	qp.work.Start(info.ORD)
+	qp.Start(info.ORD)
 	switch err := qp.hw.handshake(p.PrivateData, info.ORD, min(p.IRD, c.dev.maxIRD)); {
 	case errors.Is(err, backend.ErrClosed):
-		return info, qp.work.Err()
+		return info, qp.Err()
 	case err != nil:
 		return info, err
 	}
-	event, err := c.await(ctx, qp.work.Ended())
+	event, err := c.await(ctx, qp.Ended())
 	if err != nil {
 		return info, err
 	}
@@ -97,7 +97,7 @@ func (qp *queuePair) establish(ctx context.Context, p backend.Params) (backend.I
 	if !c.accepted {
 		info.PrivateData, info.PeerIRD = event.privateData, c.dev.answeredIRD(event)
 		info.ORD = powerOfTwo(min(info.ORD, info.PeerIRD))
-		qp.work.Start(info.ORD)
+		qp.Start(info.ORD)
 	}
 	return info, nil
 }
@@ -105,18 +105,10 @@ func (qp *queuePair) establish(ctx context.Context, p backend.Params) (backend.I
 // powerOfTwo rounds down. rdma_rxe and siw round an ORD up, past the peer's IRD.
 func powerOfTwo(n int) int { return 1 << bits.Len(uint(n)) >> 1 }
 
-func (qp *queuePair) PostRecv(reqs []backend.RecvRequest) (int, error) { return qp.work.PostRecv(reqs) }
-
-func (qp *queuePair) PostSend(reqs []backend.WorkRequest) (int, error) { return qp.work.PostSend(reqs) }
-
-func (qp *queuePair) Poll(dst []backend.Completion) (int, error) { return qp.work.Poll(dst) }
-
-func (qp *queuePair) Disconnect() { qp.work.Disconnect() }
-
 func (qp *queuePair) Close() (err error) {
 	qp.closing.Do(func() {
-		qp.work.Disconnect()
-		qp.work.Destroy()
+		qp.Disconnect()
+		qp.Destroy()
 		qp.conn.dev.unwatch(qp)
 		err = errors.Join(qp.hw.destroyErr, qp.domain.release())
 		qp.conn.release(false)
