@@ -148,7 +148,7 @@ func TestCallsDoNotAllocate(t *testing.T) {
 			servertest.Must(t, r.connect(t.Context(), v.Client))
 			c, buffer := r.connections[0], []byte(nil)
 			if op.MovesData() {
-				buffer = c.buffers[0].Bytes
+				buffer = c.memory[0]
 			}
 			for i := 0; op == Write && i < servertest.CacheEntries && err == nil; i++ {
 				_, err = r.call(c, buffer) // the server allocates until its cache of replies is full

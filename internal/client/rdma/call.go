@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
 	"time"
 
 	"github.com/nfsrdma/nfsrdma/backend"
@@ -166,11 +167,33 @@ func (c *Conn) post(s *slot) error {
 			cb.region = cb.segment[0].Key
 		}
 	}
-	c.mu.Unlock()
-	if _, err := c.qp.PostSend(s.requests); err != nil {
-		c.postFailed(err)
+	c.outbox = append(c.outbox, s.requests...)
+	if !c.posting {
+		c.postOutbox()
 	}
+	c.mu.Unlock()
 	return nil
+}
+
+// postOutbox posts the outbox until it stays empty. Calls that are queued during one
+// post share the next, since a post costs far more than a request: on soft, that doubles
+// the rate of 4 KiB READs at depth 32. The caller holds mu, which is released during each post.
+func (c *Conn) postOutbox() {
+	c.posting = true
+	if c.expectBurst {
+		c.mu.Unlock()
+		runtime.Gosched()
+		c.mu.Lock()
+	}
+	for len(c.outbox) > 0 {
+		c.sending, c.outbox = c.outbox, c.sending[:0]
+		c.mu.Unlock()
+		if _, err := c.qp.PostSend(c.sending); err != nil {
+			c.postFailed(err)
+		}
+		c.mu.Lock()
+	}
+	c.posting = false
 }
 
 // postFailed ends the connection. If it has ended already, Poll knows best why.

@@ -83,6 +83,11 @@ type Conn struct {
 	users   int                       // calls, buffers and the owner; the last one frees the queue pair
 	closed  bool                      // the owner has left
 	err     error                     // set once the connection has ended
+
+	outbox      []backend.WorkRequest // queued for the one caller that is posting
+	sending     []backend.WorkRequest // what that caller is posting now
+	posting     bool
+	expectBurst bool // the last poll finished several calls, so several new ones will probably follow
 }
 
 // Dial connects to addr.

@@ -53,6 +53,9 @@ func (c *Conn) poll(p *poller) {
 	for _, completion := range p.completions[:n] {
 		c.complete(b, completion)
 	}
+	if len(b.finished) > 0 {
+		c.expectBurst = len(b.finished) > 1
+	}
 	c.mu.Unlock()
 	c.flush(b)
 }
