@@ -147,7 +147,8 @@ type Params struct {
 // provider until its request has succeeded or Poll has returned an error.
 type QueuePair interface {
 	// Domain is where this queue pair's memory and keys come from. Queue pairs
-	// whose domains are equal (==) may use one another's memory.
+	// whose domains are equal (==) may use one another's memory. One that was
+	// dialled has a domain of its own.
 	Domain() Domain
 	// Establish accepts or makes the connection. Post receives first: the
 	// peer may send at once. If it fails, the connection has ended.

@@ -73,6 +73,7 @@ type Conn struct {
 	credits    chan struct{} // a token for each call that may begin
 	ended      chan struct{} // closed when err is set
 	idlePoller chan *poller  // holds the poller while no caller polls
+	closing    sync.Once
 
 	mu      sync.Mutex
 	idle    []*slot // a stack, so that few slots come to own memory
@@ -81,7 +82,6 @@ type Conn struct {
 	grant   int                       // the server's latest, within 1 to len(slots)
 	tokens  int                       // in credits, or held by calls
 	users   int                       // calls, buffers and the owner; the last one frees the queue pair
-	closed  bool                      // the owner has left
 	err     error                     // set once the connection has ended
 
 	outbox      []backend.WorkRequest // queued for the one caller that is posting
@@ -164,33 +164,22 @@ func (c *Conn) Close() error {
 		c.poll(p)
 	}
 	c.idlePoller <- p
-	c.mu.Lock()
-	again := c.closed
-	c.closed = true
-	c.mu.Unlock()
-	if !again {
-		c.leave()
-	}
+	c.closing.Do(c.leave)
 	return nil
 }
 
 // end disconnects. The first cause is the one that calls report.
 func (c *Conn) end(cause error) {
 	c.mu.Lock()
-	first := c.err == nil
-	if first {
+	if c.err == nil {
 		c.err = oncrpc.ErrClientClosed
 		if cause != nil {
 			c.err = fmt.Errorf("%w: %w", oncrpc.ErrClientClosed, cause)
 		}
-		c.users++
 		close(c.ended)
 	}
 	c.mu.Unlock()
-	if first {
-		c.qp.Disconnect()
-		c.leave()
-	}
+	c.qp.Disconnect()
 }
 
 // leave drops a user. The owner leaves only after polling has ended, so the last
@@ -200,21 +189,9 @@ func (c *Conn) leave() {
 	c.users--
 	last := c.users == 0
 	c.mu.Unlock()
-	if !last {
-		return
+	if last {
+		c.qp.Close() // which frees all that is left in its domain
 	}
-	// The domain may be shared, and then outlives this queue pair.
-	for i := range c.slots {
-		for j := range c.slots[i].chunks {
-			c.freeChunkBuffer(&c.slots[i].chunks[j])
-		}
-	}
-	for _, memory := range c.buffers {
-		c.freeMemory(memory)
-	}
-	c.freeMemory(&c.sendMemory)
-	c.freeMemory(&c.recvMemory)
-	c.qp.Close()
 }
 
 // acquire waits for a credit, and returns a slot to spend it with.

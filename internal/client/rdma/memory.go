@@ -32,13 +32,11 @@ func (c *Conn) Register(size int) (bytes []byte, free func(), err error) {
 
 func (c *Conn) deregister(memory *backend.Memory) {
 	c.mu.Lock()
-	// A region whose LOCAL_INV was flushed may still map the buffer. After the end
-	// it therefore stays listed, and is freed behind the regions.
+	delete(c.buffers, &memory.Bytes[0])
 	ended := c.err != nil
-	if !ended {
-		delete(c.buffers, &memory.Bytes[0])
-	}
 	c.mu.Unlock()
+	// After the end, a region whose LOCAL_INV was flushed may still map the memory,
+	// which therefore goes with the domain.
 	if !ended {
 		c.freeMemory(memory)
 	}
@@ -119,11 +117,4 @@ func (c *Conn) offer(s *slot, which int, memory *backend.Memory, size int) (err 
 	cb.bytes = memory.Bytes[:size]
 	cb.segment[0] = chunk.Segment{Key: key, Length: uint32(size), Offset: memory.Addr}
 	return nil
-}
-
-func (c *Conn) freeChunkBuffer(cb *chunkBuffer) {
-	if cb.region != 0 {
-		_ = c.domain.FreeRegion(cb.region)
-	}
-	c.freeMemory(&cb.own)
 }

@@ -8,20 +8,17 @@ import (
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
 )
 
-// A batch is what one Poll leaves to be done once mu is released.
-type batch struct {
-	header        rpcrdma.Header
+// A poller is the state of polling, and belongs to the one caller that polls.
+type poller struct {
+	completions [64]backend.Completion
+	header      rpcrdma.Header
+	drained     bool // the provider touches no memory any more
+
+	// What one Poll leaves to be done once mu is released.
 	receives      []backend.RecvRequest
 	invalidations []backend.WorkRequest
 	finished      []*slot
 	fatal         error
-}
-
-// A poller is the state of polling, and belongs to the one caller that polls.
-type poller struct {
-	completions [64]backend.Completion
-	batch       batch
-	drained     bool // the provider touches no memory any more
 }
 
 // await waits for the end of a pending call, and polls if no one else does.
@@ -47,29 +44,28 @@ func (c *Conn) poll(p *poller) {
 		p.drained = true
 		return
 	}
-	b := &p.batch
-	b.receives, b.invalidations, b.finished = b.receives[:0], b.invalidations[:0], b.finished[:0]
+	p.receives, p.invalidations, p.finished = p.receives[:0], p.invalidations[:0], p.finished[:0]
 	c.mu.Lock()
 	for _, completion := range p.completions[:n] {
-		c.complete(b, completion)
+		c.complete(p, completion)
 	}
-	if len(b.finished) > 0 {
-		c.expectBurst = len(b.finished) > 1
+	if len(p.finished) > 0 {
+		c.expectBurst = len(p.finished) > 1
 	}
 	c.mu.Unlock()
-	c.flush(b)
+	c.flush(p)
 }
 
-func (c *Conn) complete(b *batch, completion backend.Completion) {
+func (c *Conn) complete(p *poller, completion backend.Completion) {
 	switch {
-	case b.fatal != nil, completion.Status == backend.StatusFlushed:
+	case p.fatal != nil, completion.Status == backend.StatusFlushed:
 	case completion.Status != backend.StatusOK:
-		b.fatal = fmt.Errorf("%v failed: %v", completion.Op, completion.Status)
+		p.fatal = fmt.Errorf("%v failed: %v", completion.Op, completion.Status)
 	case completion.Op == backend.OpRecv:
-		c.receive(b, c.recvMemory.Bytes[int(completion.ID)*c.inline:][:completion.Length], completion.Invalidated)
-		b.receives = append(b.receives, c.receiveRequest(completion.ID))
+		c.receive(p, c.recvMemory.Bytes[int(completion.ID)*c.inline:][:completion.Length], completion.Invalidated)
+		p.receives = append(p.receives, c.receiveRequest(completion.ID))
 	default:
-		c.step(b, &c.slots[completion.ID])
+		c.step(p, &c.slots[completion.ID])
 	}
 }
 
@@ -78,39 +74,39 @@ func (c *Conn) receiveRequest(id backend.RequestID) backend.RecvRequest {
 }
 
 // receive takes one message from the server, whose Send invalidated a key, or not.
-func (c *Conn) receive(b *batch, msg []byte, invalidated backend.Key) {
-	body, err := b.header.Parse(msg)
-	s := c.pending[oncrpc.XID(b.header.XID)]
+func (c *Conn) receive(p *poller, msg []byte, invalidated backend.Key) {
+	body, err := p.header.Parse(msg)
+	s := c.pending[oncrpc.XID(p.header.XID)]
 	if s == nil || s.replied || len(msg) < 4 {
 		if invalidated != 0 {
-			b.fatal = violation("a stray message invalidated a key")
+			p.fatal = violation("a stray message invalidated a key")
 		}
 		return
 	}
-	if !c.invalidateRegions(b, s, invalidated) {
-		b.fatal = violation("a reply invalidated a key of another call")
+	if !c.invalidateRegions(p, s, invalidated) {
+		p.fatal = violation("a reply invalidated a key of another call")
 		return
 	}
 	if err != nil {
 		s.err = fmt.Errorf("%w: %w", ErrProtocol, err)
 	} else {
-		c.setGrant(b.header.Credits)
-		s.err = s.accept(&b.header, body)
+		c.setGrant(p.header.Credits)
+		s.err = s.accept(&p.header, body)
 	}
 	s.replied = true
-	c.step(b, s)
+	c.step(p, s)
 }
 
 // invalidateRegions invalidates the regions that the server has not. It reports
 // whether the key that the server did invalidate, if any, is the call's.
-func (c *Conn) invalidateRegions(b *batch, s *slot, invalidated backend.Key) bool {
+func (c *Conn) invalidateRegions(p *poller, s *slot, invalidated backend.Key) bool {
 	for i := range s.chunks {
 		switch cb := &s.chunks[i]; {
 		case !cb.mapped:
 		case cb.region == invalidated:
 			invalidated = 0
 		default:
-			b.invalidations = append(b.invalidations, backend.WorkRequest{ID: s.id(), Op: backend.OpLocalInv, Flags: backend.Signaled, Key: cb.region})
+			p.invalidations = append(p.invalidations, backend.WorkRequest{ID: s.id(), Op: backend.OpLocalInv, Flags: backend.Signaled, Key: cb.region})
 			s.awaited++
 		}
 	}
@@ -118,32 +114,32 @@ func (c *Conn) invalidateRegions(b *batch, s *slot, invalidated backend.Key) boo
 }
 
 // step notes one of the events that a call waits for.
-func (c *Conn) step(b *batch, s *slot) {
+func (c *Conn) step(p *poller, s *slot) {
 	if s.awaited--; s.awaited == 0 {
 		delete(c.pending, s.xid)
-		b.finished = append(b.finished, s)
+		p.finished = append(p.finished, s)
 	}
 }
 
 // flush posts before it wakes callers, so that a call never goes out without a
 // receive for its reply.
-func (c *Conn) flush(b *batch) {
-	if b.fatal != nil {
-		c.end(b.fatal)
-	} else if err := c.postBatch(b); err != nil {
+func (c *Conn) flush(p *poller) {
+	if p.fatal != nil {
+		c.end(p.fatal)
+	} else if err := c.postBatch(p); err != nil {
 		c.postFailed(err)
 	}
-	for _, s := range b.finished {
+	for _, s := range p.finished {
 		s.done <- struct{}{}
 	}
 }
 
-func (c *Conn) postBatch(b *batch) (err error) {
-	if len(b.receives) > 0 {
-		_, err = c.qp.PostRecv(b.receives)
+func (c *Conn) postBatch(p *poller) (err error) {
+	if len(p.receives) > 0 {
+		_, err = c.qp.PostRecv(p.receives)
 	}
-	if err == nil && len(b.invalidations) > 0 {
-		_, err = c.qp.PostSend(b.invalidations)
+	if err == nil && len(p.invalidations) > 0 {
+		_, err = c.qp.PostSend(p.invalidations)
 	}
 	return err
 }
