@@ -34,69 +34,51 @@ func (v *Volume) ReadTo(ctx context.Context, file File, w io.Writer) error {
 	}
 	defer v.pool.put(buffers)
 
-	// Each of the n buffers has a goroutine, which reads every nth block. They take
-	// turns to write to w, so that the blocks stay in order.
-	turns := make([]chan struct{}, len(buffers))
-	for i := range turns {
-		turns[i] = make(chan struct{}, 1)
-	}
-	turns[0] <- struct{}{}
-	atEnd := make(chan struct{})
-	group, ctx := errgroup.WithContext(ctx)
-	await := func(turn chan struct{}) bool {
-		select {
-		case <-turn:
-			return true
-		case <-atEnd:
-		case <-ctx.Done():
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	var reads sync.WaitGroup
+	defer reads.Wait()
+	var queue []chan readBlock // in the order of the file
+	for next := uint64(0); ; queue = queue[1:] {
+		// A block past the known size is read only once it is known to be needed.
+		for ; len(queue) == 0 || len(queue) < len(buffers) && next*block < file.Size; next++ {
+			b, offset, done := buffers[next%uint64(len(buffers))], next*block, make(chan readBlock, 1)
+			reads.Go(func() { done <- v.readFull(ctx, file.Handle, offset, b, int(block)) })
+			queue = append(queue, done)
 		}
-		return false
+		read := <-queue[0]
+		if read.err == nil {
+			_, read.err = w.Write(read.data)
+		}
+		if read.err != nil {
+			cancel() // not at the end of the file, since a cancelled call may cost the connection
+		}
+		if read.err != nil || read.eof {
+			return read.err
+		}
 	}
-	for i, b := range buffers {
-		group.Go(func() error {
-			for offset := uint64(i) * block; ; offset += uint64(len(buffers)) * block {
-				// A block past the known size is read only once it is known to be needed.
-				ahead := offset < file.Size
-				if !ahead && !await(turns[i]) {
-					return ctx.Err()
-				}
-				buf, err := b.Bytes()
-				if err != nil {
-					return err
-				}
-				n, eof, err := v.readFull(ctx, file.Handle, offset, buf[:block])
-				if err != nil {
-					return err
-				}
-				if ahead && !await(turns[i]) {
-					return ctx.Err()
-				}
-				if _, err := w.Write(buf[:n]); err != nil {
-					return err
-				}
-				if eof {
-					close(atEnd)
-					return nil
-				}
-				turns[(i+1)%len(turns)] <- struct{}{}
-			}
-		})
-	}
-	return group.Wait()
 }
 
-func (c *Client) readFull(ctx context.Context, file nfsproto.Handle, offset uint64, buf []byte) (n int, eof bool, err error) {
-	for n < len(buf) && !eof {
-		res, err := c.Read(ctx, file, offset+uint64(n), buf[n:])
-		if err != nil {
-			return n, false, err
+type readBlock struct {
+	data []byte
+	eof  bool
+	err  error
+}
+
+func (c *Client) readFull(ctx context.Context, file nfsproto.Handle, offset uint64, b *Buffer, size int) readBlock {
+	buf, err := b.Bytes()
+	for n := 0; err == nil; {
+		var res nfsproto.ReadResult
+		res, err = c.Read(ctx, file, offset+uint64(n), buf[n:size])
+		switch n += int(res.Count); {
+		case err != nil:
+		case n == size || res.EOF:
+			return readBlock{data: buf[:n], eof: res.EOF}
+		case res.Count == 0:
+			err = badReply(errors.New("READ gave no data before the end of the file"))
 		}
-		if res.Count == 0 && !res.EOF {
-			return n, false, badReply(errors.New("READ gave no data before the end of the file"))
-		}
-		n, eof = n+int(res.Count), res.EOF
 	}
-	return n, eof, nil
+	return readBlock{err: err}
 }
 
 // WriteFrom writes all of r to the start of a file, with several WRITEs in progress,
