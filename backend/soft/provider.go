@@ -83,6 +83,15 @@ func (p *Provider) Dial(ctx context.Context, addr netip.AddrPort) (backend.Endpo
 	return ep, nil
 }
 
+// Wait returns once the peers of closed connections have taken all that was sent to
+// them, or have had ten seconds for it. A program that exits sooner may lose Sends
+// that had completed.
+func (p *Provider) Wait() {
+	for !p.lingering.empty() {
+		time.Sleep(10 * leastLingerPause)
+	}
+}
+
 // setTOS prepares a socket. Accepted ones inherit from their listener.
 func (p *Provider) setTOS(network, _ string, raw syscall.RawConn) (err error) {
 	if p.cfg.TOS == 0 {

@@ -105,11 +105,6 @@ func (s *socket) send(records []mmsghdr) (int, error) {
 
 // receive fills direct, which may be empty, and then buffer.
 func (s *socket) receive(direct, buffer []byte) (int, syscall.Errno) {
-	if len(direct) == 0 {
-		n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(s.fd), uintptr(unsafe.Pointer(&buffer[0])), uintptr(len(buffer)),
-			unix.MSG_DONTWAIT, 0, 0)
-		return int(n), errno
-	}
 	vectors := [...]unix.Iovec{iovec(direct), iovec(buffer)}
 	msg := unix.Msghdr{Iov: &vectors[0], Iovlen: 2}
 	n, _, errno := unix.RawSyscall(unix.SYS_RECVMSG, uintptr(s.fd), uintptr(unsafe.Pointer(&msg)), unix.MSG_DONTWAIT)

@@ -41,3 +41,9 @@ func (r *waitList) join(parent context.Context) (ctx context.Context, leave func
 		r.members.Remove(member)
 	}
 }
+
+func (r *waitList) empty() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.members.Len() == 0
+}
