@@ -245,8 +245,11 @@ func testConcurrentPosts(f fabric) {
 // Memory works on another queue pair exactly if the domains are equal, and
 // then outlives the queue pair that it came from.
 func testSharedDomain(f fabric) {
-	first, _ := f.pair()
+	first, dialled := f.pair()
 	second, client := f.pair()
+	if d := client.qp.Domain(); d == dialled.qp.Domain() || d == second.qp.Domain() {
+		f.Fatalf("a dialled queue pair shares its domain")
+	}
 	m, inbox := first.filled(100, 0, 1), client.alloc(100, backend.LocalWrite)
 	client.recv(1, inbox.Span(0, 100))
 	if first.qp.Domain() != second.qp.Domain() {

@@ -232,7 +232,7 @@ func TestKeysStayApartWhileTheTableGrows(t *testing.T) {
 	}
 }
 
-func TestAnotherIndexWithTheSameSlotIsUnknown(t *testing.T) {
+func TestAnotherIndexIsUnknown(t *testing.T) {
 	f := newFixture(t, 0)
 	check(t, f.RemoveRegion(f.old^1<<31), ErrKey)
 	if !f.mapped() {
