@@ -58,6 +58,7 @@ func (c *Client) call(ctx context.Context, x *callState) error {
 			x.results = xdr.Decoding(x.reply.Results)
 			return status.Err()
 		}
+		c.conn.Load().jukeboxes.Add(1)
 		if deadline.IsZero() {
 			deadline = time.Now().Add(c.config.Timeout)
 		}

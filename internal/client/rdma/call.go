@@ -167,7 +167,6 @@ func (c *Conn) post(s *slot) error {
 			cb.region = cb.segment[0].Key
 		}
 	}
-	c.stats.count(&s.header)
 	c.outbox = append(c.outbox, s.requests...)
 	if !c.posting {
 		c.postOutbox()
@@ -177,8 +176,8 @@ func (c *Conn) post(s *slot) error {
 }
 
 // postOutbox posts the outbox until it stays empty. Calls that are queued during one
-// post share the next, since a post costs far more than a request. The caller holds
-// mu, which is released during each post.
+// post share the next, since a post costs far more than a request: on soft, that doubles
+// the rate of 4 KiB READs at depth 32. The caller holds mu, which is released during each post.
 func (c *Conn) postOutbox() {
 	c.posting = true
 	if c.expectBurst {
@@ -201,15 +200,6 @@ func (c *Conn) postOutbox() {
 func (c *Conn) postFailed(err error) {
 	if !errors.Is(err, backend.ErrClosed) {
 		c.end(err)
-	}
-}
-
-func (s *Stats) count(call *rpcrdma.Header) {
-	s.Calls++
-	s.ReadChunks += uint64(len(call.Chunks.Reads))
-	s.WriteChunks += uint64(len(call.Chunks.Writes))
-	if call.Type == rpcrdma.TypeNoMsg {
-		s.LongCalls++
 	}
 }
 
