@@ -9,7 +9,9 @@ import (
 	"io/fs"
 	"net"
 	"net/http"
+	"net/netip"
 	"os"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -17,9 +19,17 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/ops/activity"
 )
 
+const socketName = "control.sock"
+
+// The requests. Each takes at most one argument, and is answered in JSON, or refused
+// with a status other than 200 and the reason as text.
 const (
-	socketName = "control.sock"
-	reloadPath = "/reload"
+	reloadRequest   = "POST /reload"
+	statusRequest   = "GET /status"
+	activityRequest = "GET /activity"
+	locksRequest    = "GET /list-locks"
+	releaseRequest  = "POST /release-locks"
+	adoptRequest    = "POST /adopt-locks"
 )
 
 // Actions are what the server does on request.
@@ -30,21 +40,48 @@ type Actions struct {
 	Status func() Status
 	// Watch starts telling calls apart.
 	Watch func() (*activity.Watch, error)
-	// Locks may be nil.
 	Locks LockActions
 }
 
-// An outcome is the answer to a request that changes something.
-type outcome struct {
-	Warnings []string `json:"warnings,omitempty"`
-	Error    string   `json:"error,omitempty"`
+func (a Actions) handler() http.Handler {
+	mux := http.NewServeMux()
+	answer(mux, reloadRequest, func(string) (any, error) {
+		warnings, err := a.Reload()
+		if err != nil {
+			err = fmt.Errorf("the exports stay as they were: %w", err)
+		}
+		return warnings, err
+	})
+	answer(mux, statusRequest, func(string) (any, error) { return a.Status(), nil })
+	answer(mux, locksRequest, func(string) (any, error) { return a.Locks.List(), nil })
+	answer(mux, adoptRequest, func(from string) (any, error) { return a.Locks.Adopt(from) })
+	answer(mux, releaseRequest, func(address string) (any, error) {
+		client, err := netip.ParseAddr(address)
+		if err != nil {
+			return nil, err
+		}
+		return a.Locks.Release(client)
+	})
+	mux.HandleFunc(activityRequest, a.serveActivity)
+	HandleProfiles(mux)
+	return mux
+}
+
+func answer(mux *http.ServeMux, request string, act func(argument string) (any, error)) {
+	mux.HandleFunc(request, func(w http.ResponseWriter, r *http.Request) {
+		if value, err := act(r.FormValue("argument")); err != nil {
+			http.Error(w, err.Error(), http.StatusConflict)
+		} else {
+			_ = json.NewEncoder(w).Encode(value) // the client has gone
+		}
+	})
 }
 
 // A Control serves the control socket.
 type Control struct {
-	dir    *os.File
-	server http.Server
-	done   chan struct{}
+	dir     *os.File
+	server  http.Server
+	serving sync.WaitGroup
 }
 
 // socketPath names the socket through the directory's descriptor, because a
@@ -62,26 +99,8 @@ func Listen(stateDir string, actions Actions) (*Control, error) {
 		dir.Close()
 		return nil, fmt.Errorf("making the control socket in %s: %w", stateDir, err)
 	}
-	mux := http.NewServeMux()
-	mux.HandleFunc("POST "+reloadPath, func(w http.ResponseWriter, _ *http.Request) {
-		var out outcome
-		var err error
-		if out.Warnings, err = actions.Reload(); err != nil {
-			out.Error = err.Error()
-		}
-		_ = json.NewEncoder(w).Encode(out) // the client has gone
-	})
-	mux.HandleFunc("GET "+statusPath, actions.serveStatus)
-	mux.HandleFunc("GET "+activityPath, actions.serveActivity)
-	HandleProfiles(mux)
-	if actions.Locks != nil {
-		handleLocks(mux, actions.Locks)
-	}
-	c := &Control{dir: dir, server: http.Server{Handler: mux, ReadHeaderTimeout: 10 * time.Second}, done: make(chan struct{})}
-	go func() {
-		defer close(c.done)
-		_ = c.server.Serve(trustedListener{l}) // it ends only by Close
-	}()
+	c := &Control{dir: dir, server: http.Server{Handler: actions.handler(), ConnState: closeUntrusted, ReadHeaderTimeout: 10 * time.Second}}
+	c.serving.Go(func() { _ = c.server.Serve(l) }) // it ends only by Close
 	return c, nil
 }
 
@@ -103,25 +122,14 @@ func listen(path string) (*net.UnixListener, error) {
 // Close stops serving, and removes the socket.
 func (c *Control) Close() error {
 	err := c.server.Close()
-	<-c.done
+	c.serving.Wait()
 	return errors.Join(err, c.dir.Close())
 }
 
-// A trustedListener admits only root and the server's own user, whatever the
-// permissions of the state directory have become.
-type trustedListener struct {
-	*net.UnixListener
-}
-
-func (l trustedListener) Accept() (net.Conn, error) {
-	for {
-		conn, err := l.AcceptUnix()
-		if err != nil {
-			return nil, err
-		}
-		if trusted(conn) {
-			return conn, nil
-		}
+// closeUntrusted admits only root and the server's own user, whatever the permissions
+// of the state directory have become. It sees a new connection before anything is read.
+func closeUntrusted(conn net.Conn, state http.ConnState) {
+	if state == http.StateNew && !trusted(conn.(*net.UnixConn)) {
 		conn.Close()
 	}
 }

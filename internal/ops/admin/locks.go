@@ -2,17 +2,7 @@ package admin
 
 import (
 	"context"
-	"encoding/json"
-	"errors"
-	"net/http"
 	"net/netip"
-	"net/url"
-)
-
-const (
-	locksPath   = "/locks"
-	releasePath = "/locks/release"
-	adoptPath   = "/locks/adopt"
 )
 
 // LockActions are what the server does with file locks on request.
@@ -60,53 +50,17 @@ type Adoption struct {
 	Missing []netip.Addr `json:"missing"`
 }
 
-type answer[T any] struct {
-	Value T      `json:"value"`
-	Error string `json:"error,omitempty"`
-}
-
-func serveAnswer[T any](act func(*http.Request) (T, error)) http.HandlerFunc {
-	return func(w http.ResponseWriter, r *http.Request) {
-		var a answer[T]
-		var err error
-		if a.Value, err = act(r); err != nil {
-			a.Error = err.Error()
-		}
-		_ = json.NewEncoder(w).Encode(a) // the client has gone
-	}
-}
-
-func ask[T any](ctx context.Context, stateDir, method, path string) (T, error) {
-	a, err := request[answer[T]](ctx, stateDir, method, path)
-	if err == nil && a.Error != "" {
-		err = errors.New(a.Error)
-	}
-	return a.Value, err
-}
-
-func handleLocks(mux *http.ServeMux, locks LockActions) {
-	mux.Handle("GET "+locksPath, serveAnswer(func(*http.Request) (LockReport, error) { return locks.List(), nil }))
-	mux.Handle("POST "+releasePath, serveAnswer(func(r *http.Request) (int, error) {
-		client, err := netip.ParseAddr(r.FormValue("client"))
-		if err != nil {
-			return 0, err
-		}
-		return locks.Release(client)
-	}))
-	mux.Handle("POST "+adoptPath, serveAnswer(func(r *http.Request) (Adoption, error) { return locks.Adopt(r.FormValue("from")) }))
-}
-
 // ListLocks asks the server that runs on stateDir for its locks.
 func ListLocks(ctx context.Context, stateDir string) (LockReport, error) {
-	return ask[LockReport](ctx, stateDir, http.MethodGet, locksPath)
+	return ask[LockReport](ctx, stateDir, locksRequest, "")
 }
 
 // ReleaseLocks asks it to free a client's.
 func ReleaseLocks(ctx context.Context, stateDir string, client netip.Addr) (int, error) {
-	return ask[int](ctx, stateDir, http.MethodPost, releasePath+"?client="+url.QueryEscape(client.String()))
+	return ask[int](ctx, stateDir, releaseRequest, client.String())
 }
 
 // AdoptLocks asks it to take over the holders in from, an absolute path.
 func AdoptLocks(ctx context.Context, stateDir, from string) (Adoption, error) {
-	return ask[Adoption](ctx, stateDir, http.MethodPost, adoptPath+"?from="+url.QueryEscape(from))
+	return ask[Adoption](ctx, stateDir, adoptRequest, from)
 }

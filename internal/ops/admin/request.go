@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"net"
 	"net/http"
+	"net/url"
 	"os"
 	"strings"
 	"syscall"
@@ -17,15 +18,11 @@ import (
 
 // Reload asks the server that runs on stateDir to read its exports again.
 func Reload(ctx context.Context, stateDir string) (warnings []string, err error) {
-	out, err := request[outcome](ctx, stateDir, http.MethodPost, reloadPath)
-	if err == nil && out.Error != "" {
-		err = fmt.Errorf("the exports stay as they were: %s", out.Error)
-	}
-	return out.Warnings, err
+	return ask[[]string](ctx, stateDir, reloadRequest, "")
 }
 
-func request[T any](ctx context.Context, stateDir, method, path string) (answer T, err error) {
-	body, err := open(ctx, stateDir, method, path)
+func ask[T any](ctx context.Context, stateDir, request, argument string) (answer T, err error) {
+	body, err := open(ctx, stateDir, request, argument)
 	if err != nil {
 		return answer, err
 	}
@@ -35,8 +32,9 @@ func request[T any](ctx context.Context, stateDir, method, path string) (answer 
 }
 
 // open makes a request, and returns the body of an answer that is no refusal.
-func open(ctx context.Context, stateDir, method, path string) (io.ReadCloser, error) {
-	req, err := http.NewRequestWithContext(ctx, method, "http://nfsrdmad"+path, http.NoBody)
+func open(ctx context.Context, stateDir, request, argument string) (io.ReadCloser, error) {
+	method, path, _ := strings.Cut(request, " ")
+	req, err := http.NewRequestWithContext(ctx, method, "http://nfsrdmad"+path+"?argument="+url.QueryEscape(argument), http.NoBody)
 	if err != nil {
 		return nil, err
 	}
@@ -55,7 +53,7 @@ func open(ctx context.Context, stateDir, method, path string) (io.ReadCloser, er
 	if resp.StatusCode == http.StatusNotFound {
 		return nil, fmt.Errorf("the server answers %q; restart it if it is older than this program", resp.Status)
 	}
-	reason, _ := io.ReadAll(io.LimitReader(resp.Body, 1024)) // a part of it will do
+	reason, _ := io.ReadAll(resp.Body) // a part of it will do
 	return nil, errors.New(cmp.Or(strings.TrimSpace(string(reason)), resp.Status))
 }
 

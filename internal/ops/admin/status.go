@@ -2,13 +2,9 @@ package admin
 
 import (
 	"context"
-	"encoding/json"
-	"net/http"
 	"net/netip"
 	"time"
 )
-
-const statusPath = "/status"
 
 // Status describes a running server. Scripts rely on the names in JSON.
 type Status struct {
@@ -78,11 +74,7 @@ type RDMAConnection struct {
 	RemoteInvalidation bool `json:"remote_invalidation"`
 }
 
-func (a Actions) serveStatus(w http.ResponseWriter, _ *http.Request) {
-	_ = json.NewEncoder(w).Encode(a.Status()) // the client has gone
-}
-
 // ReadStatus asks the server that runs on stateDir to describe itself.
 func ReadStatus(ctx context.Context, stateDir string) (Status, error) {
-	return request[Status](ctx, stateDir, http.MethodGet, statusPath)
+	return ask[Status](ctx, stateDir, statusRequest, "")
 }

@@ -7,13 +7,10 @@ import (
 	"fmt"
 	"iter"
 	"net/http"
-	"net/url"
 	"time"
 
 	"github.com/nfsrdma/nfsrdma/internal/ops/activity"
 )
-
-const activityPath = "/activity"
 
 // The limits of the time between two reports.
 const (
@@ -31,7 +28,7 @@ var ErrWatchEnded = errors.New("the server has stopped reporting")
 
 // serveActivity writes a line of JSON for each interval, until the client leaves.
 func (a Actions) serveActivity(w http.ResponseWriter, r *http.Request) {
-	interval, err := time.ParseDuration(r.FormValue("interval"))
+	interval, err := time.ParseDuration(r.FormValue("argument"))
 	if err != nil || interval < MinInterval || interval > MaxInterval {
 		http.Error(w, fmt.Sprintf("the interval must be from %v to %v", MinInterval, MaxInterval), http.StatusBadRequest)
 		return
@@ -61,7 +58,7 @@ func (a Actions) serveActivity(w http.ResponseWriter, r *http.Request) {
 // with an error, unless ctx ends first.
 func Watch(ctx context.Context, stateDir string, interval time.Duration) iter.Seq2[*activity.Report, error] {
 	return func(yield func(*activity.Report, error) bool) {
-		body, err := open(ctx, stateDir, http.MethodGet, activityPath+"?interval="+url.QueryEscape(interval.String()))
+		body, err := open(ctx, stateDir, activityRequest, interval.String())
 		if err == nil {
 			defer body.Close()
 			for reports := json.NewDecoder(body); err == nil; {
