@@ -16,6 +16,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
@@ -51,9 +52,7 @@ func TestSurface(t *testing.T) {
 		jsonSurface("top ", reflect.TypeFor[activity.Report]()),
 		jsonSurface("locks ", reflect.TypeFor[admin.LockReport]()),
 		jsonSurface("bench ", reflect.TypeFor[benchJSON]()))
-	for _, f := range metrics.Families() {
-		current = append(current, fmt.Sprintf("metric %s %s %v", f.Name, f.Kind, f.Labels))
-	}
+	current = append(current, metricSurface(t)...)
 
 	for _, name := range without(recorded, current) {
 		t.Errorf("lost or changed: %s", name)
@@ -92,6 +91,25 @@ func commandSurface(cmd *cobra.Command) []string {
 	})
 	for _, sub := range cmd.Commands() {
 		names = append(names, commandSurface(sub)...)
+	}
+	return names
+}
+
+// metricSurface reads a scrape in which every metric has a series.
+func metricSurface(t *testing.T) (names []string) {
+	snapshot := metrics.Snapshot{Calls: []activity.Total{{Errors: map[string]uint64{"IO": 1}}}}
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(prometheus.CollectorFunc(snapshot.Collect))
+	families, err := registry.Gather()
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, f := range families {
+		var labels []string
+		for _, label := range f.GetMetric()[0].GetLabel() {
+			labels = append(labels, label.GetName())
+		}
+		names = append(names, fmt.Sprintf("metric %s %s %v", f.GetName(), strings.ToLower(f.GetType().String()), labels))
 	}
 	return names
 }

@@ -2,9 +2,7 @@ package daemon
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
-	"net/http"
 	"net/netip"
 	"os"
 	"runtime"
@@ -24,12 +22,7 @@ func (d *Server) startAdmin() (err error) {
 		if d.metrics, err = metrics.Listen(d.cfg.MetricsAddr, cfg); err != nil {
 			return fmt.Errorf("--metrics: %w", err)
 		}
-		d.scraping.Go(func() {
-			if err := d.metrics.Serve(); !errors.Is(err, http.ErrServerClosed) {
-				d.log.Error("the metrics listener failed", "reason", err.Error())
-			}
-		})
-		d.log.Info("serving metrics", "address", d.metrics.Addr().String())
+		d.log.Info("serving metrics", "address", d.metrics.Addr.String())
 	}
 	d.control, err = admin.Listen(d.cfg.StateDir, admin.Actions{Reload: d.Reload, Status: d.status, Watch: d.watch, Locks: d.locks})
 	return err
@@ -42,7 +35,6 @@ func (d *Server) stopAdmin() {
 	if d.metrics != nil {
 		d.metrics.Close()
 	}
-	d.scraping.Wait()
 }
 
 // problems returns why the server does not do all that it was asked to.
@@ -129,7 +121,7 @@ func (d *Server) listeners() (list []admin.Listener) {
 	add("mount-tcp", d.sockets.mount.tcp...)
 	add("mount-udp", d.sockets.mount.udp...)
 	if d.metrics != nil {
-		add("http", d.metrics.Addr())
+		add("http", d.metrics.Addr)
 	}
 	return list
 }

@@ -55,7 +55,6 @@ type Server struct {
 
 	cancel    context.CancelFunc // ends the work in the background
 	serving   sync.WaitGroup     // the transports
-	scraping  sync.WaitGroup     // the metrics listener, which outlasts them
 	stopping  atomic.Bool
 	reloading sync.Mutex
 }

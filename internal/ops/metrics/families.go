@@ -1,6 +1,8 @@
 package metrics
 
 import (
+	"maps"
+
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/nfsrdma/nfsrdma/internal/export"
@@ -29,145 +31,108 @@ type Snapshot struct {
 	InGrace                     bool
 }
 
-// A Family is a metric. Its labels take values from small fixed sets, and never
-// from a client.
-type Family struct {
-	Name   string
-	Kind   Kind
-	Labels []string
+// Collect sends the server's own metrics. Dashboards and alerts rely on the names and
+// labels. Labels take values from small fixed sets, and never from a client.
+func (s Snapshot) Collect(out chan<- prometheus.Metric) {
+	m := sink{out, prometheus.Labels{}}
+	m.with("version", s.Version).with("backend", s.Backend).gauge("build_info", "Always 1. The labels give the version and the RDMA backend in use.", 1)
+	m.flag("healthy", "1 if /healthz answers 200, else 0.", s.Healthy)
+	m.gauge("exports", "Exported directories.", s.Exports)
+	m.gauge("export_entries_left_out", "Entries of the exports files that are not served. The status command lists them.", s.LeftOut)
 
-	desc    *prometheus.Desc
-	collect func(s *Snapshot, out sink)
-}
+	collectCalls(m, s.Calls)
+	m.counter("calls_refused_total", "Calls from an address or port that their export does not admit.", s.Policy.RefusedCalls)
+	m.counter("calls_postponed_total", "Calls told to try again because their export hangs.", s.Mux.TurnedAway)
+	m.counter("mounts_refused_total", "Mounts that failed. The log gives the reasons.", s.Policy.RefusedMounts)
+	m.counter("panics_total", "Calls that failed through a bug in the server.", s.Mux.Panics)
+	m.counter("reply_cache_hits_total", "Retransmitted calls that were answered without running again.", s.Mux.CacheHits)
+	m.gauge("reply_cache_entries", "Replies kept for retransmissions.", s.Mux.CacheEntries)
+	m.gauge("locks_held", "Locks that clients hold.", s.Locks.Held)
+	m.gauge("locks_waiting", "Locks that clients wait for.", s.Locks.Waiting)
+	m.flag("locks_in_grace", "1 while clients reclaim their locks after a restart, and new ones wait.", s.InGrace)
 
-// A Kind is a type of metric, as Prometheus names it.
-type Kind string
+	m.gauge("open_descriptors", "Descriptors kept open for files that calls have used.", s.Files.Descriptors)
+	m.counter("syncs_total", "Flushes to stable storage. One may serve many calls.", s.Files.Syncs)
+	m.counter("storage_failures_total", "Writes and flushes that failed, and so changed the write verifier.", s.Files.Failures)
+	m.counter("export_scans_total", "Searches of an export for files whose names were not known.", s.Files.Scans)
 
-// The kinds.
-const (
-	Counter   Kind = "counter"
-	Gauge     Kind = "gauge"
-	Histogram Kind = "histogram"
-)
+	byTransport(m, sink.gauge, "connections", "Open connections.", s.RDMA.Open, s.TCP.Open)
+	byTransport(m, sink.counter, "connections_accepted_total", "Connections accepted.", s.RDMA.Accepted, s.TCP.Accepted)
+	byTransport(m, sink.counter, "connections_refused_total", "Connections refused.", s.RDMA.Refused, s.TCP.Refused)
+	byTransport(m, sink.gauge, "bulk_memory_used_bytes", "Memory on loan to transfers.", s.RDMA.Bulk.OnLoan, s.TCP.OnLoan)
+	byTransport(m, sink.gauge, "bulk_memory_limit_bytes", "The bound on memory for transfers.", s.RDMABulkLimit, s.TCPBulkLimit)
+	byTransport(m, sink.counter, "bulk_memory_waits_total", "Calls that had to wait for memory.", s.RDMA.Bulk.Waits, s.TCP.MemoryWaits)
 
-func family(kind Kind, name, help string, labels []string, collect func(*Snapshot, sink)) Family {
-	name = "nfsrdmad_" + name
-	return Family{Name: name, Kind: kind, Labels: labels, desc: prometheus.NewDesc(name, help, labels, nil), collect: collect}
-}
-
-type number interface{ int | uint64 }
-
-func single[N number](kind Kind, name, help string, value func(*Snapshot) N) Family {
-	return family(kind, name, help, nil, func(s *Snapshot, out sink) { out.value(float64(value(s))) })
-}
-
-func flag(name, help string, set func(*Snapshot) bool) Family {
-	return single(Gauge, name, help, func(s *Snapshot) int {
-		if set(s) {
-			return 1
-		}
-		return 0
-	})
-}
-
-func byTransport[N number](kind Kind, name, help string, values func(*Snapshot) (rdma, tcp N)) Family {
-	return family(kind, name, help, []string{"transport"}, func(s *Snapshot, out sink) {
-		rdma, tcp := values(s)
-		out.value(float64(rdma), oncrpc.RDMA.String())
-		out.value(float64(tcp), oncrpc.TCP.String())
-	})
-}
-
-// byCall has a series for each procedure and transport that was used.
-func byCall(kind Kind, name, help string, more []string, collect func(t *activity.Total, out sink)) Family {
-	return family(kind, name, help, append([]string{"program", "procedure", "transport"}, more...), func(s *Snapshot, out sink) {
-		for i := range s.Calls {
-			t := &s.Calls[i]
-			out.labels = []string{t.Program, t.Procedure, t.Transport.String()}
-			collect(t, out)
-		}
-	})
-}
-
-func sum[T any, N number](items []T, value func(*T) N) (total N) {
-	for i := range items {
-		total += value(&items[i])
+	var credits, running int
+	for _, c := range s.RDMAConns {
+		credits += c.Credits
+		running += c.Running
 	}
-	return total
-}
-
-func dataBytes(name, help string, value func(*activity.Total) uint64) Family {
-	return byTransport(Counter, name, help, func(s *Snapshot) (rdma, tcp uint64) {
-		for i := range s.Calls {
-			if t := &s.Calls[i]; t.Transport == oncrpc.RDMA {
-				rdma += value(t)
-			} else {
-				tcp += value(t)
-			}
-		}
-		return rdma, tcp
-	})
-}
-
-// Families lists the server's own metrics. Dashboards and alerts rely on the
-// names and labels.
-func Families() []Family {
-	return []Family{
-		family(Gauge, "build_info", "Always 1. The labels give the version and the RDMA backend in use.", []string{"version", "backend"},
-			func(s *Snapshot, out sink) { out.value(1, s.Version, s.Backend) }),
-		flag("healthy", "1 if /healthz answers 200, else 0.", func(s *Snapshot) bool { return s.Healthy }),
-		single(Gauge, "exports", "Exported directories.", func(s *Snapshot) int { return s.Exports }),
-		single(Gauge, "export_entries_left_out", "Entries of the exports files that are not served. The status command lists them.", func(s *Snapshot) int { return s.LeftOut }),
-
-		byCall(Counter, "calls_total", "Calls that ran.", nil, func(t *activity.Total, out sink) { out.value(float64(t.Calls)) }),
-		byCall(Counter, "call_errors_total", "Calls that failed, by NFS status.", []string{"status"}, func(t *activity.Total, out sink) {
-			for status, n := range t.Errors {
-				out.value(float64(n), status)
-			}
-		}),
-		byCall(Histogram, "call_duration_seconds", "Time that calls took, less their transfers. Under load it is estimated from a sample.", nil,
-			func(t *activity.Total, out sink) { out.histogram(&t.Latency) }),
-		dataBytes("read_bytes_total", "Data that READ returned.", func(t *activity.Total) uint64 { return t.BytesRead }),
-		dataBytes("written_bytes_total", "Data that WRITE stored.", func(t *activity.Total) uint64 { return t.BytesWritten }),
-		single(Counter, "calls_refused_total", "Calls from an address or port that their export does not admit.", func(s *Snapshot) uint64 { return s.Policy.RefusedCalls }),
-		single(Counter, "calls_postponed_total", "Calls told to try again because their export hangs.", func(s *Snapshot) uint64 { return s.Mux.TurnedAway }),
-		single(Counter, "mounts_refused_total", "Mounts that failed. The log gives the reasons.", func(s *Snapshot) uint64 { return s.Policy.RefusedMounts }),
-		single(Counter, "panics_total", "Calls that failed through a bug in the server.", func(s *Snapshot) uint64 { return s.Mux.Panics }),
-		single(Counter, "reply_cache_hits_total", "Retransmitted calls that were answered without running again.", func(s *Snapshot) uint64 { return s.Mux.CacheHits }),
-		single(Gauge, "reply_cache_entries", "Replies kept for retransmissions.", func(s *Snapshot) int { return s.Mux.CacheEntries }),
-		single(Gauge, "locks_held", "Locks that clients hold.", func(s *Snapshot) int { return s.Locks.Held }),
-		single(Gauge, "locks_waiting", "Locks that clients wait for.", func(s *Snapshot) int { return s.Locks.Waiting }),
-		flag("locks_in_grace", "1 while clients reclaim their locks after a restart, and new ones wait.", func(s *Snapshot) bool { return s.InGrace }),
-
-		single(Gauge, "open_descriptors", "Descriptors kept open for files that calls have used.", func(s *Snapshot) int { return s.Files.Descriptors }),
-		single(Counter, "syncs_total", "Flushes to stable storage. One may serve many calls.", func(s *Snapshot) uint64 { return s.Files.Syncs }),
-		single(Counter, "storage_failures_total", "Writes and flushes that failed, and so changed the write verifier.", func(s *Snapshot) uint64 { return s.Files.Failures }),
-		single(Counter, "export_scans_total", "Searches of an export for files whose names were not known.", func(s *Snapshot) uint64 { return s.Files.Scans }),
-
-		byTransport(Gauge, "connections", "Open connections.", func(s *Snapshot) (int, int) { return s.RDMA.Open, s.TCP.Open }),
-		byTransport(Counter, "connections_accepted_total", "Connections accepted.", func(s *Snapshot) (uint64, uint64) { return s.RDMA.Accepted, s.TCP.Accepted }),
-		byTransport(Counter, "connections_refused_total", "Connections refused.", func(s *Snapshot) (uint64, uint64) { return s.RDMA.Refused, s.TCP.Refused }),
-		byTransport(Gauge, "bulk_memory_used_bytes", "Memory on loan to transfers.", func(s *Snapshot) (int, int) { return s.RDMA.Bulk.OnLoan, s.TCP.OnLoan }),
-		byTransport(Gauge, "bulk_memory_limit_bytes", "The bound on memory for transfers.", func(s *Snapshot) (int, int) { return s.RDMABulkLimit, s.TCPBulkLimit }),
-		byTransport(Counter, "bulk_memory_waits_total", "Calls that had to wait for memory.", func(s *Snapshot) (uint64, uint64) { return s.RDMA.Bulk.Waits, s.TCP.MemoryWaits }),
-
-		single(Gauge, "rdma_credits", "Credits granted, over all connections.", func(s *Snapshot) int {
-			return sum(s.RDMAConns, func(c *svcrdma.ConnStats) int { return c.Credits })
-		}),
-		single(Gauge, "rdma_running_calls", "Calls being served, each of which uses a credit.", func(s *Snapshot) int {
-			return sum(s.RDMAConns, func(c *svcrdma.ConnStats) int { return c.Running })
-		}),
-		single(Gauge, "rdma_registered_bytes", "Memory registered for transfers, on loan or kept for reuse.", func(s *Snapshot) int { return s.RDMA.Bulk.Registered }),
-		single(Gauge, "rdma_receive_memory_bytes", "Memory reserved for the connections' small messages.", func(s *Snapshot) int { return s.RDMA.ReceiveMemory }),
-		family(Counter, "rdma_chunks_total", "Chunks that moved data.", []string{"kind"}, func(s *Snapshot, out sink) {
-			out.value(float64(s.RDMA.ReadChunks), "read")
-			out.value(float64(s.RDMA.WriteChunks), "write")
-			out.value(float64(s.RDMA.ReplyChunks), "reply")
-		}),
-		single(Counter, "rdma_bundles_total", "Bundles of REG_MR, RDMA Reads and LOCAL_INV that succeeded.", func(s *Snapshot) uint64 { return s.RDMA.Bulk.Bundles }),
-		single(Counter, "rdma_remote_invalidations_total", "Replies that invalidated a client's key.", func(s *Snapshot) uint64 { return s.RDMA.RemoteInvalidations }),
-		single(Counter, "rdma_completion_errors_total", "Work requests that failed, flushed ones apart.", func(s *Snapshot) uint64 { return s.RDMA.CompletionErrors }),
-		single(Counter, "rdma_bad_messages_total", "Messages that broke the rules of RPC-over-RDMA.", func(s *Snapshot) uint64 { return s.RDMA.BadMessages }),
-		single(Counter, "rdma_connections_failed_total", "Connections that ended with an error.", func(s *Snapshot) uint64 { return s.RDMA.Failed }),
+	m.gauge("rdma_credits", "Credits granted, over all connections.", credits)
+	m.gauge("rdma_running_calls", "Calls being served, each of which uses a credit.", running)
+	m.gauge("rdma_registered_bytes", "Memory registered for transfers, on loan or kept for reuse.", s.RDMA.Bulk.Registered)
+	m.gauge("rdma_receive_memory_bytes", "Memory reserved for the connections' small messages.", s.RDMA.ReceiveMemory)
+	for kind, n := range map[string]uint64{"read": s.RDMA.ReadChunks, "write": s.RDMA.WriteChunks, "reply": s.RDMA.ReplyChunks} {
+		m.with("kind", kind).counter("rdma_chunks_total", "Chunks that moved data.", n)
 	}
+	m.counter("rdma_bundles_total", "Bundles of REG_MR, RDMA Reads and LOCAL_INV that succeeded.", s.RDMA.Bulk.Bundles)
+	m.counter("rdma_remote_invalidations_total", "Replies that invalidated a client's key.", s.RDMA.RemoteInvalidations)
+	m.counter("rdma_completion_errors_total", "Work requests that failed, flushed ones apart.", s.RDMA.CompletionErrors)
+	m.counter("rdma_bad_messages_total", "Messages that broke the rules of RPC-over-RDMA.", s.RDMA.BadMessages)
+	m.counter("rdma_connections_failed_total", "Connections that ended with an error.", s.RDMA.Failed)
+}
+
+// collectCalls sends a series for each procedure and transport that was used.
+func collectCalls(m sink, calls []activity.Total) {
+	read, written := map[oncrpc.Transport]uint64{}, map[oncrpc.Transport]uint64{}
+	for _, t := range calls {
+		m := m.with("program", t.Program).with("procedure", t.Procedure).with("transport", t.Transport.String())
+		m.counter("calls_total", "Calls that ran.", t.Calls)
+		for status, n := range t.Errors {
+			m.with("status", status).counter("call_errors_total", "Calls that failed, by NFS status.", n)
+		}
+		duration := m.describe("call_duration_seconds", "Time that calls took, less their transfers. Under load it is estimated from a sample.")
+		m.out <- prometheus.MustNewConstHistogram(duration, t.Latency.Count, t.Latency.Seconds, t.Latency.AtMost)
+		read[t.Transport] += t.BytesRead
+		written[t.Transport] += t.BytesWritten
+	}
+	byTransport(m, sink.counter, "read_bytes_total", "Data that READ returned.", read[oncrpc.RDMA], read[oncrpc.TCP])
+	byTransport(m, sink.counter, "written_bytes_total", "Data that WRITE stored.", written[oncrpc.RDMA], written[oncrpc.TCP])
+}
+
+// A sink takes series, and gives each its labels.
+type sink struct {
+	out    chan<- prometheus.Metric
+	labels prometheus.Labels
+}
+
+func (m sink) with(label, value string) sink {
+	m.labels = maps.Clone(m.labels)
+	m.labels[label] = value
+	return m
+}
+
+func (m sink) describe(name, help string) *prometheus.Desc {
+	return prometheus.NewDesc("nfsrdmad_"+name, help, nil, m.labels)
+}
+
+func (m sink) counter(name, help string, value uint64) {
+	m.out <- prometheus.MustNewConstMetric(m.describe(name, help), prometheus.CounterValue, float64(value))
+}
+
+func (m sink) gauge(name, help string, value int) {
+	m.out <- prometheus.MustNewConstMetric(m.describe(name, help), prometheus.GaugeValue, float64(value))
+}
+
+func (m sink) flag(name, help string, set bool) {
+	if set {
+		m.gauge(name, help, 1)
+	} else {
+		m.gauge(name, help, 0)
+	}
+}
+
+func byTransport[N any](m sink, send func(sink, string, string, N), name, help string, rdma, tcp N) {
+	send(m.with("transport", oncrpc.RDMA.String()), name, help, rdma)
+	send(m.with("transport", oncrpc.TCP.String()), name, help, tcp)
 }

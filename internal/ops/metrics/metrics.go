@@ -3,13 +3,14 @@
 package metrics
 
 import (
+	"errors"
 	"fmt"
 	"log/slog"
 	"net"
 	"net/http"
 	"net/netip"
-	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -17,7 +18,6 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"golang.org/x/net/netutil"
 
-	"github.com/nfsrdma/nfsrdma/internal/ops/activity"
 	"github.com/nfsrdma/nfsrdma/internal/ops/admin"
 )
 
@@ -47,11 +47,12 @@ type Config struct {
 
 // A Server serves /metrics and /healthz by HTTP.
 type Server struct {
-	listener net.Listener
-	http     http.Server
+	Addr    netip.AddrPort
+	http    http.Server
+	serving sync.WaitGroup
 }
 
-// Listen binds addr, which is HOST:PORT. Nothing is answered before Serve.
+// Listen serves on addr, which is HOST:PORT, until Close.
 func Listen(addr string, cfg Config) (*Server, error) {
 	l, err := net.Listen("tcp", addr)
 	if err != nil {
@@ -60,7 +61,7 @@ func Listen(addr string, cfg Config) (*Server, error) {
 	errorLog := slog.NewLogLogger(cfg.Logger.Handler(), slog.LevelWarn)
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(
-		collector{Families(), cfg.Snapshot},
+		prometheus.CollectorFunc(func(out chan<- prometheus.Metric) { cfg.Snapshot().Collect(out) }),
 		collectors.NewGoCollector(),
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
 	)
@@ -82,61 +83,21 @@ func Listen(addr string, cfg Config) (*Server, error) {
 	if cfg.Profiles {
 		admin.HandleProfiles(mux)
 	}
-	return &Server{listener: netutil.LimitListener(l, maxConns), http: http.Server{
+	bound := l.Addr().(*net.TCPAddr).AddrPort()
+	s := &Server{Addr: netip.AddrPortFrom(bound.Addr().Unmap(), bound.Port()), http: http.Server{
 		Handler: mux, ErrorLog: errorLog, MaxHeaderBytes: maxHeaderBytes,
 		ReadTimeout: readTimeout, WriteTimeout: writeTimeout, IdleTimeout: idleTimeout,
-	}}, nil
+	}}
+	s.serving.Go(func() {
+		if err := s.http.Serve(netutil.LimitListener(l, maxConns)); !errors.Is(err, http.ErrServerClosed) {
+			cfg.Logger.Error("the metrics listener failed", "reason", err.Error())
+		}
+	})
+	return s, nil
 }
-
-// Addr returns where the server listens.
-func (s *Server) Addr() netip.AddrPort {
-	addr := s.listener.Addr().(*net.TCPAddr).AddrPort()
-	return netip.AddrPortFrom(addr.Addr().Unmap(), addr.Port())
-}
-
-// Serve answers requests. After Close it returns http.ErrServerClosed.
-func (s *Server) Serve() error { return s.http.Serve(s.listener) }
 
 // Close closes the listener and the connections.
 func (s *Server) Close() {
 	s.http.Close()
-	s.listener.Close() // in case Serve never ran
-}
-
-type collector struct {
-	families []Family
-	snapshot func() Snapshot
-}
-
-func (c collector) Describe(out chan<- *prometheus.Desc) {
-	for _, f := range c.families {
-		out <- f.desc
-	}
-}
-
-func (c collector) Collect(out chan<- prometheus.Metric) {
-	snapshot := c.snapshot()
-	for i := range c.families {
-		f := &c.families[i]
-		f.collect(&snapshot, sink{family: f, out: out})
-	}
-}
-
-// A sink takes the series of a family.
-type sink struct {
-	family *Family
-	labels []string // the values of the first labels
-	out    chan<- prometheus.Metric
-}
-
-func (s sink) value(v float64, labels ...string) {
-	kind := prometheus.GaugeValue
-	if s.family.Kind == Counter {
-		kind = prometheus.CounterValue
-	}
-	s.out <- prometheus.MustNewConstMetric(s.family.desc, kind, v, slices.Concat(s.labels, labels)...)
-}
-
-func (s sink) histogram(l *activity.Latencies) {
-	s.out <- prometheus.MustNewConstHistogram(s.family.desc, l.Count, l.Seconds, l.AtMost, s.labels...)
+	s.serving.Wait()
 }

@@ -2,7 +2,6 @@ package metrics_test
 
 import (
 	"encoding/json"
-	"errors"
 	"io"
 	"log/slog"
 	"net/http"
@@ -17,6 +16,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/internal/ops/activity"
 	"github.com/nfsrdma/nfsrdma/internal/ops/metrics"
+	"github.com/nfsrdma/nfsrdma/internal/testing/transcript"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/svcrdma"
 )
@@ -41,22 +41,20 @@ func snapshot() metrics.Snapshot {
 
 // serve returns a function that gets a path from a new server.
 func serve(t *testing.T, cfg metrics.Config) func(path string) (status int, body string) {
-	cfg.Snapshot, cfg.Logger = snapshot, slog.New(slog.DiscardHandler)
+	var logged transcript.Text
+	cfg.Snapshot, cfg.Logger = snapshot, slog.New(slog.NewTextHandler(&logged, nil))
 	s, err := metrics.Listen("127.0.0.1:0", cfg)
 	if err != nil {
 		t.Fatal(err)
 	}
-	served := make(chan error)
-	go func() { served <- s.Serve() }()
 	t.Cleanup(func() {
-		s.Close()
-		if err := <-served; !errors.Is(err, http.ErrServerClosed) {
-			t.Error(err)
+		if s.Close(); logged.String() != "" {
+			t.Error(&logged)
 		}
 	})
 	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true}}
 	return func(path string) (int, string) {
-		resp, err := client.Get("http://" + s.Addr().String() + path)
+		resp, err := client.Get("http://" + s.Addr.String() + path)
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -84,9 +82,6 @@ func TestScrape(t *testing.T) {
 		`nfsrdmad_rdma_credits 66`,
 		`nfsrdmad_rdma_running_calls 3`,
 		`nfsrdmad_rdma_completion_errors_total 9`,
-	}
-	for _, f := range metrics.Families() {
-		want = append(want, "# TYPE "+f.Name+" "+string(f.Kind))
 	}
 	for _, line := range want {
 		if !strings.Contains(body, "\n"+line+"\n") {
@@ -125,9 +120,14 @@ func TestManualListsEveryMetric(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	for _, f := range metrics.Families() {
-		if !strings.Contains(string(manual), "`"+strings.TrimPrefix(f.Name, "nfsrdmad_")+"`") {
-			t.Errorf("%s is missing", f.Name)
+	_, scrape := serve(t, metrics.Config{})("/metrics")
+	names := captures(`# TYPE nfsrdmad_(\w+)`, scrape)
+	if len(names) == 0 {
+		t.Fatal("no metrics in:", scrape)
+	}
+	for _, name := range names {
+		if !strings.Contains(string(manual), "`"+name+"`") {
+			t.Errorf("%s is missing", name)
 		}
 	}
 }
