@@ -48,15 +48,14 @@ func (t *fileTable) find(handle []byte) *fileEntry {
 	return least
 }
 
-// take appends the files that were served, and empties the table.
-func (t *fileTable) take(dst []fileEntry) []fileEntry {
+// take adds the files that were served to files, and empties the table.
+func (t *fileTable) take(files grouping[localfs.Handle]) {
 	for set := range t {
 		for i := range t[set] {
-			if t[set][i].served {
-				dst = append(dst, t[set][i])
+			if e := &t[set][i]; e.served {
+				files.add(e.handle, &e.callSum)
 			}
 		}
 	}
 	clear(t[:])
-	return dst
 }

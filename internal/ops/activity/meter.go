@@ -10,6 +10,7 @@
 package activity
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"slices"
@@ -80,15 +81,15 @@ type procedure struct {
 type series struct {
 	shards  [shardCount]seriesShard
 	latency histogram
-	errors  [faultCount]atomic.Uint64
+	errors  map[nfsproto.Status]*atomic.Uint64 // has the keys of faults, and never changes
 }
 
 // A seriesShard is one shard of a series. It is padded to a cache line, so that cores do
 // not contend for it.
 type seriesShard struct {
-	calls, bytes atomic.Uint64
-	sampler      sampler
-	_            [32]byte
+	calls, read, written atomic.Uint64
+	sampler              sampler
+	_                    [24]byte
 }
 
 // Wrap returns programs that do what the given ones do, and are counted.
@@ -131,15 +132,6 @@ type counted struct {
 	refusal error // of the plan
 }
 
-// An event is a call that has run.
-type event struct {
-	fault fault
-	bytes uint64
-	// weight is the number of calls that took stands for, or 0 if none was timed.
-	weight uint64
-	took   time.Duration
-}
-
 func (p *counted) Plan(call *oncrpc.Call) (oncrpc.Plan, error) {
 	plan, err := p.Task.Plan(call)
 	if p.refusal = err; err != nil {
@@ -177,50 +169,56 @@ func (p *counted) count(call *oncrpc.Call, reply *oncrpc.Reply, run func() (answ
 	// Clients choose their ports at random, so the port alone spreads connections.
 	shard := spread(uint64(call.Peer.Port()), shardBits)
 	c := &s.shards[shard]
-	var e event
 	var start time.Duration
-	if e.weight = c.sampler.draw(c.calls.Load() + uint64(call.XID)<<32); e.weight > 0 {
+	weight := c.sampler.draw(c.calls.Load() + uint64(call.XID)<<32)
+	if weight > 0 {
 		start = p.meter.clock()
 	}
 
 	answered, err := run()
 
+	status, this := nfsproto.OK, callSum{Counts: Counts{Calls: 1}}
 	switch results := reply.Results; {
 	case !answered:
 		return nil
 	case err != nil && !errors.Is(err, oncrpc.ErrNoReply):
-		e.fault = faultRPC
+		status = statusRPC
 	case err != nil, !p.status, len(results) < xdr.Unit:
 	case binary.BigEndian.Uint32(results) != uint32(nfsproto.OK):
-		e.fault = faultOf(nfsproto.Status(binary.BigEndian.Uint32(results)))
+		status = nfsproto.Status(binary.BigEndian.Uint32(results))
 	case p.reads: // reply.Bulk is empty when the data is spliced
-		e.bytes = uint64(binary.BigEndian.Uint32(results[len(results)-xdr.Unit:]))
+		this.ReadBytes = uint64(binary.BigEndian.Uint32(results[len(results)-xdr.Unit:]))
+		c.read.Add(this.ReadBytes)
 	case p.writes:
-		e.bytes = uint64(len(call.Bulk))
+		this.WrittenBytes = uint64(len(call.Bulk))
+		c.written.Add(this.WrittenBytes)
 	}
 	c.calls.Add(1)
-	if e.bytes > 0 {
-		c.bytes.Add(e.bytes)
+	if status != nfsproto.OK {
+		this.Errors = 1
+		cmp.Or(s.errors[status], s.errors[statusOther]).Add(1)
 	}
-	if e.fault != noFault {
-		s.errors[e.fault].Add(1)
-	}
-	if e.weight > 0 {
+	if weight > 0 {
 		end := p.meter.clock()
-		e.took = end - start + call.Waited
-		s.latency.add(e.took, e.weight)
+		took := end - start + call.Waited
+		this.timed, this.took = weight, took*time.Duration(weight)
+		s.latency.add(took, weight)
 		c.sampler.adapt(end)
 	}
 	if watches := p.meter.watches.Load(); watches != nil {
 		for _, w := range *watches {
-			w.shards[shard].record(p.procedure, call, &e)
+			w.shards[shard].record(p.procedure, call, status, &this)
 		}
 	}
 	return err
 }
 
 func (p *procedure) firstCall(t oncrpc.Transport) *series {
-	p.by[t-1].CompareAndSwap(nil, new(series))
+	s := &series{errors: map[nfsproto.Status]*atomic.Uint64{}}
+	for status := range faults {
+		s.errors[status] = new(atomic.Uint64)
+	}
+	p.by[t-1].CompareAndSwap(nil, s)
 	return p.by[t-1].Load()
 }
 
@@ -255,15 +253,12 @@ func (m *Meter) Totals() []Total {
 			t := Total{Program: p.program, Procedure: p.name, Transport: oncrpc.Transport(i + 1), Errors: map[string]uint64{}, Latency: s.latency.read()}
 			for shard := range s.shards {
 				t.Calls += s.shards[shard].calls.Load()
-				if bytes := s.shards[shard].bytes.Load(); p.reads {
-					t.BytesRead += bytes
-				} else {
-					t.BytesWritten += bytes
-				}
+				t.BytesRead += s.shards[shard].read.Load()
+				t.BytesWritten += s.shards[shard].written.Load()
 			}
-			for f := range s.errors {
-				if n := s.errors[f].Load(); n > 0 {
-					t.Errors[fault(f).String()] = n
+			for status, count := range s.errors {
+				if n := count.Load(); n > 0 {
+					t.Errors[faults[status]] = n
 				}
 			}
 			totals = append(totals, t)

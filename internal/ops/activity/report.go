@@ -91,21 +91,14 @@ type File struct {
 }
 
 // load says how busy something is.
-func (t *callSum) load() uint64 { return t.calls*callWeight + t.read + t.written }
+func (t *callSum) load() uint64 { return t.Calls*callWeight + t.ReadBytes + t.WrittenBytes }
 
 func (t *callSum) counts() Counts {
-	c := Counts{Calls: t.calls, Errors: t.errors, ReadBytes: t.read, WrittenBytes: t.written}
+	c := t.Counts
 	if t.timed > 0 {
 		c.Latency = t.took / time.Duration(t.timed)
 	}
 	return c
-}
-
-// A collection is what all shards have counted.
-type collection struct {
-	flows    []flow
-	files    []fileEntry
-	overflow callSum
 }
 
 // A grouping adds up calls by key.
@@ -148,19 +141,19 @@ const anonymousUser int64 = -1
 // Report returns the activity since the last report, or since the watch began.
 // Calls of it must not overlap.
 func (w *Watch) Report() Report {
-	var c collection
-	now := w.meter.clock()
+	var flows []flow
+	var total callSum
+	files, now := grouping[localfs.Handle]{}, w.meter.clock()
 	for i := range w.shards {
-		w.shards[i].take(&c)
+		flows = w.shards[i].take(flows, files, &total)
 	}
-	r := Report{Time: time.Now().UTC().Round(time.Millisecond), Seconds: (now - w.since).Seconds(), Unlisted: c.overflow.calls}
+	r := Report{Time: time.Now().UTC().Round(time.Millisecond), Seconds: (now - w.since).Seconds(), Unlisted: total.Calls}
 	w.since = now
 
-	total := c.overflow
 	clients, users, exports, procedures := grouping[clientKey]{}, grouping[int64]{}, grouping[string]{}, grouping[uint16]{}
 	machines := map[clientKey][]byte{}
-	for i := range c.flows {
-		f := &c.flows[i]
+	for i := range flows {
+		f := &flows[i]
 		total.add(&f.callSum)
 		client, user := clientKey{f.addr, f.transport}, anonymousUser
 		if !f.anonymous {
@@ -189,20 +182,12 @@ func (w *Watch) Report() Report {
 	r.Procedures = rank(procedures, len(procedures), cmp.Compare, func(i uint16, c Counts) Procedure {
 		return Procedure{all[i].program, all[i].name, c}
 	})
-	r.Files = w.rankFiles(c.files)
-	return r
-}
-
-func (w *Watch) rankFiles(entries []fileEntry) []File {
-	files := grouping[localfs.Handle]{}
-	for i := range entries {
-		files.add(entries[i].handle, &entries[i].callSum)
-	}
 	byBytes := func(a, b localfs.Handle) int { return slices.Compare(a.Bytes(), b.Bytes()) }
-	return rank(files, maxFiles, byBytes, func(h localfs.Handle, c Counts) File {
+	r.Files = rank(files, maxFiles, byBytes, func(h localfs.Handle, c Counts) File {
 		path, inode := w.names.File(&h)
 		return File{Printable(path), Printable(w.names.Export(h.Export())), inode, c}
 	})
+	return r
 }
 
 // Printable returns s if a terminal shows it as it is. Otherwise, or if s starts

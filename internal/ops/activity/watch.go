@@ -58,33 +58,19 @@ func (w *Watch) Close() {
 	}
 }
 
-// A callSum adds up events.
+// A callSum is one call, or many added up. Its Latency is left to counts.
 type callSum struct {
-	calls, errors, read, written uint64
+	Counts
 	// timed is the weight of the samples, and took their weighted sum.
 	timed uint64
 	took  time.Duration
 }
 
-func (t *callSum) count(p *procedure, e *event) {
-	t.calls++
-	if e.fault != noFault {
-		t.errors++
-	}
-	if p.reads {
-		t.read += e.bytes
-	} else {
-		t.written += e.bytes
-	}
-	t.timed += e.weight
-	t.took += e.took * time.Duration(e.weight)
-}
-
 func (t *callSum) add(u *callSum) {
-	t.calls += u.calls
-	t.errors += u.errors
-	t.read += u.read
-	t.written += u.written
+	t.Calls += u.Calls
+	t.Errors += u.Errors
+	t.ReadBytes += u.ReadBytes
+	t.WrittenBytes += u.WrittenBytes
 	t.timed += u.timed
 	t.took += u.took
 }
@@ -115,17 +101,17 @@ type watchShard struct {
 	files    *fileTable
 }
 
-func (s *watchShard) record(p *procedure, call *oncrpc.Call, e *event) {
+func (s *watchShard) record(p *procedure, call *oncrpc.Call, status nfsproto.Status, this *callSum) {
 	var export localfs.ExportID
 	s.mu.Lock()
 	if s.files == nil {
 		s.files, s.index = new(fileTable), make(map[flowKey]int)
 	}
-	if p.handle && e.fault.namesExport() {
+	if p.handle && namesExport(status) {
 		if file := s.files.find(nfsproto.FirstHandle(call.Args)); file != nil {
 			export = file.handle.Export()
-			file.count(p, e)
-			file.served = file.served || e.fault == noFault || e.fault == faultNoEnt
+			file.add(this)
+			file.served = file.served || status == nfsproto.OK || status == nfsproto.ErrNoEnt
 		}
 	}
 	anonymous := call.Cred.Flavor != oncrpc.AuthSys
@@ -137,9 +123,9 @@ func (s *watchShard) record(p *procedure, call *oncrpc.Call, e *event) {
 		s.latest = f
 	}
 	if f != nil {
-		f.count(p, e)
+		f.add(this)
 	} else {
-		s.overflow.count(p, e)
+		s.overflow.add(this)
 	}
 	s.mu.Unlock()
 }
@@ -158,16 +144,16 @@ func (s *watchShard) flow(key flowKey, machine []byte) *flow {
 	return &s.flows[i]
 }
 
-// take moves all that the shard has counted into c.
-func (s *watchShard) take(c *collection) {
+// take empties the shard. It appends its flows, and adds the rest to files and overflow.
+func (s *watchShard) take(flows []flow, files grouping[localfs.Handle], overflow *callSum) []flow {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.files == nil {
-		return
+	if s.files != nil {
+		s.files.take(files)
 	}
-	c.flows = append(c.flows, s.flows...)
-	c.overflow.add(&s.overflow)
-	c.files = s.files.take(c.files)
+	flows = append(flows, s.flows...)
+	overflow.add(&s.overflow)
 	s.flows, s.latest, s.overflow = s.flows[:0], nil, callSum{}
 	clear(s.index)
+	return flows
 }
