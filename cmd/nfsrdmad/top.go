@@ -1,11 +1,9 @@
 package main
 
 import (
-	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"iter"
 	"os"
 	"time"
 
@@ -56,20 +54,19 @@ func (o *topOptions) run(cmd *cobra.Command, dir string, _ []string) error {
 	if _, err := readStatus(cmd.Context(), dir); err != nil {
 		return err
 	}
-	source := func(ctx context.Context) iter.Seq2[*activity.Report, error] { return admin.Watch(ctx, dir, o.interval) }
 
 	out := cmd.OutOrStdout()
-	write := top.NewPrinter(out).Print
+	write := top.Printer(out)
 	if o.json {
 		write = func(r *activity.Report) error { return json.NewEncoder(out).Encode(r) }
 	} else if o.count == 0 && isTerminal(out) && os.Getenv("TERM") != "dumb" {
-		if err := top.Run(cmd.Context(), source); err != nil {
+		if err := top.Run(cmd.Context(), dir, o.interval); err != nil {
 			return fmt.Errorf("cannot draw on this terminal: %w; for plain text, use 'nfsrdmad top | cat'", err)
 		}
 		return nil
 	}
 	printed := 0
-	for report, err := range source(cmd.Context()) {
+	for report, err := range admin.Watch(cmd.Context(), dir, o.interval) {
 		if err == nil {
 			err = write(report)
 		}

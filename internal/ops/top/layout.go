@@ -117,33 +117,28 @@ func summary(r *activity.Report) string {
 	return text
 }
 
-// A Printer writes reports as plain text, with nothing cut off.
-type Printer struct {
-	out   io.Writer
-	users userNames
-}
-
-// NewPrinter returns a printer to out.
-func NewPrinter(out io.Writer) *Printer { return &Printer{out, userNames{}} }
-
-// Print writes r, and an empty line.
-func (p *Printer) Print(r *activity.Report) error {
-	ts := tablesOf(r, p.users)
-	g := grid{nameWidth: minNameWidth, columns: len(columns), seconds: r.Seconds}
-	for _, t := range ts {
-		for _, row := range t.rows {
-			g.nameWidth = max(g.nameWidth, uniseg.StringWidth(row.name+" "+row.note))
-		}
-	}
-	var b strings.Builder
-	fmt.Fprintln(&b, summary(r))
-	for _, t := range ts {
-		if len(t.rows) > 0 {
-			for _, l := range g.table(t, len(t.rows)) {
-				fmt.Fprintln(&b, l.text)
+// Printer returns a function that writes a report as plain text, with nothing cut off,
+// and then an empty line.
+func Printer(out io.Writer) func(*activity.Report) error {
+	users := userNames{}
+	return func(r *activity.Report) error {
+		ts := tablesOf(r, users)
+		g := grid{nameWidth: minNameWidth, columns: len(columns), seconds: r.Seconds}
+		for _, t := range ts {
+			for _, row := range t.rows {
+				g.nameWidth = max(g.nameWidth, uniseg.StringWidth(row.name+" "+row.note))
 			}
 		}
+		var b strings.Builder
+		fmt.Fprintln(&b, summary(r))
+		for _, t := range ts {
+			if len(t.rows) > 0 {
+				for _, l := range g.table(t, len(t.rows)) {
+					fmt.Fprintln(&b, l.text)
+				}
+			}
+		}
+		_, err := fmt.Fprintln(out, b.String())
+		return err
 	}
-	_, err := fmt.Fprintln(p.out, b.String())
-	return err
 }

@@ -2,29 +2,28 @@ package top
 
 import (
 	"context"
-	"iter"
 	"sync"
 	"time"
 
 	"github.com/gdamore/tcell/v2"
 
 	"github.com/nfsrdma/nfsrdma/internal/ops/activity"
+	"github.com/nfsrdma/nfsrdma/internal/ops/admin"
 )
 
 // retryPause is the time between attempts to reach a server that has gone.
 const retryPause = time.Second
 
-// A Source yields reports until it fails, or ctx ends.
-type Source func(ctx context.Context) iter.Seq2[*activity.Report, error]
-
+// An update is the event that brings a report, or the end of them.
 type update struct {
+	tcell.EventTime
 	report *activity.Report
 	err    error
 }
 
-// Run takes over the terminal until the user quits or ctx ends. When source
-// fails, Run shows why and tries again, so it outlasts a restart of the server.
-func Run(ctx context.Context, source Source) error {
+// Run shows the server on stateDir until the user quits or ctx ends. When the reports
+// end, Run shows why and tries again, so it outlasts a restart of the server.
+func Run(ctx context.Context, stateDir string, interval time.Duration) error {
 	screen, err := tcell.NewScreen()
 	if err == nil {
 		err = screen.Init()
@@ -38,35 +37,23 @@ func Run(ctx context.Context, source Source) error {
 	defer feeders.Wait()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	events, updates := make(chan tcell.Event), make(chan update)
+	events := make(chan tcell.Event)
 	feeders.Go(func() { screen.ChannelEvents(events, ctx.Done()) })
-	feeders.Go(func() { follow(ctx, source, updates) })
+	feeders.Go(func() { follow(ctx, stateDir, interval, screen) })
 
 	v := view{users: userNames{}, notice: "measuring..."}
 	for {
 		draw(screen, &v)
-		select {
-		case u := <-updates:
-			if u.err != nil {
-				v.report, v.notice = nil, "waiting: "+u.err.Error()
-			} else {
-				v.show(u.report)
-			}
-		case event, open := <-events:
-			if !open || !handle(screen, &v, event) {
-				return nil
-			}
+		if event, open := <-events; !open || !handle(screen, &v, event) {
+			return nil
 		}
 	}
 }
 
-func follow(ctx context.Context, source Source, updates chan<- update) {
+func follow(ctx context.Context, stateDir string, interval time.Duration, screen tcell.Screen) {
 	for ctx.Err() == nil {
-		for report, err := range source(ctx) {
-			select {
-			case updates <- update{report, err}:
-			case <-ctx.Done():
-			}
+		for report, err := range admin.Watch(ctx, stateDir, interval) {
+			_ = screen.PostEvent(&update{report: report, err: err}) // a screen that is far behind does without it
 		}
 		select {
 		case <-time.After(retryPause):
@@ -78,6 +65,12 @@ func follow(ctx context.Context, source Source, updates chan<- update) {
 // handle reports whether to go on.
 func handle(screen tcell.Screen, v *view, event tcell.Event) bool {
 	switch event := event.(type) {
+	case *update:
+		if event.err != nil {
+			v.report, v.notice = nil, "waiting: "+event.err.Error()
+		} else {
+			v.show(event.report)
+		}
 	case *tcell.EventError: // the terminal has gone
 		return false
 	case *tcell.EventResize:

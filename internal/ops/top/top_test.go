@@ -107,7 +107,7 @@ func TestPlainTextCutsNothing(t *testing.T) {
 	var out strings.Builder
 	r := report()
 	r.Unlisted = 40
-	if err := NewPrinter(&out).Print(r); err != nil {
+	if err := Printer(&out)(r); err != nil {
 		t.Fatal(err)
 	}
 	got := out.String()
