@@ -22,81 +22,63 @@ const statusInterval = time.Second
 // NotifySystemd tells systemd that the server is ready, and keeps it informed until
 // ctx ends. After that, stopping tells it that Shutdown follows.
 func (d *Server) NotifySystemd(ctx context.Context) (stopping func()) {
-	s := &supervisor{log: d.log, status: d.summary, check: d.checkSelf}
-	s.ready(ctx)
-	return s.stopping
+	return supervise(ctx, d.log, d.summary, d.checkSelf)
 }
 
-// A supervisor is systemd, as a service of Type=notify sees it. Without systemd
-// its methods do nothing. The variables that name it stay in the environment,
-// and so survive the fresh start that drops capabilities.
-type supervisor struct {
-	log *slog.Logger
-	// status describes the server in one line.
-	status func() string
-	// check fails, or never returns, if a restart would help the server.
-	check func(context.Context) error
-
-	running sync.WaitGroup
-}
-
-func (s *supervisor) notify(state string) (sent bool) {
-	sent, err := systemd.SdNotify(false, state)
-	if err != nil {
-		s.log.Warn("cannot notify systemd", "reason", err.Error())
+// supervise does what a service of Type=notify must, and nothing without systemd. The
+// variables that name systemd stay in the environment, and so survive the fresh start
+// that drops capabilities. status describes the server in one line. check fails, or
+// never returns, if a restart would help the server.
+func supervise(ctx context.Context, log *slog.Logger, status func() string, check func(context.Context) error) (stopping func()) {
+	notify := func(state string) (sent bool) {
+		sent, err := systemd.SdNotify(false, state)
+		if err != nil {
+			log.Warn("cannot notify systemd", "reason", err.Error())
+		}
+		return sent
 	}
-	return sent
-}
-
-// ready says that the server listens, and keeps systemd informed until ctx ends.
-func (s *supervisor) ready(ctx context.Context) {
-	told := s.status()
-	if !s.notify(systemd.SdNotifyReady + "\nSTATUS=" + told) {
-		return
+	told := status()
+	if !notify(systemd.SdNotifyReady + "\nSTATUS=" + told) {
+		return func() {}
 	}
-	s.running.Go(func() {
+	var running sync.WaitGroup
+	running.Go(func() {
 		repeat(ctx, statusInterval, func() {
-			if now := s.status(); now != told && s.notify("STATUS="+now) {
+			if now := status(); now != told && notify("STATUS="+now) {
 				told = now
 			}
 		})
 	})
 	limit, err := systemd.SdWatchdogEnabled(false)
 	if err != nil {
-		s.log.Warn("cannot serve systemd's watchdog", "reason", err.Error())
+		log.Warn("cannot serve systemd's watchdog", "reason", err.Error())
 	}
-	if limit > 0 {
-		// One check may run out of time, and the next is still soon enough.
-		period := limit / 5
-		s.running.Go(func() { repeat(ctx, period, func() { s.feedWatchdog(ctx, period) }) })
+	// One check may run out of time, and the next is still soon enough.
+	period := limit / 5
+	feedWatchdog := func() {
+		checking, cancel := context.WithTimeout(ctx, period)
+		defer cancel()
+		if err := check(checking); err == nil {
+			notify(systemd.SdNotifyWatchdog)
+		} else if ctx.Err() == nil {
+			log.Error("the server does not answer itself; if that lasts, systemd will restart it", "reason", err.Error())
+		}
 	}
-}
-
-func (s *supervisor) feedWatchdog(ctx context.Context, timeout time.Duration) {
-	checking, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
-	if err := s.check(checking); err == nil {
-		s.notify(systemd.SdNotifyWatchdog)
-	} else if ctx.Err() == nil {
-		s.log.Error("the server does not answer itself; if that lasts, systemd will restart it", "reason", err.Error())
+	if period > 0 {
+		running.Go(func() { repeat(ctx, period, feedWatchdog) })
 	}
-}
-
-// stopping needs the context of ready ended.
-func (s *supervisor) stopping() {
-	s.running.Wait()
-	s.notify(systemd.SdNotifyStopping + "\nSTATUS=answering the running calls")
+	return func() {
+		running.Wait()
+		notify(systemd.SdNotifyStopping + "\nSTATUS=answering the running calls")
+	}
 }
 
 func repeat(ctx context.Context, period time.Duration, f func()) {
-	ticker := time.NewTicker(period)
-	defer ticker.Stop()
-	for {
+	for ticks := time.Tick(period); ; f() {
 		select {
 		case <-ctx.Done():
 			return
-		case <-ticker.C:
-			f()
+		case <-ticks:
 		}
 	}
 }

@@ -19,12 +19,7 @@ func TestWatchdogIsFedOnlyWhileTheCheckPasses(t *testing.T) {
 	var logged transcript.Text
 	verdicts := make(chan error)
 	ctx, cancel := context.WithCancel(t.Context())
-	s := supervisor{
-		log:    slog.New(slog.NewTextHandler(&logged, nil)),
-		status: func() string { return "" },
-		check:  func(context.Context) error { return <-verdicts },
-	}
-	s.ready(ctx)
+	stopping := supervise(ctx, slog.New(slog.NewTextHandler(&logged, nil)), func() string { return "" }, func(context.Context) error { return <-verdicts })
 	for _, verdict := range []error{errors.New("stuck"), nil, errors.New("stuck"), errors.New("stuck"), nil} {
 		verdicts <- verdict
 	}
@@ -33,7 +28,7 @@ func TestWatchdogIsFedOnlyWhileTheCheckPasses(t *testing.T) {
 	stopped := make(chan struct{})
 	go func() {
 		defer close(stopped)
-		s.stopping()
+		stopping()
 	}()
 	for waiting := true; waiting; {
 		select {
