@@ -5,10 +5,10 @@ import (
 	"io"
 	"net/netip"
 	"net/url"
-	"regexp"
 	"strings"
 
 	"github.com/nfsrdma/nfsrdma/internal/daemon"
+	"github.com/nfsrdma/nfsrdma/internal/ops/doctor"
 )
 
 // printHints writes commands for the user to paste.
@@ -26,7 +26,7 @@ func printHints(w io.Writer, r daemon.Reach) {
 	}
 	mount := func(proto string, port uint16) string {
 		return fmt.Sprintf("  mount -t nfs -o vers=3,proto=%s%s,port=%d,mountproto=tcp%s,mountport=%d%s %s /mnt\n",
-			proto, six, port, six, r.TCP.Port(), nolock, shellQuote(host+":"+r.Path))
+			proto, six, port, six, r.TCP.Port(), nolock, doctor.Quote(host+":"+r.Path))
 	}
 	var b strings.Builder
 	scheme, port, query := "nfs", r.TCP.Port(), ""
@@ -45,7 +45,7 @@ func printHints(w io.Writer, r daemon.Reach) {
 		b.WriteString("With nolock, a file lock holds only among the programs of one client.\n")
 	}
 	link := url.URL{Scheme: scheme, Host: netip.AddrPortFrom(r.Host, port).String(), Path: r.Path, RawQuery: query}
-	b.WriteString("To look without mounting, as " + r.Users + ":\n  nfsrdmad ls " + shellQuote(link.String()) + "\n")
+	b.WriteString("To look without mounting, as " + r.Users + ":\n  nfsrdmad ls " + doctor.Quote(link.String()) + "\n")
 	if r.OnlyLocal {
 		b.WriteString("Only this host is admitted. Admit others with --allow, as in --allow 192.0.2.0/24.\n")
 	}
@@ -53,13 +53,4 @@ func printHints(w io.Writer, r daemon.Reach) {
 		b.WriteString("Through an RDMA device, this host too must be named in --allow.\n")
 	}
 	_, _ = io.WriteString(w, b.String())
-}
-
-var shellSafe = regexp.MustCompile(`^[\w@%+=:,./-]+$`)
-
-func shellQuote(s string) string {
-	if shellSafe.MatchString(s) {
-		return s
-	}
-	return "'" + strings.ReplaceAll(s, "'", `'\''`) + "'"
 }

@@ -79,7 +79,7 @@ func (r *reaching) openDevice(s *step) bool {
 	}
 	device, err := r.openVerbs()
 	if err != nil {
-		s.find(Warning, devicePermission, "doctor cannot open %s: %v.", r.port.device, err).fix("See whether other programs can", "ibv_devinfo -d "+quote(r.port.device))
+		s.find(Warning, devicePermission, "doctor cannot open %s: %v.", r.port.device, err).fix("See whether other programs can", "ibv_devinfo -d "+Quote(r.port.device))
 		return false
 	}
 	r.device = device
@@ -128,7 +128,7 @@ func (r *reaching) explainConnection(ctx context.Context, s *step, fabric verbs.
 			fix("On the server, read the reason", "journalctl -u nfsrdmad -g 'connection refused'")
 	case fabric != verbs.IWARP && r.answersIWARP(ctx):
 		r.explainIWARPServer(s)
-	case fabric == verbs.IWARP && refused && r.askRoCE(ctx) == roceOpen:
+	case fabric == verbs.IWARP && refused && r.takesRoCE(ctx):
 		s.find(Problem, fabricMismatch, "This end speaks iWARP. The server does not listen for that on port %d, and it takes RoCE packets (UDP port %d is open). Fabrics do not mix.", r.RDMAPort, r.rocePort).
 			fix("Give this host a RoCE device in place of the iWARP one", r.replaceDevice(verbs.RoCE)).
 			fix("Or have the server speak iWARP", "nfsrdmad serve --backend soft DIR")
@@ -138,7 +138,7 @@ func (r *reaching) explainConnection(ctx context.Context, s *step, fabric verbs.
 		s.find(Problem, rdmaNotListening, "Nothing on the server listens for %s on port %d. It serves only TCP, uses another port or fabric, or is not running.", fabric, r.RDMAPort).
 			fix(askServer, "nfsrdmad doctor").
 			fix("The kernel's server listens for RDMA only if told to", fmt.Sprintf("echo rdma %d >/proc/fs/nfsd/portlist", r.RDMAPort))
-	case fabric == verbs.RoCE && r.askRoCE(ctx) == roceClosed:
+	case fabric == verbs.RoCE && r.refusesDatagram(ctx, r.rocePort):
 		s.find(Problem, serverNoDevice, "This host speaks RoCE, and the server refuses RoCE packets (UDP port %d is closed). It has no RoCE device at %v, or a firewall rejects them.", r.rocePort, r.addr).
 			fix(askServer, "nfsrdmad doctor")
 	default:
@@ -171,29 +171,14 @@ func (r *reaching) replaceDevice(fabric verbs.Fabric) string {
 	if r.port == nil || r.exists(deviceClass+"/"+r.port.device+"/device/driver") { // a card stays
 		return add
 	}
-	return "rdma link delete " + quote(r.port.device) + " && " + add
+	return "rdma link delete " + Quote(r.port.device) + " && " + add
 }
 
-// A roceAnswer is what a host does with a datagram for RoCE.
-type roceAnswer uint8
-
-const (
-	roceUnknown roceAnswer = iota
-	roceOpen
-	roceClosed
-)
-
-// askRoCE sends an empty datagram, which a RoCE device drops, and which a host
+// takesRoCE sends an empty datagram, which a RoCE device drops, and which a host
 // without one refuses. A firewall drops it too, so silence counts only from a
 // host that refuses datagrams for the RDMA port, where nothing takes them.
-func (r *reaching) askRoCE(ctx context.Context) roceAnswer {
-	switch {
-	case r.refusesDatagram(ctx, r.rocePort):
-		return roceClosed
-	case r.refusesDatagram(ctx, r.RDMAPort):
-		return roceOpen
-	}
-	return roceUnknown
+func (r *reaching) takesRoCE(ctx context.Context) bool {
+	return !r.refusesDatagram(ctx, r.rocePort) && r.refusesDatagram(ctx, r.RDMAPort)
 }
 
 // refusesDatagram tries twice, since Linux may send one refusal a second.

@@ -133,10 +133,10 @@ func (p *rdmaPort) explain(s *step, severity Status) {
 			fix("Run one on a switch, or on one host of the fabric", "systemctl enable --now opensm")
 	case p.state != stateActive && i.name != "" && !i.up && p.fabric != verbs.InfiniBand:
 		s.find(severity, portDown, "%s is down, because its interface %s is switched off.", p.name(), i.name).
-			fix("Switch it on", "ip link set "+quote(i.name)+" up")
+			fix("Switch it on", "ip link set "+Quote(i.name)+" up")
 	case p.state != stateActive:
 		s.find(severity, portDown, "%s is down: it has no link.", p.name()).
-			fix("Check the cable and the switch's port, until this shows ACTIVE", "rdma link show "+quote(fmt.Sprintf("%s/%d", p.device, p.number)))
+			fix("Check the cable and the switch's port, until this shows ACTIVE", "rdma link show "+Quote(fmt.Sprintf("%s/%d", p.device, p.number)))
 	case i.name == "" && p.fabric == verbs.InfiniBand:
 		s.find(severity, portNoAddress, "%s has no IPoIB interface, and NFS finds an RDMA peer by its IP address.", p.name()).
 			fix("Make one, and give it an address", "modprobe ib_ipoib", "ip addr add ADDRESS/PREFIX dev INTERFACE", "ip link set INTERFACE up")
@@ -145,7 +145,7 @@ func (p *rdmaPort) explain(s *step, severity Status) {
 			fix("Run with the host's network, or move the interface here", "ip link set INTERFACE netns NAMESPACE")
 	default:
 		s.find(severity, portNoAddress, "%s is up, but its interface %s has no IP address, and NFS finds an RDMA peer by that.", p.name(), i.name).
-			fix("Give it one", "ip addr add ADDRESS/PREFIX dev "+quote(i.name))
+			fix("Give it one", "ip addr add ADDRESS/PREFIX dev "+Quote(i.name))
 	}
 }
 
@@ -168,7 +168,7 @@ func explainNoDevice(s *step, severity Status, m *kernelModules, fabric verbs.Fa
 
 func addDevice(fabric verbs.Fabric, on string) string {
 	if fabric == verbs.IWARP {
-		return "rdma link add siw0 type siw netdev " + quote(on)
+		return "rdma link add siw0 type siw netdev " + Quote(on)
 	}
-	return "rdma link add rxe0 type rxe netdev " + quote(on)
+	return "rdma link add rxe0 type rxe netdev " + Quote(on)
 }

@@ -27,7 +27,7 @@ func (r *serving) checkLocks(ctx context.Context, s *step, reg registrations) {
 			fix("Run the server as root", "nfsrdmad serve "+r.served())
 		for _, m := range r.mounts() {
 			if m.kind == "nfs" && !slices.Contains(m.options, "nolock") {
-				f.fix("Or unmount "+m.dir+". It needs no lockd if it is mounted by NFSv4, or with nolock, which hides its locks from other hosts", "umount "+quote(m.dir))
+				f.fix("Or unmount "+m.dir+". It needs no lockd if it is mounted by NFSv4, or with nolock, which hides its locks from other hosts", "umount "+Quote(m.dir))
 			}
 		}
 	case r.running != "" && reg.locks == 0:

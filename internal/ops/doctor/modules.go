@@ -79,11 +79,11 @@ func (m *kernelModules) blocked(name string) string {
 
 // installCommand installs the modules that a distribution packs apart from its kernel.
 func (m *kernelModules) installCommand() string {
-	debian := "--reinstall " + quote("linux-image-"+m.release)
+	debian := "--reinstall " + Quote("linux-image-"+m.release)
 	if slices.ContainsFunc(m.host.table("/etc/os-release", 1), func(row []string) bool { return row[0] == "ID=ubuntu" }) {
-		debian = quote("linux-modules-extra-" + m.release)
+		debian = Quote("linux-modules-extra-" + m.release)
 	}
-	return m.host.install(debian, quote("kernel-modules-"+m.release))
+	return m.host.install(debian, Quote("kernel-modules-"+m.release))
 }
 
 // checkRPCRDMA looks at the module by which the kernel mounts over RDMA.
@@ -115,7 +115,7 @@ func (m *kernelModules) checkRPCRDMA(s *step) {
 	case blocker != "":
 		s.say("blocked by %s", blocker)
 		s.find(Problem, rpcrdmaBlocked, "%s keeps a mount from loading rpcrdma.", blocker).
-			fix("Take that line out", `sed -i -E '/^\s*(blacklist|install)\s+rpcrdma\b/d' `+quote(blocker))
+			fix("Take that line out", `sed -i -E '/^\s*(blacklist|install)\s+rpcrdma\b/d' `+Quote(blocker))
 	default:
 		s.say("installed; the first mount loads it")
 	}

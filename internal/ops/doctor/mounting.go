@@ -53,7 +53,7 @@ func (r *reaching) checkMountService(ctx context.Context, s *step) {
 	s.say("TCP port %d: %v", r.MountPort, reason(err))
 	s.find(Problem, noMountService, "No MOUNT service answers on TCP port %d (%v). A mount over RDMA needs that too. The server is not running, has another port, or is behind a firewall.", r.MountPort, reason(err)).
 		fix(askServer, "nfsrdmad doctor").
-		fix("If it runs on other ports, name them", "nfsrdmad doctor --tcp-port PORT --rdma-port PORT "+quote(r.Host))
+		fix("If it runs on other ports, name them", "nfsrdmad doctor --tcp-port PORT --rdma-port PORT "+Quote(r.Host))
 }
 
 func (r *reaching) checkExports(ctx context.Context, s *step) {
@@ -71,7 +71,7 @@ func (r *reaching) checkExports(ctx context.Context, s *step) {
 		candidates = []string{r.Path}
 	case err != nil:
 		s.say("the list is not given: %v", reason(err))
-		s.find(Warning, noExports, "The server does not give its list of exports (%v).", reason(err)).fix("Name the directory", "nfsrdmad doctor "+quote(r.source("/DIRECTORY")))
+		s.find(Warning, noExports, "The server does not give its list of exports (%v).", reason(err)).fix("Name the directory", "nfsrdmad doctor "+Quote(r.source("/DIRECTORY")))
 		return
 	case len(exports) == 0:
 		s.say("none")
@@ -150,24 +150,24 @@ func (r *reaching) explainRefusal(s *step, dir string, err error, exports []nfsp
 	case len(covering) == 0 && len(exports) > 0:
 		s.say("%s is in no export", name)
 		s.find(Problem, notExported, "The server does not export %s. It exports %s.", name, enumerate(listed)).
-			fix("Take a path within one of those", "nfsrdmad doctor "+quote(r.source(exports[0].Path)))
+			fix("Take a path within one of those", "nfsrdmad doctor "+Quote(r.source(exports[0].Path)))
 	case errors.Is(err, nfsproto.ErrNoEnt), errors.Is(err, nfsproto.ErrNotDir):
 		s.find(Problem, exportMissing, "The server has no directory %s, or its filesystem is not mounted yet.", name).
-			fix("On the server, mount its filesystem, or make it", "mkdir -p -- "+quote(dir))
+			fix("On the server, mount its filesystem, or make it", "mkdir -p -- "+Quote(dir))
 	case errors.Is(reason(err), syscall.ETIMEDOUT) && len(exports) > 0:
 		r.fixFilesystem(s.find(Problem, filesystemSlow, "The server lists its exports, but has not mounted %s in %v. Most likely its filesystem hangs, or else its look-up of this host's name.", name, r.Timeout))
 	case !denied:
 		s.find(Problem, callFailed, "The server failed to mount %s: %v.", name, reason(err)).fix(askServer, "nfsrdmad doctor")
 	case r.uid != 0 && (len(covering) == 0 || slices.ContainsFunc(covering, r.mayAdmit)):
 		s.find(Warning, mountNeedsRoot, "The server refuses %s to this process, which an export without the option insecure does to all but root. A real mount may well work.", name).
-			fix("Ask again as root", "nfsrdmad doctor "+quote(r.source(dir)))
+			fix("Ask again as root", "nfsrdmad doctor "+Quote(r.source(dir)))
 	default:
 		admitted := ""
 		if len(covering) > 0 && len(covering[0].Groups) > 0 {
 			admitted = fmt.Sprintf(" It is exported to %s.", enumerate(covering[0].Groups))
 		}
 		s.find(Problem, mountRefused, "The server refuses %s to this host, which comes from %v.%s", name, r.local, admitted).
-			fix("If the server serves one directory, admit this address", fmt.Sprintf("nfsrdmad serve --allow %v -- %s", r.local, quote(dir))).
-			fix("If it serves an exports file, see there which entry is lacking", fmt.Sprintf("nfsrdmad exports explain -- /etc/exports %v %s", r.local, quote(dir)))
+			fix("If the server serves one directory, admit this address", fmt.Sprintf("nfsrdmad serve --allow %v -- %s", r.local, Quote(dir))).
+			fix("If it serves an exports file, see there which entry is lacking", fmt.Sprintf("nfsrdmad exports explain -- /etc/exports %v %s", r.local, Quote(dir)))
 	}
 }

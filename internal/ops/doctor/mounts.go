@@ -30,7 +30,7 @@ func (r *reaching) mountCommand(source, dir string, options ...string) string {
 	if r.MountPort != r.registered.mount {
 		way = append(way, "mountproto=tcp"+family, fmt.Sprint("mountport=", r.MountPort))
 	}
-	return fmt.Sprintf("mount -t nfs -o %s %s %s", quote(strings.Join(append(way, options...), ",")), quote(source), quote(dir))
+	return fmt.Sprintf("mount -t nfs -o %s %s %s", Quote(strings.Join(append(way, options...), ",")), Quote(source), Quote(dir))
 }
 
 // firstMount returns the command for a directory that is not mounted yet.
@@ -69,15 +69,15 @@ func (r *reaching) fixMount(f *Finding, m mountEntry) {
 	port, _ := strconv.ParseUint(m.option("port"), 10, 16) // zero is the port mapper's choice
 	switch untried := m.untried(); {
 	case untried != "":
-		f.fix("It has "+untried+", which doctor does not try. If the server offers that over RDMA, mount it anew with proto=rdma and its other options", "findmnt --mountpoint "+quote(m.dir))
+		f.fix("It has "+untried+", which doctor does not try. If the server offers that over RDMA, mount it anew with proto=rdma and its other options", "findmnt --mountpoint "+Quote(m.dir))
 	case !r.mountable():
-		f.fix("Keep it for now. Once the kernel's way over RDMA is seen to work, this gives the commands", "nfsrdmad doctor "+quote(r.Host))
+		f.fix("Keep it for now. Once the kernel's way over RDMA is seen to work, this gives the commands", "nfsrdmad doctor "+Quote(r.Host))
 	case m.server().IsValid() && m.server() != r.addr.WithZone(""):
-		f.fix("It uses another address of the server. Check the way to that", "nfsrdmad doctor "+quote(m.server().String()))
+		f.fix("It uses another address of the server. Check the way to that", "nfsrdmad doctor "+Quote(m.server().String()))
 	case !slices.Contains([]uint16{0, r.TCPPort, r.registered.nfs}, uint16(port)):
-		f.fix("It uses another port, and so perhaps another server. Check the way to that", fmt.Sprintf("nfsrdmad doctor --portmap off --rdma-port PORT --tcp-port %d %s", port, quote(r.Host)))
+		f.fix("It uses another port, and so perhaps another server. Check the way to that", fmt.Sprintf("nfsrdmad doctor --portmap off --rdma-port PORT --tcp-port %d %s", port, Quote(r.Host)))
 	default:
-		f.fix("Mount it anew, since a remount cannot change that, and correct /etc/fstab", "umount "+quote(m.dir), r.mountCommand(m.source, m.dir, m.lastingOptions()...))
+		f.fix("Mount it anew, since a remount cannot change that, and correct /etc/fstab", "umount "+Quote(m.dir), r.mountCommand(m.source, m.dir, m.lastingOptions()...))
 	}
 }
 

@@ -72,7 +72,7 @@ func (r *reaching) explainMTU(ctx context.Context, s *step, n size) {
 	const cause = "Small calls pass, before and after a transfer of %v that is lost. So the link is alive, and drops large packets: %s. " + mtuSymptom
 	if r.port != nil && r.port.fabric == verbs.InfiniBand {
 		s.find(Problem, mtuFault, cause, n, "a port on the way has a smaller MTU than the path is given").
-			fix("Compare the ports' active_mtu with that of the partition, in the subnet manager", "ibv_devinfo -d "+quote(r.port.device))
+			fix("Compare the ports' active_mtu with that of the partition, in the subnet manager", "ibv_devinfo -d "+Quote(r.port.device))
 		return
 	}
 	theirs, culprit := r.serverMTU(ctx), "a switch or router on the way has less"
@@ -90,9 +90,9 @@ func (r *reaching) fixMTU(f *Finding, theirs int) {
 	} else {
 		theirs = ethernetMTU
 		f.fix("Give every hop the same MTU. This is answered once they have it",
-			fmt.Sprintf("ping -c 3 -M do -s %d %s", r.via.mtu-r.ipHeader()-icmpHeader, quote(r.addr.String())))
+			fmt.Sprintf("ping -c 3 -M do -s %d %s", r.via.mtu-r.ipHeader()-icmpHeader, Quote(r.addr.String())))
 	}
 	if theirs < r.via.mtu {
-		f.fix("Or lower this host's", fmt.Sprintf("ip link set %s mtu %d", quote(r.via.name), theirs))
+		f.fix("Or lower this host's", fmt.Sprintf("ip link set %s mtu %d", Quote(r.via.name), theirs))
 	}
 }

@@ -5,7 +5,9 @@ import (
 	"io"
 	"slices"
 	"strings"
-	"unicode/utf8"
+
+	"github.com/dustin/go-humanize/english"
+	"github.com/mitchellh/go-wordwrap"
 )
 
 // A Printer writes a report for people: first each check as it ends, and then
@@ -50,21 +52,8 @@ func (p *Printer) mark(s Status) string {
 
 // wrap breaks text into lines that begin at column indent, which the first has reached.
 func (p *Printer) wrap(indent int, text string) string {
-	var b strings.Builder
-	column := indent
-	for i, word := range strings.Split(text, " ") {
-		length := utf8.RuneCountInString(word)
-		if i > 0 && column+1+length > p.Width {
-			b.WriteString("\n" + strings.Repeat(" ", indent))
-			column = indent
-		} else if i > 0 {
-			b.WriteByte(' ')
-			column++
-		}
-		b.WriteString(word)
-		column += length
-	}
-	return b.String()
+	lines := wordwrap.WrapString(text, uint(p.Width-indent))
+	return strings.ReplaceAll(lines, "\n", "\n"+strings.Repeat(" ", indent))
 }
 
 // Title opens the report.
@@ -95,7 +84,7 @@ func (p *Printer) Conclude(r *Report) {
 			}
 		}
 		if len(findings) > 0 {
-			totals = append(totals, count(len(findings), string(severity)))
+			totals = append(totals, english.Plural(len(findings), string(severity), ""))
 		}
 	}
 	verdict := p.styled(bold, "Found nothing wrong.")

@@ -19,15 +19,6 @@ type process string
 
 const thisProcess process = "self"
 
-func (h *Machine) processes() (all []process) {
-	for _, name := range h.list("/proc") {
-		if _, err := strconv.Atoi(name); err == nil {
-			all = append(all, process(name))
-		}
-	}
-	return all
-}
-
 func (p process) file(name string) string { return path.Join("/proc", string(p), name) }
 
 // statusField returns the first word after a label in the process's status.
@@ -82,8 +73,9 @@ func (h *Machine) tcpListeners() (all []listener) {
 // owner returns the process that has a socket, if it can be seen. Another user's
 // descriptors cannot, so a server of ours under the socket's user is taken for it.
 func (h *Machine) owner(l listener) (owner process) {
-	for _, p := range h.processes() {
-		readable := false
+	pids, _ := fs.Glob(h.root, "proc/[0-9]*") // the pattern is well formed
+	for _, dir := range pids {
+		p, readable := process(path.Base(dir)), false
 		for _, fd := range h.list(p.file("fd")) {
 			target, err := fs.ReadLink(h.root, relative(p.file("fd/"+fd)))
 			if readable = readable || err == nil; target == "socket:["+l.inode+"]" {

@@ -9,7 +9,6 @@ import (
 	"net/netip"
 	"os"
 	"slices"
-	"strings"
 	"syscall"
 	"time"
 
@@ -108,11 +107,9 @@ func reason(err error) error {
 }
 
 func (r *reaching) checkMountHelper(s *step) {
-	for _, program := range []string{"/sbin/mount.nfs", "/usr/sbin/mount.nfs"} {
-		if r.exists(program) {
-			s.say("installed")
-			return
-		}
+	if r.exists("/sbin/mount.nfs") || r.exists("/usr/sbin/mount.nfs") {
+		s.say("installed")
+		return
 	}
 	s.say("not installed")
 	s.find(Problem, mountHelperMissing, "mount.nfs is not installed, and mount needs it for NFS.").fix("Install it", r.install("nfs-common", "nfs-utils"))
@@ -126,7 +123,7 @@ func (r *reaching) checkNetwork(ctx context.Context, s *step) {
 	if r.addrs, err = client.Resolve(lookup, r.Host); err != nil {
 		s.say("%s has no address", r.Host)
 		s.find(Problem, hostUnknown, "The name cannot be resolved: %v.", cmp.Or(errors.Unwrap(err), err)).
-			fix("Check its spelling, or give the server's address", "getent hosts "+quote(r.Host))
+			fix("Check its spelling, or give the server's address", "getent hosts "+Quote(r.Host))
 		return
 	}
 	for _, r.addr = range r.addrs {
@@ -143,7 +140,7 @@ func (r *reaching) checkNetwork(ctx context.Context, s *step) {
 	if !r.local.IsValid() {
 		f.Cause = plain(fmt.Sprintf("This host has no route to %v.", r.addr))
 	}
-	f.fix("See how far packets get", "ip route get "+quote(r.addr.String()), "ping -c 3 "+quote(r.addr.String()))
+	f.fix("See how far packets get", "ip route get "+Quote(r.addr.String()), "ping -c 3 "+Quote(r.addr.String()))
 	for _, p := range r.rdmaPorts() {
 		if !r.local.IsValid() && !p.usable() {
 			p.explain(s, Warning)
@@ -198,9 +195,4 @@ func (r *reaching) probeTCP(ctx context.Context) (err error) {
 }
 
 // source returns a directory of the server as mount names it.
-func (r *reaching) source(dir string) string {
-	if strings.Contains(r.Host, ":") {
-		return "[" + r.Host + "]:" + dir
-	}
-	return r.Host + ":" + dir
-}
+func (r *reaching) source(dir string) string { return net.JoinHostPort(r.Host, dir) }

@@ -76,11 +76,11 @@ type sample struct {
 // few directories, if any is large enough. It fails only if a call stalls, and
 // then returns what that call was about.
 func (r *reaching) findSample(ctx context.Context) (best sample, _ error) {
-	const mostDirectories = 16
+	const mostDirectories, pageBytes = 16, 8 << 10
 	queue := []sample{{name: r.Path, handle: r.root}}
 	for i := 0; i < len(queue) && i < mostDirectories; i++ {
 		dir := queue[i]
-		page, err := r.firstPage(ctx, dir)
+		page, err := tryCall(ctx, r, r.nfs.Readdirplus, nfsproto.ReaddirplusArgs{Dir: dir.handle, DirCount: pageBytes, MaxCount: pageBytes})
 		if stalled(err) {
 			return dir, err
 		}
@@ -92,9 +92,9 @@ func (r *reaching) findSample(ctx context.Context) (best sample, _ error) {
 				queue = append(queue, found)
 			// A file that takes no room may be on tape, and reading would fetch it.
 			case e.Attr.Type == nfsproto.TypeRegular && e.Attr.Used > 0 && found.size >= max(best.size+1, fullPackets):
-				if readable, err := r.mayRead(ctx, found); stalled(err) {
+				if res, err := tryCall(ctx, r, r.nfs.Access, nfsproto.AccessArgs{File: found.handle, Access: nfsproto.AccessRead}); stalled(err) {
 					return found, err
-				} else if readable {
+				} else if err == nil && res.Access&nfsproto.AccessRead != 0 {
 					best = found
 				}
 				if best.size >= largest(r.info.Read) {
@@ -104,22 +104,4 @@ func (r *reaching) findSample(ctx context.Context) (best sample, _ error) {
 		}
 	}
 	return best, nil
-}
-
-func (r *reaching) firstPage(ctx context.Context, dir sample) (page nfsproto.ReaddirplusResult, err error) {
-	const pageBytes = 8 << 10
-	err = r.try(ctx, func(ctx context.Context) (err error) {
-		page, err = r.nfs.Readdirplus(ctx, nfsproto.ReaddirplusArgs{Dir: dir.handle, DirCount: pageBytes, MaxCount: pageBytes})
-		return err
-	})
-	return page, err
-}
-
-func (r *reaching) mayRead(ctx context.Context, file sample) (readable bool, err error) {
-	err = r.try(ctx, func(ctx context.Context) error {
-		res, err := r.nfs.Access(ctx, nfsproto.AccessArgs{File: file.handle, Access: nfsproto.AccessRead})
-		readable = err == nil && res.Access&nfsproto.AccessRead != 0
-		return err
-	})
-	return readable, err
 }

@@ -117,7 +117,7 @@ func (s *step) find(severity Status, id ID, format string, args ...any) *Finding
 	return f
 }
 
-// fix adds a remedy. Whatever a command has from outside must have gone through quote.
+// fix adds a remedy. Whatever a command has from outside must have gone through Quote.
 func (f *Finding) fix(advice, command string, more ...string) *Finding {
 	commands := append([]string{command}, more...)
 	for i, c := range commands {

@@ -189,9 +189,9 @@ func (r *serving) checkSoftBeside(s *step, ports []rdmaPort) {
 func (r *serving) served() string {
 	switch {
 	case r.ExportsFile != "":
-		return "--exports " + quote(r.ExportsFile)
+		return "--exports " + Quote(r.ExportsFile)
 	case r.Dir != "":
-		return quote(r.Dir)
+		return Quote(r.Dir)
 	}
 	return "DIR"
 }

@@ -78,7 +78,7 @@ func (r *serving) loadExports(ctx context.Context, s *step) (specs []export) {
 			specs = append(specs, export{localfs.Export{Path: e.Path, Mountpoint: e.Mountpoint}, e.CrossMount})
 		}
 	}
-	recheck := "nfsrdmad exports check " + quote(r.ExportsFile)
+	recheck := "nfsrdmad exports check " + Quote(r.ExportsFile)
 	for _, d := range diagnostics {
 		severity := Problem
 		if d.Severity == exports.Warning {
@@ -116,17 +116,17 @@ func (r *serving) checkHandleSizes(ctx context.Context, s *step, e export) {
 	found, _ := inspect(ctx, r.Timeout, func() ([]localfs.LongHandles, error) { return r.findLongHandles(e.Export, e.crossMounts) })
 	for _, long := range found {
 		s.find(Warning, longHandles, "The file handles of %s are too long for NFSv3, so finding a file again can take a scan of the whole filesystem.", long.Dir).
-			fix("To avoid that, "+long.Remedy, "findmnt -T "+quote(long.Dir))
+			fix("To avoid that, "+long.Remedy, "findmnt -T "+Quote(long.Dir))
 	}
 }
 
 func (r *serving) checkExport(ctx context.Context, s *step, spec localfs.Export) {
 	const weak = "%s has weak file handles: one may go stale after a remount, or pass from a deleted file to a new one. %s"
-	dir := quote(spec.Path)
+	dir := Quote(spec.Path)
 	switch strength, err := inspect(ctx, r.Timeout, func() (localfs.HandleStrength, error) { return r.inspectExport(spec) }); {
 	case errors.Is(err, syscall.EAGAIN) && spec.Mountpoint != "":
 		s.find(Problem, exportMissing, "%s is served only while %s is mounted, and is not there now.", spec.Path, spec.Mountpoint).
-			fix("Mount it", "mount "+quote(spec.Mountpoint))
+			fix("Mount it", "mount "+Quote(spec.Mountpoint))
 	case errors.Is(err, syscall.EAGAIN):
 		s.find(Problem, exportMissing, "There is no directory %s.", spec.Path).
 			fix("Mount its filesystem, or make it", "mkdir -p "+dir)
@@ -148,7 +148,7 @@ func (r *serving) checkState(s *step) {
 		s.skip("the running server's is not known")
 		return
 	}
-	dir := quote(r.StateDir)
+	dir := Quote(r.StateDir)
 	made, err := state.Inspect(r.StateDir)
 	s.say("%s", r.StateDir)
 	const cause = "A server cannot start on %s: %v."
@@ -157,7 +157,7 @@ func (r *serving) checkState(s *step) {
 		s.find(Problem, stateNewer, cause, r.StateDir, err).fix("Run the newer release again. This one is", "nfsrdmad version")
 	case errors.Is(err, state.ErrDamaged):
 		s.find(Problem, stateDamaged, cause, r.StateDir, err).
-			fix("Restore it from a backup. Without one, move it away; every client must then mount again", "mv "+dir+" "+quote(filepath.Clean(r.StateDir)+".damaged"))
+			fix("Restore it from a backup. Without one, move it away; every client must then mount again", "mv "+dir+" "+Quote(filepath.Clean(r.StateDir)+".damaged"))
 	case err != nil:
 		r.explainUnusable(s.find(Problem, stateUnusable, cause, r.StateDir, err), err)
 	default:
@@ -174,10 +174,10 @@ func (r *serving) checkState(s *step) {
 func (r *serving) explainUnusable(f *Finding, err error) {
 	key := filepath.Join(r.StateDir, "key")
 	if info, statErr := os.Stat(key); statErr == nil && info.Mode().Perm()&0o077 != 0 {
-		f.fix("Keep the key to its owner", "chmod 600 "+quote(key))
+		f.fix("Keep the key to its owner", "chmod 600 "+Quote(key))
 		return
 	}
-	if dir := quote(r.StateDir); errors.Is(err, fs.ErrPermission) {
+	if dir := Quote(r.StateDir); errors.Is(err, fs.ErrPermission) {
 		f.fix("If the server is to run as this user, give it the directory", "mkdir -p "+dir, fmt.Sprintf("chown -R %d %s", r.uid, dir))
 	}
 	f.fix("Name a directory that the server may write in", "nfsrdmad serve --state-dir DIRECTORY "+r.served())

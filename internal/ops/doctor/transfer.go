@@ -40,6 +40,15 @@ func (r *reaching) try(ctx context.Context, call func(context.Context) error) er
 	return err
 }
 
+// tryCall is try for a procedure with arguments and a result.
+func tryCall[A, R any](ctx context.Context, r *reaching, call func(context.Context, A) (R, error), args A) (res R, err error) {
+	err = r.try(ctx, func(ctx context.Context) (err error) {
+		res, err = call(ctx, args)
+		return err
+	})
+	return res, err
+}
+
 // repeated reports whether a call went twice over one connection, which the client
 // does only after JUKEBOX.
 func repeated(before, after client.Stats) bool {
@@ -115,11 +124,8 @@ func (r *reaching) checkSmall(ctx context.Context, s *step) {
 	if s.say("%v sent", onePacket); r.root == nil {
 		return
 	}
-	err := r.try(ctx, func(ctx context.Context) (err error) {
-		r.info, err = r.nfs.Fsinfo(ctx, r.root)
-		return err
-	})
-	if err == nil {
+	var err error
+	if r.info, err = tryCall(ctx, r, r.nfs.Fsinfo, r.root); err == nil {
 		s.say("%s, and the export's attributes received", s.Detail)
 		return
 	}
@@ -165,7 +171,7 @@ func (r *reaching) longerTimeoutCommand() string {
 	if r.Path != "" {
 		subject = r.source(r.Path)
 	}
-	return fmt.Sprintf("nfsrdmad doctor --timeout %v %s", 6*r.Timeout, quote(subject))
+	return fmt.Sprintf("nfsrdmad doctor --timeout %v %s", 6*r.Timeout, Quote(subject))
 }
 
 // largest returns the size in which a mount would move data.
@@ -206,7 +212,7 @@ func (r *reaching) explainTransfer(ctx context.Context, s *step, n size, err err
 	default:
 		s.say("%v lost, while %v pass", n, fullPackets)
 		s.find(Problem, largeTransferLost, "Packets of full size pass, so the MTU is right, but %v did not within %v. Bursts are dropped on the way, or the link or the server is overloaded.", n, r.Timeout).
-			fix("See whether retries or drops grow. RoCE needs flow control on every hop", "rdma statistic show", "ethtool -S "+quote(r.via.name)).
+			fix("See whether retries or drops grow. RoCE needs flow control on every hop", "rdma statistic show", "ethtool -S "+Quote(r.via.name)).
 			fix(waitLonger, r.longerTimeoutCommand())
 	}
 }

@@ -6,27 +6,23 @@ import (
 	"strings"
 	"unicode"
 	"unicode/utf8"
+
+	"github.com/dustin/go-humanize/english"
 )
 
 func hidden(r rune) bool { return r == utf8.RuneError || !unicode.IsPrint(r) }
 
 // plain escapes whatever could act on a terminal, or begin a line.
 func plain(text string) string {
-	var b strings.Builder
-	for len(text) > 0 {
-		r, size := utf8.DecodeRuneInString(text)
-		if hidden(r) {
-			b.WriteString(strings.Trim(strconv.QuoteToASCII(text[:size]), `"`))
-		} else {
-			b.WriteRune(r)
-		}
-		text = text[size:]
-	}
-	return b.String()
+	quoted := strconv.Quote(text)
+	return onlyHidden.Replace(quoted[1 : len(quoted)-1])
 }
 
-// quote makes text one word of a command, and one that can be shown.
-func quote(text string) string {
+// onlyHidden corrects where Go's quoting differs from hidden.
+var onlyHidden = strings.NewReplacer(`\\`, `\`, `\"`, `"`, "\ufffd", `\ufffd`)
+
+// Quote makes text one word of a command, and one that can be shown.
+func Quote(text string) string {
 	special := func(r rune) bool {
 		return r >= utf8.RuneSelf || !unicode.IsLetter(r) && !unicode.IsDigit(r) && !strings.ContainsRune("@%+=:,./-_", r)
 	}
@@ -50,20 +46,10 @@ func quote(text string) string {
 // enumerate names the first few of a list.
 func enumerate(names []string) string {
 	const shown = 4
-	switch n := len(names); {
-	case n > shown+1:
-		return fmt.Sprintf("%s and %d more", strings.Join(names[:shown], ", "), n-shown)
-	case n > 1:
-		return strings.Join(names[:n-1], ", ") + " and " + names[n-1]
+	if n := len(names); n > shown+1 {
+		names = append(names[:shown:shown], fmt.Sprint(n-shown, " more"))
 	}
-	return strings.Join(names, "")
-}
-
-func count(n int, noun string) string {
-	if n == 1 {
-		return "1 " + noun
-	}
-	return fmt.Sprintf("%d %ss", n, noun)
+	return english.WordSeries(names, "and")
 }
 
 // A size is a number of bytes.

@@ -8,7 +8,7 @@ import (
 
 func TestQuotedTextIsOneWordToBash(t *testing.T) {
 	for _, text := range []string{"", "/plain", "a b", "it's", "$(echo x)`echo y`", "*", "~", "größe", "\x1b[2J'\\", "two\nlines", "\xff7", "\u202e"} {
-		word := quote(text)
+		word := Quote(text)
 		out, err := exec.Command("bash", "-c", "printf '[%s]' "+word).Output()
 		if err != nil || string(out) != "["+text+"]" || plain(word) != word {
 			t.Errorf("%q is quoted as %s, which bash reads as %q, %v", text, word, out, err)
