@@ -1,7 +1,6 @@
 package main
 
 import (
-	"encoding/json"
 	"fmt"
 	"io"
 	"net/netip"
@@ -16,8 +15,7 @@ import (
 )
 
 func newLocksCommand() *cobra.Command {
-	var asJSON bool
-	cmd := onServer(&cobra.Command{
+	cmd := withReport(&cobra.Command{
 		Use:   "locks",
 		Short: "List who holds file locks, and who waits for them",
 		Long: `List who holds file locks on the running server, and who waits for them.
@@ -25,17 +23,7 @@ func newLocksCommand() *cobra.Command {
 PROCESS is the number that the client gives the lock's owner. From Linux that is
 not a process id; run lslocks on the client to find the program.`,
 		Args: cobra.NoArgs,
-	}, func(cmd *cobra.Command, stateDir string, _ []string) error {
-		report, err := admin.ListLocks(cmd.Context(), stateDir)
-		if err != nil {
-			return err
-		}
-		if asJSON {
-			return json.NewEncoder(cmd.OutOrStdout()).Encode(report)
-		}
-		return printLocks(cmd.OutOrStdout(), &report)
-	})
-	cmd.Flags().BoolVar(&asJSON, "json", false, "print one JSON object")
+	}, admin.ListLocks, printLocks)
 	cmd.AddCommand(
 		onServer(&cobra.Command{
 			Use:   "release ADDRESS",

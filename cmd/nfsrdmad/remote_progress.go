@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"sync"
 	"time"
 
 	"github.com/schollz/progressbar/v3"
@@ -18,11 +17,10 @@ func isTerminal(w io.Writer) bool {
 	return ok && term.IsTerminal(int(file.Fd()))
 }
 
-// A byteProgress shows a copy as a bar on a terminal's last line.
+// A byteProgress shows a copy as a bar on a terminal's last line. Start comes before a
+// copy's goroutines and end after them, and between the two the bar has its own lock.
 type byteProgress struct {
 	out io.Writer
-
-	mu  sync.Mutex
 	bar *progressbar.ProgressBar // nil while nothing is shown
 }
 
@@ -31,8 +29,6 @@ func (p *byteProgress) Start(total int64) {
 	if total == 0 {
 		return
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
 	p.bar = progressbar.NewOptions64(total,
 		progressbar.OptionSetWriter(p.out), progressbar.OptionThrottle(progressRefresh), progressbar.OptionSetSpinnerChangeInterval(0),
 		progressbar.OptionShowBytes(true), progressbar.OptionUseIECUnits(true), progressbar.OptionShowCount(),
@@ -41,8 +37,6 @@ func (p *byteProgress) Start(total int64) {
 
 // Advance implements transfer.Progress.
 func (p *byteProgress) Advance(n int64) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
 	if p.bar != nil {
 		_ = p.bar.Add64(n) // it objects to a file that has grown
 	}
@@ -50,18 +44,15 @@ func (p *byteProgress) Advance(n int64) {
 
 // report prints a failure above the bar.
 func (p *byteProgress) report(err error) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	erase := ""
 	if p.bar != nil {
-		fmt.Fprint(p.out, eraseLine)
+		erase = eraseLine
 	}
-	fmt.Fprintln(p.out, "nfsrdmad:", err)
+	fmt.Fprintln(p.out, erase+"nfsrdmad:", err) // in one write, which the bar cannot split
 }
 
 // end leaves the bar as it stands, or erases that of a copy which failed.
 func (p *byteProgress) end(failed bool) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
 	switch {
 	case p.bar == nil:
 	case failed:

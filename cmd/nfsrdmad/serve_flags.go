@@ -24,7 +24,7 @@ type serveOptions struct {
 
 	mountPort  uint16 // counts only if its flag is set
 	logLevel   string
-	logFormat  logFormat
+	logFormat  string
 	cpuProfile string
 }
 
@@ -33,13 +33,13 @@ func (o *serveOptions) register(cmd *cobra.Command) {
 	f := cmd.Flags()
 	o.flags, f.SortFlags = f, false
 	f.StringVar(&o.ExportsFile, "exports", "", "serve an exports(5) `FILE`, with FILE.d/*.exports, instead of DIR")
-	f.Var(&listFlag[netip.Prefix]{&o.Directory.Allow, parseNetwork}, "allow", "with DIR: admit the network `CIDR`; repeatable (default: this host's own addresses)")
+	f.Func("allow", "with DIR: admit the network `CIDR`; repeatable (default: this host's own addresses)", collect(&o.Directory.Allow, parseNetwork))
 	f.BoolVar(&o.Directory.ReadOnly, "read-only", false, "with DIR: refuse changes")
 	f.BoolVar(&o.Directory.NoRootSquash, "no-root-squash", false, "with DIR: let a client's root act as root")
 	f.BoolVar(&o.Directory.Insecure, "insecure", false, "with DIR: believe other hosts' unprivileged ports, and so every user there")
 	f.BoolVar(&o.ManageGIDs, "manage-gids", false, "look callers' groups up on this host, for users in more than 16")
 
-	f.Var(&listFlag[netip.Addr]{&o.Listen, parseListenAddress}, "listen", "listen on the IP address `ADDR`; repeatable (default: all, IPv4 and IPv6)")
+	f.Func("listen", "listen on the IP address `ADDR`; repeatable (default: all, IPv4 and IPv6)", collect(&o.Listen, parseListenAddress))
 	f.Uint16Var(&o.RDMAPort, "rdma-port", o.RDMAPort, "`PORT` for NFS over RDMA; 0 picks a free one")
 	f.Uint16Var(&o.TCPPort, "tcp-port", o.TCPPort, "`PORT` for NFS, MOUNT, NFSACL and NLM over TCP; 0 picks a free one")
 	f.Uint16Var(&o.mountPort, "mount-port", 0, "also serve MOUNT on `PORT`, and register that; 0 picks a free one (default: only --tcp-port)")
@@ -69,7 +69,7 @@ func (o *serveOptions) register(cmd *cobra.Command) {
 	registerStateDir(cmd, &o.StateDir)
 	f.StringVar(&o.KeyFile, "key-file", "", "take the handle key from `FILE`, to share it with other servers")
 	f.Var(newChoiceFlag(&o.logLevel, "info", "debug", "warn", "error"), "log-level", "the least that is logged")
-	f.Var(newChoiceFlag(&o.logFormat, logAuto, logText, logJSON), "log-format", "auto is text on a terminal, and JSON elsewhere")
+	f.Var(newChoiceFlag(&o.logFormat, "auto", "text", "json"), "log-format", "auto is text on a terminal, and JSON elsewhere")
 	f.StringVar(&o.MetricsAddr, "metrics", "", "serve /metrics for Prometheus, and /healthz, on `ADDR`, such as 127.0.0.1:9749 or :9749")
 	f.BoolVar(&o.Profiles, "pprof", false, "with --metrics: also serve Go's profiles, under /debug/pprof/")
 	f.StringVar(&o.cpuProfile, "cpu-profile", "", "write a CPU profile to `FILE`")
@@ -135,26 +135,20 @@ func parseListenAddress(s string) (netip.Addr, error) {
 	return addr.Unmap(), nil
 }
 
-// A listFlag collects the values of a flag that is repeated, or given with commas.
-type listFlag[T comparable] struct {
-	values *[]T
-	parse  func(string) (T, error)
-}
-
-func (*listFlag[T]) Type() string   { return "list" }
-func (*listFlag[T]) String() string { return "" }
-
-func (f *listFlag[T]) Set(text string) error {
-	for s := range strings.SplitSeq(text, ",") {
-		v, err := f.parse(strings.TrimSpace(s))
-		if err != nil {
-			return err
+// collect gathers the values of a flag that is repeated, or given with commas.
+func collect[T comparable](values *[]T, parse func(string) (T, error)) func(string) error {
+	return func(text string) error {
+		for s := range strings.SplitSeq(text, ",") {
+			v, err := parse(strings.TrimSpace(s))
+			if err != nil {
+				return err
+			}
+			if !slices.Contains(*values, v) {
+				*values = append(*values, v)
+			}
 		}
-		if !slices.Contains(*f.values, v) {
-			*f.values = append(*f.values, v)
-		}
+		return nil
 	}
-	return nil
 }
 
 // A choiceFlag takes one of a few words.

@@ -19,26 +19,29 @@ import (
 const statusTimeout = 30 * time.Second
 
 func newStatusCommand() *cobra.Command {
-	var asJSON bool
-	cmd := onServer(&cobra.Command{
+	return withReport(&cobra.Command{
 		Use:   "status",
 		Short: "Show the running server's listeners, exports and clients",
 		Long: `Show the running server's listeners, its exports, and each connection with its
 transport. For RDMA it adds the credits, the calls that use one now, and the
 largest call and reply that travel inline.`,
 		Args: cobra.NoArgs,
-	}, func(cmd *cobra.Command, stateDir string, _ []string) error {
-		status, err := readStatus(cmd.Context(), stateDir)
+	}, readStatus, writeStatus)
+}
+
+// withReport makes cmd ask the server for a report, and print that as text or JSON.
+func withReport[T any](cmd *cobra.Command, read func(ctx context.Context, stateDir string) (T, error), write func(io.Writer, *T) error) *cobra.Command {
+	asJSON := cmd.Flags().Bool("json", false, "print JSON")
+	return onServer(cmd, func(cmd *cobra.Command, stateDir string, _ []string) error {
+		report, err := read(cmd.Context(), stateDir)
 		if err != nil {
 			return err
 		}
-		if asJSON {
-			return json.NewEncoder(cmd.OutOrStdout()).Encode(status)
+		if *asJSON {
+			return json.NewEncoder(cmd.OutOrStdout()).Encode(report)
 		}
-		return writeStatus(cmd.OutOrStdout(), &status)
+		return write(cmd.OutOrStdout(), &report)
 	})
-	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
-	return cmd
 }
 
 func readStatus(ctx context.Context, stateDir string) (admin.Status, error) {
