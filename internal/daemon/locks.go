@@ -54,7 +54,7 @@ func newLockService(o *LockConfig, g *export.Policy, store *state.Dir, stateDir 
 	s.lockd, s.statd = lockd.Lockd{PortmapPort: o.PortmapPort}, nsm.NewStatd(o.PortmapPort)
 	dialer := nsm.Dialer{PortmapPort: o.PortmapPort}
 	var err error
-	if s.monitor, err = nsm.Open(nsm.Config{Store: store, Table: s.table, Dialer: dialer, Statd: s.statd, Logger: log}); err != nil {
+	if s.monitor, err = nsm.Open(nsm.Config{Store: store, Table: s.table, Dialer: dialer, Statd: s.statd, MayNotify: g.MayAnnounceRestart, Logger: log}); err != nil {
 		return nil, fmt.Errorf("state directory %s: %w", stateDir, err)
 	}
 	s.manager = nlm.New(nlm.Config{Policy: g, Table: s.table, Monitor: s.monitor, Dialer: dialer, Lockd: s.lockd, Logger: log})

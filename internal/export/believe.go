@@ -53,6 +53,19 @@ func (p *Policy) believe(e *exports.Export, client *exports.Client, call *oncrpc
 	return nil
 }
 
+// MayAnnounceRestart reports whether call may say that its host has restarted, which frees
+// all that host's locks. Any user of another host may, as with rpc.statd. Here the socket
+// must be root's, as those of the kernel and sm-notify are, or the server's own user's.
+func (p *Policy) MayAnnounceRestart(call *oncrpc.Call) bool {
+	switch who, err := p.peerOf(call, true); {
+	case err != nil, who.kind == localClosed:
+		return false
+	case who.kind == localUser:
+		return who.uid == 0 || who.uid == p.uid
+	}
+	return call.Peer.Port() < firstUnprivilegedPort || !exports.MayBeThisHost(call.Peer.Addr())
+}
+
 func (p *Policy) believeOwner(owner uint32, claim *oncrpc.Credential) error {
 	switch {
 	case owner == 0:

@@ -96,11 +96,11 @@ func (w *world) createIn(dir, name string, mode os.FileMode) (handle string) {
 func (w *world) start() {
 	var err error
 	w.table = locks.New(locks.Config{Limit: w.limit, Grace: w.grace})
-	w.monitor, err = nsm.Open(nsm.Config{Store: w.store, Table: w.table, Dialer: w.dialer})
+	w.monitor, err = nsm.Open(nsm.Config{Store: w.store, Table: w.table, Dialer: w.dialer, MayNotify: w.Policy.MayAnnounceRestart})
 	must(w.tb, err)
 	w.manager = New(Config{Policy: w.Policy, Table: w.table, Monitor: w.monitor, Dialer: w.dialer, Lockd: w.lockd, Logger: w.logger})
 	w.manager.timing = w.timing
-	w.mux = oncrpc.MuxConfig{CacheEntries: 1, HungAfter: w.timing.stall}.NewMux(w.manager.Program())
+	w.mux = oncrpc.MuxConfig{CacheEntries: 1, HungAfter: w.timing.stall}.NewMux(w.manager.Program(), w.monitor.Program())
 	w.conn = nil
 	server := oncrpc.NewServer(w.mux, oncrpc.ServerConfig{})
 	l, err := net.ListenTCP("tcp", &net.TCPAddr{IP: listen.AsSlice()})

@@ -96,12 +96,16 @@ func (m *Manager) lock(r *request) error {
 	if r.procedure() == procNonMonitoredLock { // its client can be neither notified nor called back
 		return m.table.Lock(file, r.wanted, nil)
 	}
+	state := nsm.State(r.state)
+	if !m.policy.MayAnnounceRestart(r.call) {
+		state = 0 // a higher one would be taken for a restart
+	}
 	var granted func(*locks.Grant)
 	if r.block && !r.reclaim {
 		c := &callback{args: r.args, who: r.wanted.Owner, route: routeOf(r.call), asMessage: r.isMessage}
 		granted = func(g *locks.Grant) { m.spawn(c.who.Addr, func() { m.deliver(c, g) }) }
 	}
-	return m.monitor.Watch(peerOf(r.call), nsm.Hostname(r.caller), nsm.State(r.state), func() error { return m.table.Lock(file, r.wanted, granted) })
+	return m.monitor.Watch(peerOf(r.call), nsm.Hostname(r.caller), state, func() error { return m.table.Lock(file, r.wanted, granted) })
 }
 
 // cancel is denied if it comes too late. Linux then unlocks.
@@ -137,7 +141,7 @@ func (m *Manager) freeAll(call *oncrpc.Call, _ *oncrpc.Reply) error {
 		return oncrpc.GarbageArgs
 	}
 	addr := call.Peer.Addr()
-	if gone, ok := nsm.Identify(name, addr, m.monitor.Holders(addr)); ok && mayGiveUpAll(m.policy, call) {
+	if gone, ok := nsm.Identify(name, addr, m.monitor.Holders(addr)); ok && m.policy.MayAnnounceRestart(call) && mayGiveUpAll(m.policy, call) {
 		m.table.Release(locks.Client{Addr: addr, ClientID: gone})
 	}
 	return nil

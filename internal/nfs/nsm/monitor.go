@@ -25,6 +25,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/rpc/lograte"
 	"github.com/nfsrdma/nfsrdma/internal/storage/locks"
 	"github.com/nfsrdma/nfsrdma/internal/storage/state"
+	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
 const defaultLinger = 30 * time.Second
@@ -36,6 +37,8 @@ type Config struct {
 	Dialer Dialer
 	// Statd is this host's own status monitor, if it can have one.
 	Statd *Statd
+	// MayNotify, if set, says whose word of a restart is taken.
+	MayNotify func(*oncrpc.Call) bool
 	// Linger is how long at least a client without locks stays on record, so that
 	// one that locks now and then does not wait for the disk each time.
 	Linger time.Duration

@@ -52,7 +52,9 @@ func (m *Monitor) serveNotify(call *oncrpc.Call, reply *oncrpc.Reply) error {
 	if err != nil {
 		return err
 	}
-	m.notified(call.Peer.Addr(), n.name, n.state)
+	if m.cfg.MayNotify == nil || m.cfg.MayNotify(call) {
+		m.notified(call.Peer.Addr(), n.name, n.state)
+	}
 	return m.cfg.Statd.notify(call, reply)
 }
 
