@@ -94,7 +94,8 @@ linters:
           allow:
             - $gostd
             - golang.org/x
-            - github.com/hashicorp/golang-lru/v2
+            - github.com/agnivade/levenshtein
+            - github.com/mdlayher/netlink
             - github.com/nfsrdma/nfsrdma/internal/rpc/lograte
             - github.com/nfsrdma/nfsrdma/oncrpc
             - github.com/nfsrdma/nfsrdma/internal/storage

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/agnivade/levenshtein"
 )
 
 // settings are all that an option list can say.
@@ -107,6 +109,9 @@ func (b *builder) applyOptions(at Position, s *settings, list string) {
 		switch {
 		case !known:
 			fail(fmt.Sprintf("unknown option %q", name), suggestOption(lower))
+			if levenshtein.ComputeDistance(lower, "mountpoint") <= 2 {
+				s.setMountpoint(value) // it would have guarded the export's other clients too
+			}
 			continue
 		case hasValue && k.value == nil:
 			fail(fmt.Sprintf("option %s takes no value", lower), "remove ="+value)
@@ -220,28 +225,10 @@ func suggestOption(name string) (remedy string) {
 	}
 	name = name[:min(len(name), 64)]
 	nearest := slices.MinFunc(slices.Sorted(maps.Keys(keywords)), func(a, b string) int {
-		return editDistance(name, a) - editDistance(name, b)
+		return levenshtein.ComputeDistance(name, a) - levenshtein.ComputeDistance(name, b)
 	})
-	if editDistance(name, nearest) > max(2, len(name)/2) {
+	if levenshtein.ComputeDistance(name, nearest) > max(2, len(name)/2) {
 		return "exports(5) lists the options"
 	}
 	return "did you mean " + nearest + "?"
-}
-
-func editDistance(a, b string) int {
-	row := make([]int, len(b)+1)
-	for j := range row {
-		row[j] = j
-	}
-	for i := range len(a) {
-		diagonal := row[0]
-		row[0]++
-		for j := range len(b) {
-			if a[i] != b[j] {
-				diagonal++
-			}
-			diagonal, row[j+1] = row[j+1], min(diagonal, row[j]+1, row[j+1]+1)
-		}
-	}
-	return row[len(b)]
 }

@@ -100,6 +100,16 @@ func TestMistakeCostsWhatItTouches(t *testing.T) {
 	}
 }
 
+func TestMisspeltMountpointGuardsTheExport(t *testing.T) {
+	s := newSite(t)
+	for option, want := range map[string]string{"mountpiont": "$R/a", "mount_point=$R/b": "$R/b", "no_root_sqash": ""} {
+		table, _, _ := s.load(t, "$R/a gpu01(rw,"+option+") desk(rw)", lab())
+		if got := table.Exports()[0].Mountpoint; got != s.expand(want) {
+			t.Errorf("with %s the mountpoint is %q, want %q", option, got, want)
+		}
+	}
+}
+
 func TestFileInUTF16WidensNothing(t *testing.T) {
 	s := newSite(t)
 	text := []byte{0xff, 0xfe}
