@@ -1,5 +1,5 @@
 // Package sockowner asks the kernel which user of this host is at the other end of
-// a TCP connection or a datagram. See sock_diag(7).
+// a TCP connection or a datagram, and who is connected to a port. See sock_diag(7).
 package sockowner
 
 import (
@@ -7,8 +7,8 @@ import (
 	"errors"
 	"net"
 	"net/netip"
-	"syscall"
 
+	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 )
 
@@ -29,35 +29,6 @@ const (
 	UDP Protocol = unix.IPPROTO_UDP
 )
 
-// The structures of <linux/inet_diag.h>.
-type (
-	socketID struct {
-		SourcePort, DestinationPort [2]byte
-		Source, Destination         [16]byte
-		Interface                   uint32
-		Cookie                      uint64
-	}
-	request struct {
-		Family   uint8
-		Protocol Protocol
-		_        [2]byte
-		States   uint32
-		ID       socketID
-	}
-	answer struct {
-		Family, State uint8
-		_             [2]byte
-		ID            socketID
-		_             [3]uint32
-		UID, Inode    uint32
-	}
-)
-
-const (
-	anyCookie   = ^uint64(0)
-	stateListen = 10
-)
-
 // Of returns the owner of the socket that is bound to peer and sends to local. The
 // kernel's own sockets belong to root. It does not block. The caller knows that peer
 // is an address of this host: a UDP socket that is bound to none would match any.
@@ -69,25 +40,25 @@ func Of(protocol Protocol, peer, local netip.AddrPort) (uid uint32, err error) {
 	if protocol == UDP {
 		req.ID = idOf(local, peer) // for UDP the kernel wants the ends of a datagram to that socket
 	}
-	found, err := ask(&req, 0)
+	found, err := ask(unix.SOCK_DIAG_BY_FAMILY, 0, req)
 	if errors.Is(err, unix.ENOENT) {
 		// That is also the answer for a protocol whose module is missing. A list of
 		// the sockets that are in no state at all fails only in that case.
-		if _, err = ask(&req, unix.NLM_F_DUMP); err == nil {
+		if _, err = ask(unix.SOCK_DIAG_BY_FAMILY, netlink.Dump, req); err == nil {
 			return 0, ErrNoSocket
 		}
 	}
 	switch {
 	case outOfResources(err):
 		return 0, err
-	case err != nil:
+	case err != nil, len(found) == 0:
 		return 0, ErrUnsupported
-	case found.Inode == 0, found.State == stateListen:
+	case found[0].Inode == 0, found[0].Listens():
 		// A closed socket lingers, and is said to be root's. Once it is gone, a listener
 		// on its port is offered in its place.
 		return 0, ErrNoSocket
 	}
-	return found.UID, nil
+	return found[0].UID, nil
 }
 
 func outOfResources(err error) bool {
@@ -109,37 +80,4 @@ func idOf(source, destination netip.AddrPort) socketID {
 		}
 	}
 	return id
-}
-
-// ask sends one request, and returns the first message of the reply.
-func ask(req *request, flags uint16) (found answer, err error) {
-	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, unix.NETLINK_SOCK_DIAG)
-	if err != nil {
-		return found, err
-	}
-	defer unix.Close(fd)
-	header := unix.NlMsghdr{Len: uint32(unix.SizeofNlMsghdr + binary.Size(req)), Type: unix.SOCK_DIAG_BY_FAMILY, Flags: unix.NLM_F_REQUEST | flags}
-	msg, _ := binary.Append(nil, binary.NativeEndian, header)
-	msg, _ = binary.Append(msg, binary.NativeEndian, req)
-	if _, err := unix.Write(fd, msg); err != nil {
-		return found, err
-	}
-	buf := make([]byte, 4096)
-	n, _, err := unix.Recvfrom(fd, buf, unix.MSG_DONTWAIT) // the kernel answers within the write
-	if err != nil {
-		return found, err
-	}
-	reply, err := syscall.ParseNetlinkMessage(buf[:n])
-	if err != nil || len(reply) == 0 {
-		return found, unix.EPROTO
-	}
-	if reply[0].Header.Type == unix.SOCK_DIAG_BY_FAMILY {
-		_, err = binary.Decode(reply[0].Data, binary.NativeEndian, &found)
-		return found, err
-	}
-	var status int32 // of NLMSG_ERROR or NLMSG_DONE
-	if _, err := binary.Decode(reply[0].Data, binary.NativeEndian, &status); err != nil || status == 0 {
-		return found, err
-	}
-	return found, unix.Errno(-status)
 }

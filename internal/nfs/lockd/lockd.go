@@ -13,10 +13,12 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"syscall"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/nfsrdma/nfsrdma/internal/export/sockowner"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/portmap"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
@@ -83,4 +85,42 @@ func MayForward() bool {
 	}
 	defer unix.Close(fd)
 	return allowAnySource(fd) == nil
+}
+
+// A Stray is a client of this server that is connected to lockd.
+type Stray struct {
+	Addr netip.Addr
+	// Err is why it still is, or nil if its connection has been reset.
+	Err error
+}
+
+// Disconnect resets the connections on which lockd has never answered, from the
+// addresses that isClient accepts. It does answer the callbacks of other servers.
+//
+// A client that asks the port mapper while lockd has the entry takes its calls there.
+// lockd never answers them, and Linux waits on that connection for as long as it is
+// open. After a reset it asks the port mapper again.
+func (l Lockd) Disconnect(ctx context.Context, isClient func(netip.Addr) bool) (strays []Stray, err error) {
+	for family, addr := range map[uint8]netip.Addr{unix.AF_INET: netip.IPv4Unspecified(), unix.AF_INET6: netip.IPv6Unspecified()} {
+		port, err := l.port(ctx, oncrpc.TCP, addr)
+		if errors.Is(err, ErrAbsent) {
+			continue
+		} else if err != nil {
+			return strays, err
+		}
+		sockets, err := sockowner.OnPort(family, port)
+		if err != nil {
+			return strays, err
+		}
+		// If the entry has outlived lockd, its port may be anybody's.
+		if !slices.ContainsFunc(sockets, func(s sockowner.Socket) bool { return s.Listens() && s.UID == 0 }) {
+			continue
+		}
+		for _, s := range sockets {
+			if !s.Listens() && !s.HasSent && isClient(s.Peer()) {
+				strays = append(strays, Stray{s.Peer(), s.Reset()})
+			}
+		}
+	}
+	return strays, nil
 }
