@@ -10,11 +10,9 @@ import (
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
-var errGroups = errors.New("the user's groups cannot be looked up")
-
 // Temporary reports whether err is a refusal that may not last, so that the caller should try again.
 func Temporary(err error) bool {
-	return errors.Is(err, exports.ErrLookup) || errors.Is(err, exports.ErrLeftOut) || errors.Is(err, errGroups)
+	return errors.Is(err, exports.ErrLookup) || errors.Is(err, exports.ErrLeftOut) || errors.Is(err, exports.ErrGroups)
 }
 
 // An Access is what one call may do with one handle, and as whom.
@@ -113,7 +111,7 @@ func (a *Access) identify(wait bool) error {
 	}
 	gid, groups, err := a.claimedGroups(wait)
 	if err == nil && a.policy.groups != nil && !o.AllSquash {
-		groups, err = a.policy.groups.get(a.rpc, wait)
+		groups, err = a.policy.groups.Get(a.rpc, wait)
 	}
 	a.Call.UID, a.Call.GID = o.SquashUID(uint32(claimed.UID)), o.SquashGID(uint32(gid))
 	a.Call.Groups = exports.AppendGroups(a.Call.Groups[:0], o, groups)

@@ -29,7 +29,7 @@ type Config struct {
 	Table *exports.Table
 	// Groups, if set, replaces the supplementary groups that callers send, of
 	// which AUTH_SYS carries only 16. See [SystemGroups].
-	Groups GroupSource
+	Groups exports.GroupSource
 	// LinkPatience is how long a mount waits to read a symbolic link. The default is five seconds.
 	LinkPatience time.Duration
 	Logger       *slog.Logger
@@ -39,7 +39,7 @@ type Config struct {
 type Policy struct {
 	fs     *localfs.FS
 	log    *lograte.Logger
-	groups *groupCache // nil unless groups are looked up
+	groups *exports.GroupCache // nil unless groups are looked up
 	links  linkReader
 	uid    uint32   // of the server
 	peers  sync.Map // by connection; see peerOf
@@ -61,7 +61,7 @@ func New(cfg Config) (*Policy, error) {
 	p := &Policy{fs: cfg.FS, log: lograte.New(cfg.Logger), uid: uint32(os.Geteuid())}
 	p.links.read, p.links.patience = exports.ReadLink, cmp.Or(cfg.LinkPatience, oncrpc.DefaultHungAfter)
 	if cfg.Groups != nil {
-		p.groups = newGroupCache(cfg.Groups, p.log)
+		p.groups = exports.NewGroupCache(cfg.Groups, p.log)
 	}
 	if err := p.SetTable(cfg.Table); err != nil {
 		return nil, err
@@ -90,7 +90,7 @@ func (p *Policy) SetTable(table *exports.Table) error {
 	}
 	p.current.Store(next)
 	if p.groups != nil {
-		p.groups.known.Purge()
+		p.groups.Clear()
 	}
 	return nil
 }

@@ -4,20 +4,20 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os/exec"
 	"os/user"
 	"strconv"
 	"strings"
 
+	"github.com/nfsrdma/nfsrdma/internal/export/exports"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
-// SystemGroups is the [GroupSource] of this host. It asks getent(1), because a
+// SystemGroups is the [exports.GroupSource] of this host. It asks getent(1), because a
 // static binary by itself sees only /etc/group, and not LDAP or SSSD. Where there
 // is no getent that knows initgroups, it uses package os/user.
 func SystemGroups(ctx context.Context, uid oncrpc.UID) ([]oncrpc.GID, error) {
 	id := strconv.FormatUint(uint64(uid), 10)
-	names, err := groupsByGetent(ctx, id, getent)
+	names, err := groupsByGetent(ctx, id, exports.Getent)
 	if errors.Is(err, errors.ErrUnsupported) {
 		names, err = groupsByLibrary(id)
 	}
@@ -57,25 +57,10 @@ func groupsByGetent(ctx context.Context, uid string, getent func(ctx context.Con
 	return append([]string{primary}, strings.Fields(others)...), nil
 }
 
-func getent(ctx context.Context, database, key string) (string, error) {
-	const unknownDatabase, unknownKey = 1, 2
-	out, err := exec.CommandContext(ctx, "getent", "--", database, key).Output()
-	exit, exited := errors.AsType[*exec.ExitError](err)
-	switch {
-	case err == nil:
-		return string(out), nil
-	case errors.Is(err, exec.ErrNotFound), exited && exit.ExitCode() == unknownDatabase:
-		return "", errors.ErrUnsupported
-	case exited && exit.ExitCode() == unknownKey:
-		return "", ErrUnknownUser
-	}
-	return "", fmt.Errorf("getent %s %q: %w", database, key, err)
-}
-
 func groupsByLibrary(uid string) ([]string, error) {
 	u, err := user.LookupId(uid)
 	if errors.As(err, new(user.UnknownUserIdError)) {
-		return nil, ErrUnknownUser
+		return nil, exports.ErrNoSuchName
 	}
 	if err != nil {
 		return nil, err

@@ -1,53 +1,52 @@
 package exports
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"hash/maphash"
-	"net/netip"
+	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 )
 
-const (
-	// lookupTimeout bounds one look-up, with its wait for one of the maxRunning slots.
-	lookupTimeout = 30 * time.Second
-	// slowLookup is when a running look-up becomes overdue. It is just above the time
-	// after which a resolver turns to its second server. slowRetry takes its place
-	// when the look-up before has failed.
-	slowLookup, slowRetry = 6 * time.Second, time.Second
-	// maxRunning is how many look-ups ask the name services at once.
-	maxRunning = 64
-	// maxPendingPeers bounds the look-ups that unknown addresses can cause.
-	maxPendingPeers = 4096
-)
+// lookupTimeout bounds one look-up, with its wait for a slot.
+const lookupTimeout = 30 * time.Second
 
 // A lifetime says how an answer ages. After refresh it is still used while a new
 // one is fetched, so that a busy client never waits. After expire, calls wait
 // until the look-up ends or is overdue.
 type lifetime struct{ refresh, expire time.Duration }
 
-var (
-	foundLife   = lifetime{5 * time.Minute, 10 * time.Minute}
-	missingLife = lifetime{15 * time.Second, 30 * time.Second}
-	failedLife  = lifetime{5 * time.Second, time.Minute}
-)
+// A service is what one kind of look-up shares: its timing and its limits.
+type service struct {
+	// After a failure, stale is the life of the answer before it, and failed holds if there is none.
+	found, missing, stale, failed lifetime
+	// slow is when a running look-up becomes overdue. slowRetry takes its place when
+	// the look-up before has failed.
+	slow, slowRetry time.Duration
+
+	slots      chan struct{} // one for each look-up that may ask at once
+	maxPending int32         // bounds those and the ones that wait for a slot
+	pending    atomic.Int32
+}
 
 // An answer is the result of a look-up. If that failed, the one before it stands,
 // so that an outage of DNS does not cut off the clients that are at work.
 type answer[T any] struct {
-	value T
-	err   error // set only if no look-up has ever succeeded
-	at    time.Time
-	life  lifetime
+	value      T
+	found      bool
+	err        error // set only if no look-up has ever succeeded
+	at         time.Time
+	life       lifetime
+	lastFailed bool
 }
 
 // A cachedLookup caches the answer to one question.
 type cachedLookup[T any] struct {
-	// ask reports a definite "there is none" as found == false, not as an error.
-	ask func(ctx context.Context) (value T, found bool, err error)
-	// backlog, if set, counts running look-ups against maxPendingPeers.
-	backlog *atomic.Int32
+	service *service
+	// ask returns [ErrNoSuchName] for a definite "there is none".
+	ask func(ctx context.Context) (T, error)
 
 	latest  atomic.Pointer[answer[T]]
 	running atomic.Pointer[lookup]
@@ -63,14 +62,14 @@ type lookup struct {
 func (l *lookup) overdue() bool { return errors.Is(l.prompt.Err(), context.DeadlineExceeded) }
 
 // get returns the answer, or else a verdict that is pending, overdue or failed.
-func (c *cachedLookup[T]) get(n *names) (*answer[T], verdict) {
+func (c *cachedLookup[T]) get() (*answer[T], verdict) {
 	a := c.latest.Load()
 	var age time.Duration
 	if a != nil {
 		age = time.Since(a.at)
 	}
 	if a == nil || age >= a.life.refresh {
-		switch l := c.start(n, a); {
+		switch l := c.start(a); {
 		case l == nil && a == nil:
 			return nil, verdict{outcome: failed}
 		case l == nil, a != nil && age < a.life.expire:
@@ -87,18 +86,18 @@ func (c *cachedLookup[T]) get(n *names) (*answer[T], verdict) {
 }
 
 // start begins a look-up to replace old, unless one is running. It returns nil if
-// the backlog is full. The goroutine belongs to no call, since many may share it,
-// and ends within lookupTimeout.
-func (c *cachedLookup[T]) start(n *names, old *answer[T]) *lookup {
-	slow := slowLookup
-	if old != nil && old.life == failedLife {
-		slow = slowRetry
+// too many are pending. The goroutine belongs to no call, since many may share it,
+// and nobody waits for it: the C library cannot be interrupted.
+func (c *cachedLookup[T]) start(old *answer[T]) *lookup {
+	s, slow := c.service, c.service.slow
+	if old != nil && old.lastFailed {
+		slow = s.slowRetry
 	}
 	for {
 		if l := c.running.Load(); l != nil {
 			return l
 		}
-		if c.backlog != nil && c.backlog.Load() >= maxPendingPeers {
+		if s.pending.Load() >= s.maxPending {
 			return nil
 		}
 		prompt, end := context.WithTimeout(context.Background(), slow)
@@ -107,12 +106,12 @@ func (c *cachedLookup[T]) start(n *names, old *answer[T]) *lookup {
 			end()
 			continue
 		}
-		c.count(1)
+		s.pending.Add(1)
 		go func() {
 			if c.latest.Load() == old {
-				c.latest.Store(c.fetch(n, old))
+				c.latest.Store(c.fetch(old))
 			}
-			c.count(-1)
+			s.pending.Add(-1)
 			c.running.Store(nil)
 			end()
 			close(l.done)
@@ -127,100 +126,95 @@ func (c *cachedLookup[T]) inherit(from *cachedLookup[T]) {
 	if from == nil {
 		return
 	}
-	if a := from.latest.Load(); a != nil && a.err == nil {
-		c.latest.Store(&answer[T]{value: a.value, life: a.life})
+	if a := from.latest.Load(); a.succeeded() {
+		c.latest.Store(&answer[T]{value: a.value, found: a.found, life: a.life, lastFailed: a.lastFailed})
 	}
 }
 
-func (c *cachedLookup[T]) count(delta int32) {
-	if c.backlog != nil {
-		c.backlog.Add(delta)
+// wait returns the latest answer once no look-up is pending, or when ctx ends. It may be nil.
+func (c *cachedLookup[T]) wait(ctx context.Context) *answer[T] {
+	for _, v := c.get(); v.done != nil && ctx.Err() == nil; _, v = c.get() {
+		select {
+		case <-v.done:
+		case <-ctx.Done():
+		}
 	}
+	return c.latest.Load()
 }
 
-func (c *cachedLookup[T]) fetch(n *names, old *answer[T]) *answer[T] {
+func (a *answer[T]) succeeded() bool { return a != nil && a.err == nil }
+
+func (c *cachedLookup[T]) fetch(old *answer[T]) *answer[T] {
 	ctx, cancel := context.WithTimeout(context.Background(), lookupTimeout)
 	defer cancel()
-	// Look-ups of callers' addresses have their own semaphore, so that they cannot
-	// starve the names in the file.
-	slots := n.fileSlots
-	if c.backlog != nil {
-		slots = n.peerSlots
-	}
-	a := &answer[T]{life: missingLife}
-	var found bool
+	s, a := c.service, new(answer[T])
 	select {
-	case slots <- struct{}{}:
-		a.value, found, a.err = c.ask(ctx)
-		<-slots
+	case s.slots <- struct{}{}:
+		a.value, a.err = c.ask(ctx)
+		<-s.slots
 	case <-ctx.Done():
 		a.err = ctx.Err()
 	}
 	switch {
-	case a.err != nil:
-		a.life = failedLife
-		if old != nil && old.err == nil {
-			a.value, a.err = old.value, nil
-		}
-	case found:
-		a.life = foundLife
+	case a.err == nil:
+		a.found, a.life = true, s.found
+	case errors.Is(a.err, ErrNoSuchName):
+		a.err, a.life = nil, s.missing
+	case old.succeeded():
+		a = &answer[T]{value: old.value, found: old.found, life: s.stale, lastFailed: true}
+	default:
+		a.life, a.lastFailed = s.failed, true
 	}
 	a.at = time.Now()
 	return a
 }
 
-const (
-	peerSets = 2048
-	peerWays = 16
-)
+// A lookupMap holds about limit look-ups, whose keys callers choose. Reading takes no lock.
+type lookupMap[K comparable, T any] struct {
+	limit  int
+	create func(K) *cachedLookup[T]
 
-// A peerCache holds the names of up to peerSets × peerWays addresses. An address
-// can be in any slot of one set, so that reading needs no lock.
-type peerCache struct {
-	seed maphash.Seed
-	sets [peerSets][peerWays]atomic.Pointer[peer]
+	entries sync.Map
+	adding  sync.Mutex
+	size    int // guarded by adding
 }
 
-type peer struct {
-	addr netip.Addr
-	cachedLookup[peerNames]
-}
-
-// find returns the entry for addr, which create makes if there is none.
-func (pc *peerCache) find(addr netip.Addr, create func(netip.Addr) *peer) *peer {
-	bytes := addr.As16()
-	set := &pc.sets[maphash.Bytes(pc.seed, bytes[:])%peerSets]
-	for {
-		var (
-			slot   *atomic.Pointer[peer]
-			victim *peer
-		)
-		for i := range set {
-			p := set[i].Load()
-			if p == nil { // slots fill in order, and are never emptied
-				slot, victim = &set[i], nil
-				break
-			}
-			if p.addr == addr {
-				return p
-			}
-			if victim == nil || p.worthLess(victim) {
-				slot, victim = &set[i], p
-			}
+// find returns the look-up of key, which it adds if there is none.
+func (m *lookupMap[K, T]) find(key K) *cachedLookup[T] {
+	c, ok := m.entries.Load(key)
+	if !ok {
+		m.adding.Lock()
+		defer m.adding.Unlock()
+		if m.size++; m.size > m.limit {
+			m.shrink()
 		}
-		if p := create(addr); slot.CompareAndSwap(victim, p) {
-			return p
+		c, _ = m.entries.LoadOrStore(key, m.create(key))
+	}
+	return c.(*cachedLookup[T])
+}
+
+// shrink makes a quarter of the room free. What was not found goes first, so that a scan
+// of the network does not push out the clients, and then the older answer.
+func (m *lookupMap[K, T]) shrink() {
+	type entry struct {
+		key any
+		*answer[T]
+	}
+	var found, missing []entry
+	unanswered := &answer[T]{at: time.Now()}
+	for key, c := range m.entries.Range {
+		if e := (entry{key, cmp.Or(c.(*cachedLookup[T]).latest.Load(), unanswered)}); e.found {
+			found = append(found, e)
+		} else {
+			missing = append(missing, e)
 		}
 	}
-}
-
-// worthLess puts nameless addresses before named ones, so that a scan of the
-// network does not push out the clients, and then the older answer first.
-func (p *peer) worthLess(q *peer) bool {
-	a, b := p.latest.Load(), q.latest.Load()
-	named := func(a *answer[peerNames]) bool { return a != nil && len(a.value) > 0 }
-	if named(a) != named(b) {
-		return named(b)
+	byAge := func(a, b entry) int { return a.at.Compare(b.at) }
+	slices.SortFunc(found, byAge)
+	slices.SortFunc(missing, byAge)
+	all := slices.Concat(missing, found)
+	m.size = min(len(all), m.limit*3/4)
+	for _, e := range all[:len(all)-m.size] {
+		m.entries.Delete(e.key)
 	}
-	return a != nil && (b == nil || a.at.Before(b.at))
 }

@@ -204,7 +204,7 @@ func TestScanDoesNotEvictClients(t *testing.T) {
 	d := lab()
 	e := export(t, "*.lab.example", d)
 	wantMatch(t, e, "10.1.0.50", "*.lab.example")
-	const strangers = 2 * peerSets * peerWays
+	const strangers = 2 * maxPeers
 	for i := range strangers {
 		if _, err := e.Match(t.Context(), nthAddress(i)); !errors.Is(err, ErrRefused) {
 			t.Fatal(err)

@@ -13,10 +13,10 @@ func (t *Table) CheckNames(ctx context.Context) []Diagnostic {
 		return nil
 	}
 	for _, c := range t.names.hosts {
-		c.get(t.names)
+		c.get()
 	}
 	for _, c := range t.names.groups {
-		c.get(t.names)
+		c.get()
 	}
 	var r report
 	for _, e := range t.exports {
@@ -24,13 +24,13 @@ func (t *Table) CheckNames(ctx context.Context) []Diagnostic {
 			var failure error
 			switch rule := c.rule.(type) {
 			case *hostRule:
-				a := rule.addrs.wait(ctx, t.names)
-				if failure = a.failure(); failure == nil && a != nil && len(a.value) == 0 {
+				a := rule.addrs.wait(ctx)
+				if failure = a.failure(); a.succeeded() && len(a.value) == 0 {
 					r.warnOfMissingHost(c)
 				}
 			case *netgroupRule:
-				a := rule.members.wait(ctx, t.names)
-				if failure = a.failure(); failure == nil && a != nil && len(a.value.names)+len(a.value.addrs) == 0 {
+				a := rule.members.wait(ctx)
+				if failure = a.failure(); a.succeeded() && len(a.value.names)+len(a.value.addrs) == 0 {
 					r.warnOf(c.Position, c.Name[1:], fmt.Sprintf(`try "getent netgroup %s", and see the netgroup line of /etc/nsswitch.conf`, c.Name[1:]),
 						"netgroup %s is unknown or lists no host")
 				}
@@ -50,17 +50,6 @@ func (r *report) warnOfMissingHost(c *Client) {
 		return
 	}
 	r.warnOf(c.Position, c.Name, "correct the name, or write the address; if it is part of the path, put the path in double quotes", "there is no host named %s")
-}
-
-// wait returns the latest answer once no look-up is pending, or when ctx ends.
-func (c *cachedLookup[T]) wait(ctx context.Context, n *names) *answer[T] {
-	for _, v := c.get(n); v.done != nil && ctx.Err() == nil; _, v = c.get(n) {
-		select {
-		case <-v.done:
-		case <-ctx.Done():
-		}
-	}
-	return c.latest.Load()
 }
 
 func (a *answer[T]) failure() error {

@@ -46,8 +46,8 @@ func (t *Table) KnownNames(addr netip.Addr) (known []string, looked bool) {
 	if t.names == nil {
 		return nil, false
 	}
-	a := t.names.peers.find(addr.Unmap().WithZone(""), t.names.newPeer).latest.Load()
-	if a == nil || a.err != nil {
+	a := t.names.peers.find(addr.Unmap().WithZone("")).latest.Load()
+	if !a.succeeded() {
 		return nil, false
 	}
 	for _, name := range a.value {

@@ -1,22 +1,23 @@
 package exports
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"hash/maphash"
 	"log/slog"
+	"math"
 	"net"
 	"net/netip"
 	"path"
 	"slices"
 	"strings"
-	"sync/atomic"
+	"time"
 
 	"github.com/nfsrdma/nfsrdma/internal/rpc/lograte"
 )
 
 // ErrNoSuchName is a [Resolver]'s definite answer that there is no such host,
-// address or netgroup. Any other error is taken to be temporary.
+// address, netgroup or user. Any other error is taken to be temporary.
 var ErrNoSuchName = errors.New("no such name")
 
 // A Resolver answers questions about names. It must return when ctx ends.
@@ -30,7 +31,7 @@ type Resolver interface {
 }
 
 // systemResolver asks the name services that the host is configured with.
-type systemResolver struct{ netgroups }
+type systemResolver struct{ netgroupFile string }
 
 func (systemResolver) Addresses(ctx context.Context, host string) ([]netip.Addr, error) {
 	addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
@@ -52,8 +53,28 @@ func definite(err error) error {
 	return err
 }
 
-// maxPeerNames bounds the look-ups that one address's reverse zone can cause.
-const maxPeerNames = 16
+const (
+	// maxRunning is how many look-ups ask the name services at once.
+	maxRunning = 64
+	// maxPendingPeers bounds the look-ups that unknown addresses can cause, and maxPeers their answers.
+	maxPendingPeers, maxPeers = 4096, 32768
+	// maxPeerNames bounds the look-ups that one address's reverse zone can cause.
+	maxPeerNames = 16
+)
+
+var (
+	foundLife   = lifetime{5 * time.Minute, 10 * time.Minute}
+	missingLife = lifetime{15 * time.Second, 30 * time.Second}
+	failedLife  = lifetime{5 * time.Second, time.Minute}
+)
+
+func newNameService(maxPending int32) *service {
+	return &service{
+		found: foundLife, missing: missingLife, stale: failedLife, failed: failedLife,
+		slow: 6 * time.Second, slowRetry: time.Second, // after five seconds a resolver turns to its second server
+		slots: make(chan struct{}, maxRunning), maxPending: maxPending,
+	}
+}
 
 // names holds one table's look-ups. The maps are fixed once the table is built.
 type names struct {
@@ -62,25 +83,22 @@ type names struct {
 
 	hosts  map[string]*cachedLookup[[]netip.Addr]
 	groups map[string]*cachedLookup[members]
-	peers  peerCache
+	peers  lookupMap[netip.Addr, peerNames]
 
-	pendingPeers         atomic.Int32
-	fileSlots, peerSlots chan struct{}
+	// Callers' addresses are looked up apart, so that they cannot starve the names in the file.
+	ofFile, ofPeers *service
 }
 
 func newNames(cfg Config) *names {
 	n := &names{
-		resolver:  cfg.Resolver,
-		log:       lograte.New(cfg.Logger),
-		hosts:     make(map[string]*cachedLookup[[]netip.Addr]),
-		groups:    make(map[string]*cachedLookup[members]),
-		fileSlots: make(chan struct{}, maxRunning),
-		peerSlots: make(chan struct{}, maxRunning),
+		resolver: cmp.Or[Resolver](cfg.Resolver, systemResolver{"/etc/netgroup"}),
+		log:      lograte.New(cfg.Logger),
+		hosts:    make(map[string]*cachedLookup[[]netip.Addr]),
+		groups:   make(map[string]*cachedLookup[members]),
+		ofFile:   newNameService(math.MaxInt32),
+		ofPeers:  newNameService(maxPendingPeers),
 	}
-	n.peers.seed = maphash.MakeSeed()
-	if n.resolver == nil {
-		n.resolver = systemResolver{systemNetgroups()}
-	}
+	n.peers.limit, n.peers.create = maxPeers, n.newPeer
 	return n
 }
 
@@ -93,13 +111,9 @@ func (n *names) inherit(old *names) {
 	for group, c := range n.groups {
 		c.inherit(old.groups[group])
 	}
-	for i := range peerSets * peerWays {
-		before := old.peers.sets[i/peerWays][i%peerWays].Load()
-		if before == nil {
-			continue
-		}
-		p := n.peers.find(before.addr, n.newPeer)
-		p.inherit(&before.cachedLookup)
+	for addr, before := range old.peers.entries.Range {
+		p := n.peers.find(addr.(netip.Addr))
+		p.inherit(before.(*cachedLookup[peerNames]))
 		if a := p.latest.Load(); a != nil {
 			a.value = slices.Clone(a.value)
 			for j, name := range a.value {
@@ -110,26 +124,24 @@ func (n *names) inherit(old *names) {
 	}
 }
 
-// settle sorts out a resolver's error, and logs a failure.
-func (n *names) settle(name string, err error) (found bool, failure error) {
-	if err == nil || errors.Is(err, ErrNoSuchName) {
-		return err == nil, nil
+// logged returns a resolver's error, and logs it if it is a failure.
+func (n *names) logged(name string, err error) error {
+	if err != nil && !errors.Is(err, ErrNoSuchName) {
+		n.log.Log(slog.LevelWarn, netip.Addr{}, "name look-up failed; clients that it has not yet identified wait, or get the lesser rights of another entry",
+			slog.String("name", name), slog.Any("error", err))
 	}
-	n.log.Log(slog.LevelWarn, netip.Addr{}, "name look-up failed; clients that it has not yet identified wait, or get the lesser rights of another entry",
-		slog.String("name", name), slog.Any("error", err))
-	return false, err
+	return err
 }
 
 func canonical(name string) string { return strings.ToLower(strings.TrimSuffix(name, ".")) }
 
-func (n *names) addresses(ctx context.Context, host string) ([]netip.Addr, bool, error) {
+func (n *names) addresses(ctx context.Context, host string) ([]netip.Addr, error) {
 	raw, err := n.resolver.Addresses(ctx, host)
 	addrs := make([]netip.Addr, len(raw))
 	for i, a := range raw {
 		addrs[i] = a.Unmap().WithZone("")
 	}
-	found, err := n.settle(host, err)
-	return addrs, found, err
+	return addrs, n.logged(host, err)
 }
 
 // peerNames are the names of an address that resolve back to it. Whoever owns an
@@ -144,50 +156,50 @@ type peerName struct {
 	shortAddrs *cachedLookup[[]netip.Addr]
 }
 
-func (n *names) peer(addr netip.Addr) (*answer[peerNames], verdict) {
-	return n.peers.find(addr, n.newPeer).get(n)
-}
+func (n *names) peer(addr netip.Addr) (*answer[peerNames], verdict) { return n.peers.find(addr).get() }
 
-func (n *names) newPeer(addr netip.Addr) *peer {
-	p := &peer{addr: addr}
-	p.backlog = &n.pendingPeers
-	p.ask = func(ctx context.Context) (peerNames, bool, error) {
-		fresh, found, err := n.identify(ctx, addr)
-		if old := p.latest.Load(); old != nil {
-			for i := range fresh { // an unchanged name keeps what is known about it
-				if j := slices.IndexFunc(old.value, func(o peerName) bool { return o.full == fresh[i].full }); j >= 0 {
-					fresh[i] = old.value[j]
-				}
-			}
-		}
-		return fresh, found, err
-	}
+func (n *names) newPeer(addr netip.Addr) *cachedLookup[peerNames] {
+	p := &cachedLookup[peerNames]{service: n.ofPeers}
+	p.ask = func(ctx context.Context) (peerNames, error) { return n.identify(ctx, addr, p.latest.Load()) }
 	return p
 }
 
-func (n *names) identify(ctx context.Context, addr netip.Addr) (pn peerNames, found bool, err error) {
+func (n *names) identify(ctx context.Context, addr netip.Addr, old *answer[peerNames]) (pn peerNames, err error) {
 	claimed, err := n.resolver.Names(ctx, addr)
-	if found, err := n.settle(addr.String(), err); !found {
-		return pn, false, err
+	if err != nil {
+		return nil, n.logged(addr.String(), err)
 	}
 	for _, name := range claimed[:min(len(claimed), maxPeerNames)] {
 		if _, err := netip.ParseAddr(canonical(name)); err == nil {
 			continue // it would resolve to itself, and prove nothing
 		}
-		addrs, _, err := n.addresses(ctx, name)
-		if err != nil {
-			return nil, false, err
+		addrs, err := n.addresses(ctx, name)
+		if err != nil && !errors.Is(err, ErrNoSuchName) {
+			return nil, err
 		}
 		if slices.Contains(addrs, addr) {
-			short, _, _ := strings.Cut(canonical(name), ".")
-			pn = append(pn, peerName{canonical(name), short, n.newHost(short)})
+			pn = append(pn, n.peerName(canonical(name), old))
 		}
 	}
-	return pn, len(pn) > 0, nil
+	if len(pn) == 0 {
+		return nil, ErrNoSuchName
+	}
+	return pn, nil
+}
+
+// peerName keeps what is known about a name that old has too.
+func (n *names) peerName(full string, old *answer[peerNames]) peerName {
+	if old != nil {
+		if i := slices.IndexFunc(old.value, func(o peerName) bool { return o.full == full }); i >= 0 {
+			return old.value[i]
+		}
+	}
+	short, _, _ := strings.Cut(full, ".")
+	return peerName{full, short, n.newHost(short)}
 }
 
 func (n *names) newHost(host string) *cachedLookup[[]netip.Addr] {
-	return &cachedLookup[[]netip.Addr]{ask: func(ctx context.Context) ([]netip.Addr, bool, error) {
+	return &cachedLookup[[]netip.Addr]{service: n.ofFile, ask: func(ctx context.Context) ([]netip.Addr, error) {
 		return n.addresses(ctx, host)
 	}}
 }
@@ -209,7 +221,7 @@ func (n *names) hostRule(host string) *hostRule {
 
 func (r *hostRule) test(addr netip.Addr) verdict {
 	addr = addr.WithZone("")
-	a, v := r.addrs.get(r.names)
+	a, v := r.addrs.get()
 	if a != nil {
 		return decided(slices.Contains(a.value, addr))
 	}
@@ -258,14 +270,14 @@ type netgroupRule struct {
 
 func (n *names) netgroupRule(group string) *netgroupRule {
 	if n.groups[group] == nil {
-		n.groups[group] = &cachedLookup[members]{ask: func(ctx context.Context) (members, bool, error) {
+		n.groups[group] = &cachedLookup[members]{service: n.ofFile, ask: func(ctx context.Context) (members, error) {
 			return n.members(ctx, group)
 		}}
 	}
 	return &netgroupRule{n, n.groups[group]}
 }
 
-func (n *names) members(ctx context.Context, group string) (members, bool, error) {
+func (n *names) members(ctx context.Context, group string) (members, error) {
 	hosts, err := n.resolver.Netgroup(ctx, group)
 	m := members{make(map[string]bool), make(map[netip.Addr]bool)}
 	for _, host := range hosts {
@@ -275,13 +287,12 @@ func (n *names) members(ctx context.Context, group string) (members, bool, error
 			m.names[canonical(host)] = true
 		}
 	}
-	found, err := n.settle("@"+group, err)
-	return m, found, err
+	return m, n.logged("@"+group, err)
 }
 
 func (r *netgroupRule) test(addr netip.Addr) verdict {
 	addr = addr.WithZone("")
-	m, v := r.members.get(r.names)
+	m, v := r.members.get()
 	if m == nil {
 		if v.outcome == pending {
 			r.names.peer(addr) // asked now, so that in an outage the two waits overlap
@@ -303,7 +314,7 @@ func (r *netgroupRule) test(addr netip.Addr) verdict {
 		if !m.value.names[name.short] {
 			continue
 		}
-		if a, v := name.shortAddrs.get(r.names); a == nil {
+		if a, v := name.shortAddrs.get(); a == nil {
 			result = v
 		} else if slices.Contains(a.value, addr) {
 			return decided(true)

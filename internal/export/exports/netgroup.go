@@ -12,56 +12,33 @@ import (
 	"time"
 )
 
-// netgroups finds netgroups without cgo. getent(1) asks NSS, and so reaches NIS,
-// LDAP and SSSD. Where it is absent, or its C library has no netgroups, the file
-// is read directly.
-type netgroups struct {
-	getent string // empty if there is none
-	file   string
-}
-
-func systemNetgroups() netgroups {
-	g := netgroups{file: "/etc/netgroup"}
-	if name, err := exec.LookPath("getent"); err == nil {
-		g.getent = name
-	}
-	return g
-}
-
-// The exit statuses of getent(1).
-const (
-	getentUnknownDatabase = 1
-	getentNotFound        = 2
-)
-
-func (g netgroups) Netgroup(ctx context.Context, group string) ([]string, error) {
-	if g.getent == "" {
-		return g.fromFile(group)
-	}
-	cmd := exec.CommandContext(ctx, g.getent, "netgroup", group)
+// Getent asks getent(1), which reaches NIS, LDAP and SSSD without cgo. It fails with
+// [errors.ErrUnsupported] if the program is absent, or its C library lacks the database.
+func Getent(ctx context.Context, database, key string) (string, error) {
+	const unknownDatabase, unknownKey = 1, 2
+	cmd := exec.CommandContext(ctx, "getent", "--", database, key)
 	cmd.WaitDelay = time.Second
 	out, err := cmd.Output()
-	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
-		switch exit.ExitCode() {
-		case getentUnknownDatabase:
-			return g.fromFile(group)
-		case getentNotFound:
-			return nil, ErrNoSuchName
-		}
+	exit, exited := errors.AsType[*exec.ExitError](err)
+	switch {
+	case err == nil:
+		return string(out), nil
+	case errors.Is(err, exec.ErrNotFound), exited && exit.ExitCode() == unknownDatabase:
+		return "", errors.ErrUnsupported
+	case exited && exit.ExitCode() == unknownKey:
+		return "", ErrNoSuchName
 	}
-	if err != nil {
-		return nil, fmt.Errorf("getent netgroup %s: %w", group, err)
-	}
-	hosts, _ := parseMembers(string(out))
-	return hosts, nil
+	return "", fmt.Errorf("getent %s %q: %w", database, key, err)
 }
 
-func (g netgroups) fromFile(group string) ([]string, error) {
-	text, err := os.ReadFile(g.file)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, ErrNoSuchName
+// Netgroup reads the file directly where getent is of no use.
+func (r systemResolver) Netgroup(ctx context.Context, group string) ([]string, error) {
+	if out, err := Getent(ctx, "netgroup", group); !errors.Is(err, errors.ErrUnsupported) {
+		hosts, _ := parseMembers(out)
+		return hosts, err
 	}
-	if err != nil {
+	text, err := os.ReadFile(r.netgroupFile)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
 	return expandNetgroup(string(text), group)

@@ -32,9 +32,10 @@ func TestNetgroupFile(t *testing.T) {
 func TestGetent(t *testing.T) {
 	s := newSite(t)
 	s.write(t, "netgroup", "local (filed,,)")
-	s.write(t, "getent", "#!/bin/sh\ncase $2 in\nldap) echo 'ldap   (a.example,-,) (b, , )';;\nlocal) exit 1;;\ngone) exit 2;;\n*) exit 9;;\nesac\n")
-	g := netgroups{getent: s.expand("$R/getent"), file: s.expand("$R/netgroup")}
-	must(t, os.Chmod(g.getent, 0o755))
+	s.write(t, "getent", "#!/bin/sh\ncase $3 in\nldap) echo 'ldap   (a.example,-,) (b, , )';;\nlocal) exit 1;;\ngone) exit 2;;\n*) exit 9;;\nesac\n")
+	g := systemResolver{s.expand("$R/netgroup")}
+	t.Setenv("PATH", s.expand("$R"))
+	must(t, os.Chmod(s.expand("$R/getent"), 0o755))
 	for group, want := range map[string][]string{"ldap": {"a.example", "b"}, "local": {"filed"}} {
 		if got, err := g.Netgroup(t.Context(), group); err != nil || !slices.Equal(got, want) {
 			t.Errorf("%s has %q, %v; want %q", group, got, err, want)

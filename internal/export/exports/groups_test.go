@@ -1,12 +1,9 @@
-package export
+package exports
 
 import (
 	"context"
 	"errors"
-	"os"
-	"path/filepath"
 	"slices"
-	"strconv"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -41,11 +38,11 @@ func (n *nameService) lookUp(context.Context, oncrpc.UID) ([]oncrpc.GID, error) 
 	return groups, err
 }
 
-func withGroupCache(t *testing.T, test func(*testing.T, *nameService, *groupCache)) {
+func withGroupCache(t *testing.T, test func(*testing.T, *nameService, *GroupCache)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
 		var n nameService
-		test(t, &n, newGroupCache(n.lookUp, lograte.New(nil)))
+		test(t, &n, NewGroupCache(n.lookUp, lograte.New(nil)))
 		time.Sleep(time.Hour) // look-ups end
 	})
 }
@@ -54,15 +51,15 @@ func callBy(uid oncrpc.UID) *oncrpc.Call {
 	return &oncrpc.Call{CallHeader: oncrpc.CallHeader{Cred: oncrpc.Credential{Flavor: oncrpc.AuthSys, UID: uid}}}
 }
 
-func expectGroups(t *testing.T, c *groupCache, wantErr error, want ...oncrpc.GID) {
+func expectGroups(t *testing.T, c *GroupCache, wantErr error, want ...oncrpc.GID) {
 	t.Helper()
-	if got, err := c.get(callBy(7), true); !errors.Is(err, wantErr) || !slices.Equal(got, want) {
+	if got, err := c.Get(callBy(7), true); !errors.Is(err, wantErr) || !slices.Equal(got, want) {
 		t.Errorf("got %v, %v; want %v, %v", got, err, want, wantErr)
 	}
 }
 
 func TestGroupsAreRefreshed(t *testing.T) {
-	withGroupCache(t, func(t *testing.T, n *nameService, c *groupCache) {
+	withGroupCache(t, func(t *testing.T, n *nameService, c *GroupCache) {
 		n.set(time.Second, nil, 1, 2)
 		var wg sync.WaitGroup
 		for range 10 {
@@ -87,11 +84,11 @@ func TestGroupsAreRefreshed(t *testing.T) {
 }
 
 func TestFailedLookupIsNotNoGroups(t *testing.T) {
-	withGroupCache(t, func(t *testing.T, n *nameService, c *groupCache) {
+	withGroupCache(t, func(t *testing.T, n *nameService, c *GroupCache) {
 		down := errors.New("down")
 		n.set(0, down)
-		expectGroups(t, c, errGroups)
-		expectGroups(t, c, errGroups)
+		expectGroups(t, c, ErrGroups)
+		expectGroups(t, c, ErrGroups)
 
 		n.set(time.Second, nil, 1)
 		time.Sleep(groupsRetry)
@@ -104,8 +101,8 @@ func TestFailedLookupIsNotNoGroups(t *testing.T) {
 }
 
 func TestUnknownUserIsSoonAskedForAgain(t *testing.T) {
-	withGroupCache(t, func(t *testing.T, n *nameService, c *groupCache) {
-		n.set(0, ErrUnknownUser)
+	withGroupCache(t, func(t *testing.T, n *nameService, c *GroupCache) {
+		n.set(0, ErrNoSuchName)
 		expectGroups(t, c, nil)
 		n.set(time.Second, nil, 1)
 		time.Sleep(groupsRetry)
@@ -114,12 +111,12 @@ func TestUnknownUserIsSoonAskedForAgain(t *testing.T) {
 }
 
 func TestSlowNameServiceIsBounded(t *testing.T) {
-	withGroupCache(t, func(t *testing.T, n *nameService, c *groupCache) {
+	withGroupCache(t, func(t *testing.T, n *nameService, c *GroupCache) {
 		n.set(time.Minute, nil, 1)
 		start := time.Now()
-		expectGroups(t, c, errGroups)
+		expectGroups(t, c, ErrGroups)
 		for uid := range oncrpc.UID(1000) {
-			if _, err := c.get(callBy(uid), false); err == nil {
+			if _, err := c.Get(callBy(uid), false); err == nil {
 				t.Fatal("got groups before the look-up ended")
 			}
 		}
@@ -128,43 +125,4 @@ func TestSlowNameServiceIsBounded(t *testing.T) {
 			t.Errorf("waited %v and started %d look-ups", waited, n.lookups)
 		}
 	})
-}
-
-func TestSystemGroupsAsksGetent(t *testing.T) {
-	bin := t.TempDir()
-	script := `#!/bin/sh
-case "$2 $3" in
-"passwd 7") echo 'ann lee:x:7:70::/:/bin/sh' ;;
-"initgroups ann lee") echo 'ann lee      71 72' ;;
-"passwd 8") exit 2 ;;
-*) exit 9 ;;
-esac
-`
-	if err := os.WriteFile(filepath.Join(bin, "getent"), []byte(script), 0o700); err != nil {
-		t.Fatal(err)
-	}
-	t.Setenv("PATH", bin)
-	if got, err := SystemGroups(t.Context(), 7); err != nil || !slices.Equal(got, []oncrpc.GID{70, 71, 72}) {
-		t.Errorf("got %v, %v", got, err)
-	}
-	if _, err := SystemGroups(t.Context(), 8); !errors.Is(err, ErrUnknownUser) {
-		t.Errorf("an unknown user gives %v", err)
-	}
-	if _, err := SystemGroups(t.Context(), 9); err == nil || errors.Is(err, ErrUnknownUser) {
-		t.Errorf("a failure gives %v", err)
-	}
-}
-
-func TestSystemGroupsOfThisHost(t *testing.T) {
-	for i, path := range []string{os.Getenv("PATH"), t.TempDir()} {
-		t.Run(strconv.Itoa(i), func(t *testing.T) {
-			t.Setenv("PATH", path)
-			if got, err := SystemGroups(t.Context(), 0); err != nil || !slices.Contains(got, 0) {
-				t.Errorf("root is in %v, %v", got, err)
-			}
-			if _, err := SystemGroups(t.Context(), 1987654321); !errors.Is(err, ErrUnknownUser) {
-				t.Errorf("an unknown user gives %v", err)
-			}
-		})
-	}
 }
