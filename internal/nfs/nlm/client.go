@@ -25,7 +25,7 @@ func Probe(ctx context.Context, c *oncrpc.Client, handle nfsproto.Handle) error 
 // ask calls TEST or GRANTED of another lock manager. They have the same arguments.
 func ask(ctx context.Context, c *oncrpc.Client, procedure oncrpc.ProcedureNumber, a *args) (status, error) {
 	var reply oncrpc.Reply
-	if err := c.Do(ctx, callTo(procedure, a.appendTest(nil)), &reply); err != nil {
+	if err := c.Do(ctx, callTo(procedure, xdr.Append(nil, a)), &reply); err != nil {
 		return failed, err
 	}
 	d := xdr.NewDecoder(reply.Results)

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"log/slog"
 	"net/netip"
-	"sync"
 	"time"
 
 	"github.com/nfsrdma/nfsrdma/internal/storage/locks"
@@ -78,10 +77,10 @@ func (m *Manager) offer(client *oncrpc.Client, c *callback) (status, error) {
 	if !c.asMessage {
 		return ask(ctx, client, procGranted, &c.args)
 	}
-	id := messageID{c.who.Addr, c.cookie}
-	answer := m.results.expect(id)
-	defer m.results.remove(id)
-	if err := client.Do(ctx, callTo(procGranted+asMessage, c.appendTest(nil)), nil); err != nil {
+	id, answer := messageID{c.who.Addr, c.cookie}, make(chan status, 1)
+	m.offers.Store(id, answer)
+	defer m.offers.Delete(id)
+	if err := client.Do(ctx, callTo(procGranted+asMessage, xdr.Append(nil, &c.args)), nil); err != nil {
 		return 0, err
 	}
 	select {
@@ -92,41 +91,20 @@ func (m *Manager) offer(client *oncrpc.Client, c *callback) (status, error) {
 	}
 }
 
-// grantedResults passes each GRANTED_RES to whoever sent its GRANTED_MSG.
-type grantedResults struct {
-	mu       sync.Mutex
-	expected map[messageID]chan<- status
-}
-
 type messageID struct {
 	client netip.Addr
 	cookie string
 }
 
-// expect must be followed by remove.
-func (g *grantedResults) expect(id messageID) <-chan status {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	c := make(chan status, 1)
-	g.expected[id] = c
-	return c
-}
-
-func (g *grantedResults) remove(id messageID) chan<- status {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	defer delete(g.expected, id)
-	return g.expected[id]
-}
-
-func (g *grantedResults) ServeRPC(call *oncrpc.Call, _ *oncrpc.Reply) error {
+// serveGrantedResult passes a GRANTED_RES to whoever sent its GRANTED_MSG.
+func (m *Manager) serveGrantedResult(call *oncrpc.Call, _ *oncrpc.Reply) error {
 	d := xdr.NewDecoder(call.Args)
 	res := decodeResult(&d)
 	if d.Err() != nil {
 		return oncrpc.GarbageArgs
 	}
-	if c := g.remove(messageID{call.Peer.Addr(), res.cookie}); c != nil {
-		c <- res.status
+	if answer, ok := m.offers.LoadAndDelete(messageID{call.Peer.Addr(), res.cookie}); ok {
+		answer.(chan status) <- res.status
 	}
 	return nil
 }

@@ -191,7 +191,7 @@ func (a *args) encode(procedure oncrpc.ProcedureNumber) []byte {
 	if procedure > procGranted && procedure <= procGranted+asMessage {
 		procedure -= asMessage
 	}
-	cookie, test := xdr.AppendOpaque(nil, a.cookie), a.appendTest(nil)
+	cookie, test := xdr.AppendOpaque(nil, a.cookie), xdr.Append(nil, a)
 	flag, lock := test[len(cookie):][:4], test[len(cookie)+4:]
 	switch procedure {
 	case procTest:
@@ -257,11 +257,10 @@ func (p *process) offered(procedure oncrpc.ProcedureNumber) (nsmtest.Call, strin
 	p.tb.Helper()
 	c := p.Expect(ProgramNumber, procedure)
 	var got args
-	d := xdr.NewDecoder(c.Args)
-	got.decodeTest(&d)
+	err := xdr.Parse(c.Args, &got)
 	want := p.args
 	want.cookie, want.block, want.state = got.cookie, false, 0
-	if d.Err() != nil || got != want || c.Peer.Addr() != listen {
+	if err != nil || got != want || c.Peer.Addr() != listen {
 		p.tb.Fatalf("%v offers %+v, want %+v", c.Peer, got, want)
 	}
 	return c, got.cookie

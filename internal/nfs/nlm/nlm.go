@@ -70,7 +70,7 @@ type Manager struct {
 
 	queues   ownerQueues
 	conns    connPool
-	results  grantedResults
+	offers   sync.Map // by messageID, the channel that awaits a GRANTED_RES
 	cache    statusCache
 	messages chan struct{}
 	relays   chan struct{}
@@ -86,10 +86,9 @@ type Manager struct {
 func New(cfg Config) *Manager {
 	m := &Manager{
 		policy: cfg.Policy, table: cfg.Table, monitor: cfg.Monitor, lockd: cfg.Lockd, log: lograte.New(cfg.Logger), timing: usualTiming,
-		queues:  ownerQueues{jobs: make(map[queueKey][]*job)},
-		conns:   connPool{dialer: cfg.Dialer, open: make(map[route]*conn)},
-		results: grantedResults{expected: make(map[messageID]chan<- status)},
-		cache:   newStatusCache(), messages: make(chan struct{}, maxMessages), relays: make(chan struct{}, maxRelays),
+		queues: ownerQueues{jobs: make(map[queueKey][]*job)},
+		conns:  connPool{dialer: cfg.Dialer, open: make(map[route]*conn)},
+		cache:  newStatusCache(), messages: make(chan struct{}, maxMessages), relays: make(chan struct{}, maxRelays),
 	}
 	m.ctx, m.stop = context.WithCancel(context.Background())
 	return m
@@ -138,7 +137,7 @@ func (m *Manager) spawn(peer netip.Addr, f func()) bool {
 func (m *Manager) Program() oncrpc.Program {
 	procedures := make([]oncrpc.Procedure, procFreeAll+1)
 	copy(procedures, m.HostProgram().Procedures)
-	procedures[procGranted+asResult] = oncrpc.Procedure{Name: "GRANTED_RES", Handler: &m.results}
+	procedures[procGranted+asResult] = oncrpc.Procedure{Name: "GRANTED_RES", Handler: oncrpc.HandlerFunc(m.serveGrantedResult)}
 	procedures[procFreeAll] = oncrpc.Procedure{Name: "FREE_ALL", Handler: oncrpc.HandlerFunc(m.freeAll)}
 	for number, op := range operations {
 		procedures[number] = oncrpc.Procedure{Name: op.name, NewTask: func() oncrpc.Task { return &request{manager: m, op: op} }}

@@ -14,21 +14,20 @@ import (
 
 // An operation is a procedure on a file, in either of its forms.
 type operation struct {
-	name   string
-	decode func(*args, *xdr.Decoder)
-	run    func(*Manager, *request) error
+	name string
+	run  func(*Manager, *request) error
 	// givesUp says that it can only free what is its caller's own.
 	givesUp bool
 }
 
 var operations = map[oncrpc.ProcedureNumber]operation{
-	procTest:             {"TEST", (*args).decodeTest, (*Manager).test, false},
-	procLock:             {"LOCK", (*args).decodeLock, (*Manager).lock, false},
-	procCancel:           {"CANCEL", (*args).decodeCancel, (*Manager).cancel, true},
-	procUnlock:           {"UNLOCK", (*args).decodeUnlock, (*Manager).unlock, true},
-	procShare:            {"SHARE", (*args).decodeShare, (*Manager).share, false},
-	procUnshare:          {"UNSHARE", (*args).decodeShare, (*Manager).unshare, true},
-	procNonMonitoredLock: {"NM_LOCK", (*args).decodeLock, (*Manager).lock, false},
+	procTest:             {"TEST", (*Manager).test, false},
+	procLock:             {"LOCK", (*Manager).lock, false},
+	procCancel:           {"CANCEL", (*Manager).cancel, true},
+	procUnlock:           {"UNLOCK", (*Manager).unlock, true},
+	procShare:            {"SHARE", (*Manager).share, false},
+	procUnshare:          {"UNSHARE", (*Manager).unshare, true},
+	procNonMonitoredLock: {"NM_LOCK", (*Manager).lock, false},
 }
 
 // privileged reports whether only root on the client can have sent call.

@@ -38,8 +38,7 @@ func (m *Manager) HostProgram() oncrpc.Program {
 // lock, and the waiter gets it when it next asks; unanswered, Linux would keep it blocked.
 func (m *Manager) serveGranted(call *oncrpc.Call, reply *oncrpc.Reply) error {
 	var a args
-	d := xdr.NewDecoder(call.Args)
-	if a.decodeTest(&d); d.Err() != nil {
+	if xdr.Parse(call.Args, &a) != nil {
 		return oncrpc.GarbageArgs
 	}
 	select {
@@ -77,5 +76,5 @@ func (m *Manager) forward(call *oncrpc.Call, a *args) error {
 	ctx, cancel := context.WithTimeout(call.Context(), m.timing.call)
 	defer cancel()
 	header := oncrpc.CallHeader{XID: oncrpc.XID(rand.Uint32()), Program: ProgramNumber, Version: Version, Procedure: call.Procedure}
-	return m.lockd.Forward(ctx, call.Peer.Addr(), call.Local.Addr(), a.appendTest(header.Append(nil)))
+	return m.lockd.Forward(ctx, call.Peer.Addr(), call.Local.Addr(), xdr.Append(header.Append(nil), a))
 }

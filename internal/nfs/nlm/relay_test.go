@@ -11,6 +11,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/export/exporttest"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/lockd"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 // A fakeLockd keeps what it is sent, and then fails with err.
@@ -40,14 +41,14 @@ func TestCallbacksReachLockdAsTheirSender(t *testing.T) {
 	kernel, nas := besideLockd(t, nil)
 	for _, procedure := range []oncrpc.ProcedureNumber{procGranted, procGranted + asMessage} {
 		var reply oncrpc.Reply
-		must(t, nas.raw(procedure, append(nas.appendTest(nil), "more"...), &reply))
+		must(t, nas.raw(procedure, append(xdr.Append(nil, &nas.args), "more"...), &reply))
 		if procedure == procGranted {
 			nas.check(reply.Results, granted)
 		}
 		got := <-kernel.got
 		var header oncrpc.CallHeader
 		args, err := header.Parse(got.message)
-		if err != nil || got.from != nas.Addr || got.to != listen || header.Procedure != procedure || !bytes.Equal(args, nas.appendTest(nil)) {
+		if err != nil || got.from != nas.Addr || got.to != listen || header.Procedure != procedure || !bytes.Equal(args, xdr.Append(nil, &nas.args)) {
 			t.Errorf("procedure %d reaches lockd as %+v: %v", procedure, got, err)
 		}
 	}
@@ -60,7 +61,7 @@ func TestOnlyCallbacksReachLockd(t *testing.T) {
 		if procedure == procGranted || procedure == procGranted+asMessage {
 			continue
 		}
-		err := nas.raw(procedure, nas.appendTest(nil), new(oncrpc.Reply))
+		err := nas.raw(procedure, xdr.Append(nil, &nas.args), new(oncrpc.Reply))
 		if len(kernel.got) > 0 || procedure == procStatdCallback && !errors.Is(err, oncrpc.ProcUnavail) {
 			t.Fatalf("procedure %d gives %v, and %d calls to lockd", procedure, err, len(kernel.got))
 		}
@@ -71,12 +72,12 @@ func TestCallbackThatCannotBePassedOnIsDenied(t *testing.T) {
 	for _, cause := range []error{lockd.ErrAbsent, syscall.EADDRNOTAVAIL} {
 		_, nas := besideLockd(t, cause)
 		var reply oncrpc.Reply
-		must(t, nas.raw(procGranted, nas.appendTest(nil), &reply))
+		must(t, nas.raw(procGranted, xdr.Append(nil, &nas.args), &reply))
 		nas.check(reply.Results, denied)
 	}
 	_, nas := besideLockd(t, syscall.EADDRNOTAVAIL)
 	for range maxRelays + 1 { // none stays counted
-		must(t, nas.raw(procGranted+asMessage, nas.appendTest(nil), new(oncrpc.Reply)))
+		must(t, nas.raw(procGranted+asMessage, xdr.Append(nil, &nas.args), new(oncrpc.Reply)))
 		c := nas.Expect(ProgramNumber, procGranted+asResult)
 		c.Reply(nil)
 		nas.check(c.Args, denied)

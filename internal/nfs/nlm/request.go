@@ -89,8 +89,8 @@ func (r *request) asLock() (l locks.Lock, inRange bool) {
 // Plan queues the call behind its owner's others, since only here do calls come in order.
 func (r *request) Plan(call *oncrpc.Call) (oncrpc.Plan, error) {
 	*r = request{manager: r.manager, op: r.op, isMessage: r.isMessage, call: call}
-	d := xdr.NewDecoder(call.Args)
-	if r.op.decode(&r.args, &d); d.Err() != nil {
+	c := xdr.Decoding(call.Args)
+	if r.pass(&c, r.procedure()); c.Decoder.Err() != nil {
 		return oncrpc.Plan{}, oncrpc.GarbageArgs
 	}
 	r.wanted, r.inRange = r.asLock()

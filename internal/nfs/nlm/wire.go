@@ -69,52 +69,35 @@ type args struct {
 	state            uint32 // of the client's status monitor
 }
 
-func decodeObject(d *xdr.Decoder) string { return string(d.Opaque(maxObject)) }
-
-func (a *args) decodeNames(d *xdr.Decoder) {
-	a.caller, a.handle, a.owner = string(d.Opaque(maxName)), decodeObject(d), decodeObject(d)
-}
-
-func (a *args) decodeRange(d *xdr.Decoder) {
-	a.decodeNames(d)
-	a.process, a.offset, a.length = d.Uint32(), d.Uint64(), d.Uint64()
-}
-
-func (a *args) decodeTest(d *xdr.Decoder) {
-	a.cookie, a.exclusive = decodeObject(d), d.Bool()
-	a.decodeRange(d)
-}
-
-func (a *args) decodeCancel(d *xdr.Decoder) {
-	a.cookie, a.block, a.exclusive = decodeObject(d), d.Bool(), d.Bool()
-	a.decodeRange(d)
-}
-
-func (a *args) decodeLock(d *xdr.Decoder) {
-	a.decodeCancel(d)
-	a.reclaim, a.state = d.Bool(), d.Uint32()
-}
-
-func (a *args) decodeUnlock(d *xdr.Decoder) {
-	a.cookie = decodeObject(d)
-	a.decodeRange(d)
-}
-
-func (a *args) decodeShare(d *xdr.Decoder) {
-	a.cookie = decodeObject(d)
-	a.decodeNames(d)
-	a.share.Deny, a.share.Access, a.reclaim = locks.Access(d.Uint32()), locks.Access(d.Uint32()), d.Bool()
-	if a.share.Deny|a.share.Access > locks.Read|locks.Write {
-		d.Fail(xdr.ErrValue)
+// pass states the layout of a procedure's arguments. GRANTED has that of TEST.
+func (a *args) pass(c *xdr.Codec, procedure oncrpc.ProcedureNumber) {
+	isLock, isShare := procedure == procLock || procedure == procNonMonitoredLock, procedure == procShare || procedure == procUnshare
+	xdr.Opaque(c, &a.cookie, maxObject)
+	if isLock || procedure == procCancel {
+		xdr.Bool(c, &a.block)
+	}
+	if !isShare && procedure != procUnlock {
+		xdr.Bool(c, &a.exclusive)
+	}
+	xdr.Opaque(c, &a.caller, maxName)
+	xdr.Opaque(c, &a.handle, maxObject)
+	xdr.Opaque(c, &a.owner, maxObject)
+	if isShare {
+		c.Require(xdr.Uint32(c, &a.share.Deny)|xdr.Uint32(c, &a.share.Access) <= locks.Read|locks.Write)
+		xdr.Bool(c, &a.reclaim)
+		return
+	}
+	xdr.Uint32(c, &a.process)
+	xdr.Uint64(c, &a.offset)
+	xdr.Uint64(c, &a.length)
+	if isLock {
+		xdr.Bool(c, &a.reclaim)
+		xdr.Uint32(c, &a.state)
 	}
 }
 
-// appendTest appends the arguments of TEST, which are also those of GRANTED.
-func (a *args) appendTest(dst []byte) []byte {
-	dst = xdr.AppendBool(xdr.AppendOpaque(dst, a.cookie), a.exclusive)
-	dst = xdr.AppendOpaque(xdr.AppendOpaque(xdr.AppendOpaque(dst, a.caller), a.handle), a.owner)
-	return xdr.AppendUint64(xdr.AppendUint64(xdr.AppendUint32(dst, a.process), a.offset), a.length)
-}
+// XDR passes the arguments of TEST and GRANTED, the only ones that the server also sends.
+func (a *args) XDR(c *xdr.Codec) { a.pass(c, procTest) }
 
 type result struct {
 	cookie string
@@ -123,7 +106,7 @@ type result struct {
 }
 
 func decodeResult(d *xdr.Decoder) result {
-	return result{cookie: decodeObject(d), status: status(d.Uint32())}
+	return result{cookie: string(d.Opaque(maxObject)), status: status(d.Uint32())}
 }
 
 func (r result) append(dst []byte) []byte {

@@ -48,14 +48,11 @@ func (m *Monitor) serveStat(call *oncrpc.Call, reply *oncrpc.Reply) error {
 // serveNotify cannot tell a client's restart from that of a server which this host
 // mounts, so both monitors hear of each.
 func (m *Monitor) serveNotify(call *oncrpc.Call, reply *oncrpc.Reply) error {
-	n, err := decodeNotice(call.Args)
-	if err != nil {
-		return err
-	}
-	if m.cfg.MayNotify == nil || m.cfg.MayNotify(call) {
+	var n notice
+	if xdr.Parse(call.Args, &n) == nil && (m.cfg.MayNotify == nil || m.cfg.MayNotify(call)) {
 		m.notified(call.Peer.Addr(), n.name, n.state)
 	}
-	return m.cfg.Statd.notify(call, reply)
+	return m.cfg.Statd.notify(call, reply) // which also reports garbage
 }
 
 // A notice is the arguments of NOTIFY.
@@ -69,18 +66,14 @@ func noticeFrom(addr netip.Addr, s State) notice {
 	return notice{Hostname(addr.WithZone("").String()), s}
 }
 
-func decodeNotice(args []byte) (notice, error) {
-	d := xdr.NewDecoder(args)
-	n := notice{Hostname(d.Opaque(maxName)), State(d.Uint32())}
-	if d.Err() != nil {
-		return notice{}, oncrpc.GarbageArgs
-	}
-	return n, nil
+func (n *notice) XDR(c *xdr.Codec) {
+	xdr.Opaque(c, &n.name, maxName)
+	xdr.Uint32(c, &n.state)
 }
 
 func (n notice) request() *oncrpc.Request {
 	return &oncrpc.Request{
 		CallHeader: oncrpc.CallHeader{Program: ProgramNumber, Version: Version, Procedure: procNotify},
-		Args:       xdr.AppendUint32(xdr.AppendOpaque(nil, n.name), n.state),
+		Args:       xdr.Append(nil, &n),
 	}
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/internal/nfs/portmap"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 const (
@@ -61,9 +62,9 @@ func (s *Statd) null(call *oncrpc.Call, _ *oncrpc.Reply) error {
 
 // notify acknowledges a notice only when statd has it, so that its sender keeps trying.
 func (s *Statd) notify(call *oncrpc.Call, _ *oncrpc.Reply) error {
-	n, err := decodeNotice(call.Args)
-	if err != nil {
-		return err
+	var n notice
+	if xdr.Parse(call.Args, &n) != nil {
+		return oncrpc.GarbageArgs
 	}
 	// statd knows a host by the name in a notice or by its source, which forwarding
 	// hides. So the source goes as a second name. statd acts on each state only once.

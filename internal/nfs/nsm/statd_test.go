@@ -30,7 +30,8 @@ func (f *fakeStatd) ServeRPC(call *oncrpc.Call, reply *oncrpc.Reply) error {
 	case call.Program != ProgramNumber:
 		reply.Results = xdr.AppendUint32(reply.Results, uint32(call.Local.Port()))
 	case call.Procedure != procNull:
-		n, _ := decodeNotice(call.Args)
+		var n notice
+		_ = xdr.Parse(call.Args, &n)
 		f.notices, f.source = append(f.notices, n), call.Peer.Addr()
 	}
 	return f.answers[call.Procedure]

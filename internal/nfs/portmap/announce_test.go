@@ -13,7 +13,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nfsrdma/nfsrdma/oncrpc"
-	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 var nowhere netip.AddrPort
@@ -161,7 +160,7 @@ func TestPortHalfTakenIsLeftFree(t *testing.T) {
 func TestDeclinedRegistration(t *testing.T) {
 	h := newHost(t)
 	programs := new(registry).programs()
-	programs[1].Procedures[procSet].Handler = change(func(d *xdr.Decoder, _ bool) bool { return decodeBinding(d).program != nfs })
+	programs[1].Procedures[procSet].Handler = change(func(b binding, _ bool) bool { return b.program != nfs })
 	serve(t, h.addr(), programs)
 	wantProblem(t, h.start(t, servicesAt(reserve(t))...), Unannounced, "rpcinfo -d 100003 3")
 }

@@ -9,7 +9,6 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
-	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 const backupNLM = firstPrivateProgram + nlm
@@ -101,7 +100,7 @@ func TestDisplacingIsDeclined(t *testing.T) {
 	h, kernel := newHost(t), reserve(t)
 	serveNull(t, kernel, nlm)
 	programs := new(registry).programs()
-	programs[1].Procedures[procUnset].Handler = change(func(*xdr.Decoder, bool) bool { return false })
+	programs[1].Procedures[procUnset].Handler = change(func(binding, bool) bool { return false })
 	serve(t, h.addr(), programs)
 	h.set(t, nlm, kernel)
 	services := servicesAt(reserve(t))

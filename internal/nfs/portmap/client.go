@@ -36,7 +36,7 @@ func getPort(ctx context.Context, server netip.AddrPort, k key) (uint16, error) 
 	}
 	c := newClient(conn)
 	defer c.Close()
-	if p, ok := k.netid.protocol(); ok {
+	if p, ok := protocolFor[k.netid]; ok {
 		return c.getPort(ctx, mapping{program: k.program, version: k.version, protocol: p})
 	}
 	return c.getAddress(ctx, k)
@@ -82,7 +82,7 @@ func (c client) call(ctx context.Context, vers oncrpc.Version, proc oncrpc.Proce
 }
 
 func (c client) getPort(ctx context.Context, m mapping) (uint16, error) {
-	d, err := c.call(ctx, version2, procGet, m.append(nil))
+	d, err := c.call(ctx, version2, procGet, xdr.Append(nil, &m))
 	if err != nil {
 		return 0, err
 	}
@@ -94,7 +94,7 @@ func (c client) getPort(ctx context.Context, m mapping) (uint16, error) {
 }
 
 func (c client) getAddress(ctx context.Context, k key) (port uint16, err error) {
-	d, err := c.call(ctx, version3, procGet, binding{key: k}.append(nil))
+	d, err := c.call(ctx, version3, procGet, xdr.Append(nil, &binding{key: k}))
 	if err != nil {
 		return 0, err
 	}
@@ -114,7 +114,7 @@ var errDeclined = errors.New("the port mapper declined")
 
 // change calls SET or UNSET.
 func (c client) change(ctx context.Context, proc oncrpc.ProcedureNumber, b binding) error {
-	d, err := c.call(ctx, version3, proc, b.append(nil))
+	d, err := c.call(ctx, version3, proc, xdr.Append(nil, &b))
 	if err != nil {
 		return err
 	}
@@ -132,10 +132,11 @@ func (c client) dump(ctx context.Context) (table, error) {
 	if err != nil {
 		return nil, err
 	}
-	all := make(table)
-	for d.Bool() {
-		b := decodeBindingUpTo(d, math.MaxInt32) // any user may have registered anything
+	all, list := make(table), xdr.Decoding(d.Rest())
+	for list.Decoder.Bool() {
+		var b binding
+		b.pass(&list, math.MaxInt32) // any user may have registered anything
 		all[b.key] = b
 	}
-	return all, d.Err()
+	return all, list.Decoder.Err()
 }

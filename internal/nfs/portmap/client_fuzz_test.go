@@ -41,7 +41,7 @@ func FuzzReplies(f *testing.F) {
 	f.Add(xdr.AppendUint32(nil, uint32(2049)))
 	f.Add(xdr.AppendUint32(nil, uint32(1<<16)))
 	f.Add(xdr.AppendOpaque(nil, []byte("192.0.2.1.8.1")))
-	f.Add(xdr.AppendBool(binding{key{nfs, 3, tcp4}, "0.0.0.0.8.1", "root"}.append(xdr.AppendBool(nil, true)), false))
+	f.Add(xdr.AppendBool(xdr.Append(xdr.AppendBool(nil, true), &binding{key{nfs, 3, tcp4}, "0.0.0.0.8.1", "root"}), false))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		results := data[:min(len(data), maxResults)&^3]
 		answer.Store(&results)

@@ -33,7 +33,7 @@ func (r *registry) programs() []oncrpc.Program {
 		procNull:   oncrpc.Null(),
 		procSet:    procedure("SET", xdr.Unit, change(r.setMapping)),
 		procUnset:  procedure("UNSET", xdr.Unit, change(r.unsetMapping)),
-		procGet:    procedure("GETPORT", xdr.Unit, r.getPort),
+		procGet:    procedure("GETPORT", xdr.Unit, answer(r.getPort)),
 		procDump:   procedure("DUMP", xdr.Unit+(len(r.own)+maxBindings)*(xdr.Unit+mappingSize), long(r.dumpMappings)),
 		procCallIt: callIt,
 	}
@@ -46,7 +46,7 @@ func (r *registry) programs() []oncrpc.Program {
 		procCallIt:            callIt,
 		procGetTime:           procedure("GETTIME", xdr.Unit, getTime),
 		procGetVersionAddress: procedure("GETVERSADDR", xdr.OpaqueSize(maxString), r.getAddress(true)),
-		procGetAddressList:    procedure("GETADDRLIST", xdr.Unit+2*maxBinding, long(r.getAddressList)),
+		procGetAddressList:    procedure("GETADDRLIST", xdr.Unit+2*maxBinding, long(answer(r.getAddressList))),
 	}
 	return []oncrpc.Program{
 		{Name: "portmap", Number: program, Version: version2, Procedures: v2},
@@ -55,84 +55,76 @@ func (r *registry) programs() []oncrpc.Program {
 	}
 }
 
-// change serves SET or UNSET, for this host only. apply must change nothing if
-// decoding fails.
-func change(apply func(d *xdr.Decoder, root bool) bool) oncrpc.HandlerFunc {
+// arguments is the pointer by which the arguments A are decoded.
+type arguments[A any] interface {
+	*A
+	xdr.Value
+}
+
+// answer serves a procedure by f, which appends its results to out.
+func answer[A any, P arguments[A]](f func(call *oncrpc.Call, args A, out []byte) []byte) oncrpc.HandlerFunc {
 	return func(call *oncrpc.Call, reply *oncrpc.Reply) error {
-		if !call.Peer.Addr().IsLoopback() {
-			return oncrpc.AuthTooWeak
+		var args A
+		if xdr.Parse(call.Args, P(&args)) != nil {
+			return oncrpc.GarbageArgs
 		}
-		d := xdr.NewDecoder(call.Args)
-		reply.Results = xdr.AppendBool(reply.Results, apply(&d, call.Peer.Port() < reservedPorts))
-		return decoded(&d)
+		reply.Results = f(call, args, reply.Results)
+		return nil
 	}
+}
+
+// change serves SET or UNSET, for this host only.
+func change[A any, P arguments[A]](apply func(args A, root bool) bool) oncrpc.HandlerFunc {
+	return local(true, answer[A, P](func(call *oncrpc.Call, args A, out []byte) []byte {
+		return xdr.AppendBool(out, apply(args, call.Peer.Port() < reservedPorts))
+	}))
 }
 
 // long guards a procedure whose reply is much longer than its call. A datagram's
 // source can be forged, so such a reply would let anyone flood a third party.
-func long(h oncrpc.HandlerFunc) oncrpc.HandlerFunc {
+func long(h oncrpc.HandlerFunc) oncrpc.HandlerFunc { return local(false, h) }
+
+// local refuses the datagrams of other hosts and, if always is set, their other calls too.
+func local(always bool, h oncrpc.HandlerFunc) oncrpc.HandlerFunc {
 	return func(call *oncrpc.Call, reply *oncrpc.Reply) error {
-		if call.Transport == oncrpc.UDP && !call.Peer.Addr().IsLoopback() {
+		if (always || call.Transport == oncrpc.UDP) && !call.Peer.Addr().IsLoopback() {
 			return oncrpc.AuthTooWeak
 		}
 		return h(call, reply)
 	}
 }
 
-func decoded(d *xdr.Decoder) error {
-	if d.Err() != nil {
-		return oncrpc.GarbageArgs
-	}
-	return nil
-}
-
-func (r *registry) setMapping(d *xdr.Decoder, root bool) bool {
-	m := decodeMapping(d)
-	id, ok := m.protocol.netid()
+func (r *registry) setMapping(m mapping, root bool) bool {
+	id, ok := netidFor[m.protocol]
 	address := universal(netip.AddrPortFrom(netip.IPv4Unspecified(), uint16(m.port)))
-	return d.Err() == nil && ok && m.port <= math.MaxUint16 && r.set(binding{key: key{m.program, m.version, id}, address: address}, root)
+	return ok && m.port <= math.MaxUint16 && r.set(binding{key: key{m.program, m.version, id}, address: address}, root)
 }
 
-func (r *registry) unsetMapping(d *xdr.Decoder, root bool) bool {
-	m := decodeMapping(d)
-	if d.Err() != nil {
-		return false
-	}
+func (r *registry) unsetMapping(m mapping, root bool) bool {
 	tcp, udp := r.unset(key{m.program, m.version, tcp4}, root), r.unset(key{m.program, m.version, udp4}, root)
 	return tcp && udp
 }
 
-func (r *registry) setBinding(d *xdr.Decoder, root bool) bool {
-	b := decodeBinding(d)
+func (r *registry) setBinding(b binding, root bool) bool {
 	if a, ok := parseUniversal(b.address); b.netid.isIP() && (!ok || a.Addr().Is6() != b.netid.is6()) {
 		return false
 	}
-	return d.Err() == nil && b.netid != "" && b.address != "" && r.set(b, root)
+	return b.netid != "" && b.address != "" && r.set(b, root)
 }
 
-func (r *registry) unsetBinding(d *xdr.Decoder, root bool) bool {
-	b := decodeBinding(d)
-	return d.Err() == nil && r.unset(b.key, root)
-}
+func (r *registry) unsetBinding(b binding, root bool) bool { return r.unset(b.key, root) }
 
-func (r *registry) getPort(call *oncrpc.Call, reply *oncrpc.Reply) error {
-	d := xdr.NewDecoder(call.Args)
-	m := decodeMapping(&d)
-	id, _ := m.protocol.netid()
-	a, _ := parseUniversal(r.find(key{m.program, m.version, id}, false)) // port 0 if there is none
-	reply.Results = xdr.AppendUint32(reply.Results, uint32(a.Port()))
-	return decoded(&d)
+func (r *registry) getPort(_ *oncrpc.Call, m mapping, out []byte) []byte {
+	a, _ := parseUniversal(r.find(key{m.program, m.version, netidFor[m.protocol]}, false)) // port 0 if there is none
+	return xdr.AppendUint32(out, uint32(a.Port()))
 }
 
 // getAddress answers for the transport that the call came on, whichever it names.
 func (r *registry) getAddress(exact bool) oncrpc.HandlerFunc {
-	return func(call *oncrpc.Call, reply *oncrpc.Reply) error {
-		d := xdr.NewDecoder(call.Args)
-		k := decodeBinding(&d).key
-		k.netid = netidOf(call.Transport, call.Peer.Addr())
-		reply.Results = xdr.AppendOpaque(reply.Results, reachable(r.find(k, exact), call))
-		return decoded(&d)
-	}
+	return answer(func(call *oncrpc.Call, b binding, out []byte) []byte {
+		b.netid = netidOf(call.Transport, call.Peer.Addr())
+		return xdr.AppendOpaque(out, reachable(r.find(b.key, exact), call))
+	})
 }
 
 // reachable replaces "all addresses" by the one that the caller used.
@@ -150,13 +142,10 @@ const (
 	orderedStream  uint32 = 3
 )
 
-func (r *registry) getAddressList(call *oncrpc.Call, reply *oncrpc.Reply) error {
-	d := xdr.NewDecoder(call.Args)
-	k := decodeBinding(&d).key
-	out := reply.Results
+func (r *registry) getAddressList(call *oncrpc.Call, b binding, out []byte) []byte {
 	for _, t := range []oncrpc.Transport{oncrpc.TCP, oncrpc.UDP} {
-		k.netid = netidOf(t, call.Peer.Addr())
-		address := r.find(k, true)
+		b.netid = netidOf(t, call.Peer.Addr())
+		address := r.find(b.key, true)
 		if address == "" {
 			continue
 		}
@@ -164,21 +153,20 @@ func (r *registry) getAddressList(call *oncrpc.Call, reply *oncrpc.Reply) error 
 		if t == oncrpc.UDP {
 			semantics = connectionless
 		}
-		if k.netid.is6() {
+		if b.netid.is6() {
 			family = "inet6"
 		}
-		out = xdr.AppendOpaque(xdr.AppendOpaque(xdr.AppendBool(out, true), reachable(address, call)), k.netid)
-		out = xdr.AppendOpaque(xdr.AppendOpaque(xdr.AppendUint32(out, semantics), family), k.netid.network())
+		out = xdr.AppendOpaque(xdr.AppendOpaque(xdr.AppendBool(out, true), reachable(address, call)), b.netid)
+		out = xdr.AppendOpaque(xdr.AppendOpaque(xdr.AppendUint32(out, semantics), family), b.netid.network())
 	}
-	reply.Results = xdr.AppendBool(out, false)
-	return decoded(&d)
+	return xdr.AppendBool(out, false)
 }
 
 func (r *registry) dumpMappings(_ *oncrpc.Call, reply *oncrpc.Reply) error {
 	for _, b := range r.list() {
-		if p, ok := b.netid.protocol(); ok {
+		if p, ok := protocolFor[b.netid]; ok {
 			a, _ := parseUniversal(b.address) // checked when it was set
-			reply.Results = mapping{b.program, b.version, p, uint32(a.Port())}.append(xdr.AppendBool(reply.Results, true))
+			reply.Results = xdr.Append(xdr.AppendBool(reply.Results, true), &mapping{b.program, b.version, p, uint32(a.Port())})
 		}
 	}
 	reply.Results = xdr.AppendBool(reply.Results, false)
@@ -187,7 +175,7 @@ func (r *registry) dumpMappings(_ *oncrpc.Call, reply *oncrpc.Reply) error {
 
 func (r *registry) dumpBindings(_ *oncrpc.Call, reply *oncrpc.Reply) error {
 	for _, b := range r.list() {
-		reply.Results = b.append(xdr.AppendBool(reply.Results, true))
+		reply.Results = xdr.Append(xdr.AppendBool(reply.Results, true), &b)
 	}
 	reply.Results = xdr.AppendBool(reply.Results, false)
 	return nil

@@ -63,7 +63,7 @@ func (r *registry) run(t *testing.T, origin oncrpc.Origin, vers oncrpc.Version, 
 // changes reports whether SET or UNSET of version 4 succeeds.
 func (r *registry) changes(t *testing.T, origin oncrpc.Origin, proc oncrpc.ProcedureNumber, k key, address string) bool {
 	t.Helper()
-	results, err := r.run(t, origin, version4, proc, binding{key: k, address: address, owner: ownerRoot}.append(nil))
+	results, err := r.run(t, origin, version4, proc, xdr.Append(nil, &binding{key: k, address: address, owner: ownerRoot}))
 	d := xdr.NewDecoder(results)
 	return err == nil && d.Bool()
 }
@@ -126,12 +126,12 @@ func TestEveryVersionOnBothTransports(t *testing.T) {
 		h.startRpcbind(t)
 		c, ctx := h.client(t, network), t.Context()
 		k := key{other, 1, netid(network)}
-		p, _ := k.netid.protocol()
+		p := protocolFor[k.netid]
 		m := mapping{other, 1, p, 1025}
 		for vers, args := range map[oncrpc.Version][]byte{
-			version2: m.append(nil),
-			version3: binding{key: k, address: "0.0.0.0.4.1"}.append(nil),
-			version4: binding{key: k, address: "0.0.0.0.4.1"}.append(nil),
+			version2: xdr.Append(nil, &m),
+			version3: xdr.Append(nil, &binding{key: k, address: "0.0.0.0.4.1"}),
+			version4: xdr.Append(nil, &binding{key: k, address: "0.0.0.0.4.1"}),
 		} {
 			for _, step := range []struct {
 				proc oncrpc.ProcedureNumber
@@ -221,10 +221,10 @@ func TestTableIsBoundedAndKeepsRoomForRoot(t *testing.T) {
 // FuzzCall checks that no call, from anyone, moves the services that do not yield,
 // and that a call which fails, or comes from another host, changes nothing.
 func FuzzCall(f *testing.F) {
-	f.Add(uint8(0), uint8(0), uint8(procSet), mapping{other, 1, protocolTCP, 9}.append(nil))
-	f.Add(uint8(0), uint8(1), uint8(procUnset), binding{key: key{nfs, 3, ""}}.append(nil))
-	f.Add(uint8(1), uint8(2), uint8(procSet), binding{key{other, 1, tcp6}, "::1.1.1", "x"}.append(nil))
-	f.Add(uint8(2), uint8(2), uint8(procGetAddressList), binding{key: key{mount, 3, udp4}}.append(nil))
+	f.Add(uint8(0), uint8(0), uint8(procSet), xdr.Append(nil, &mapping{other, 1, protocolTCP, 9}))
+	f.Add(uint8(0), uint8(1), uint8(procUnset), xdr.Append(nil, &binding{key: key{nfs, 3, ""}}))
+	f.Add(uint8(1), uint8(2), uint8(procSet), xdr.Append(nil, &binding{key{other, 1, tcp6}, "::1.1.1", "x"}))
+	f.Add(uint8(2), uint8(2), uint8(procGetAddressList), xdr.Append(nil, &binding{key: key{mount, 3, udp4}}))
 	f.Fuzz(func(t *testing.T, who, vers, proc uint8, args []byte) {
 		origins := []oncrpc.Origin{localRoot, localUser, remoteTCP, remoteUDP, remoteSix}
 		r, origin := fileServer(), origins[int(who)%len(origins)]

@@ -81,25 +81,10 @@ const (
 	protocolUDP protocol = 17
 )
 
-func (p protocol) netid() (id netid, ok bool) {
-	switch p {
-	case protocolTCP:
-		return tcp4, true
-	case protocolUDP:
-		return udp4, true
-	}
-	return "", false
-}
-
-func (n netid) protocol() (p protocol, ok bool) {
-	switch n {
-	case tcp4:
-		return protocolTCP, true
-	case udp4:
-		return protocolUDP, true
-	}
-	return 0, false
-}
+var (
+	netidFor    = map[protocol]netid{protocolTCP: tcp4, protocolUDP: udp4}
+	protocolFor = map[netid]protocol{tcp4: protocolTCP, udp4: protocolUDP}
+)
 
 // A mapping is version 2's registration.
 type mapping struct {
@@ -111,13 +96,11 @@ type mapping struct {
 
 const mappingSize = 4 * xdr.Unit
 
-func (m mapping) append(dst []byte) []byte {
-	dst = xdr.AppendUint32(xdr.AppendUint32(dst, m.program), m.version)
-	return xdr.AppendUint32(xdr.AppendUint32(dst, m.protocol), m.port)
-}
-
-func decodeMapping(d *xdr.Decoder) mapping {
-	return mapping{oncrpc.ProgramNumber(d.Uint32()), oncrpc.Version(d.Uint32()), protocol(d.Uint32()), d.Uint32()}
+func (m *mapping) XDR(c *xdr.Codec) {
+	xdr.Uint32(c, &m.program)
+	xdr.Uint32(c, &m.version)
+	xdr.Uint32(c, &m.protocol)
+	xdr.Uint32(c, &m.port)
 }
 
 // A key is what at most one server can register.
@@ -134,16 +117,14 @@ type binding struct {
 	owner   string
 }
 
-func (b binding) append(dst []byte) []byte {
-	dst = xdr.AppendUint32(xdr.AppendUint32(dst, b.program), b.version)
-	return xdr.AppendOpaque(xdr.AppendOpaque(xdr.AppendOpaque(dst, b.netid), b.address), b.owner)
-}
+func (b *binding) XDR(c *xdr.Codec) { b.pass(c, maxString) }
 
-func decodeBinding(d *xdr.Decoder) binding { return decodeBindingUpTo(d, maxString) }
-
-func decodeBindingUpTo(d *xdr.Decoder, longest int) binding {
-	k := key{oncrpc.ProgramNumber(d.Uint32()), oncrpc.Version(d.Uint32()), netid(d.Opaque(longest))}
-	return binding{k, string(d.Opaque(longest)), string(d.Opaque(longest))}
+func (b *binding) pass(c *xdr.Codec, longest int) {
+	xdr.Uint32(c, &b.program)
+	xdr.Uint32(c, &b.version)
+	xdr.Opaque(c, &b.netid, longest)
+	xdr.Opaque(c, &b.address, longest)
+	xdr.Opaque(c, &b.owner, longest)
 }
 
 // universal spells an address with the two bytes of its port appended in decimal
