@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"net"
 	"net/netip"
 	"os"
@@ -14,13 +13,8 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/internal/client/rdma"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/portmap"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
-)
-
-// The source ports that an export marked secure accepts, as Linux picks them.
-const (
-	minPrivilegedPort = 665
-	maxPrivilegedPort = 1023
 )
 
 // A connection is over RDMA or TCP: exactly one of rdma and tcp is set.
@@ -151,37 +145,13 @@ func (c *Client) connect(ctx context.Context, port uint16) (*connection, error) 
 // cache may know a client by it. Failing that it takes a privileged port, if the
 // process may, and failing that any.
 func dialTCP(ctx context.Context, addr netip.AddrPort, preferred uint16) (net.Conn, error) {
-	taken := func(err error) bool {
-		return errors.Is(err, syscall.EADDRINUSE) || errors.Is(err, syscall.EADDRNOTAVAIL)
-	}
 	if preferred != 0 {
-		if conn, err := dialFrom(ctx, addr, int(preferred)); !taken(err) {
+		if conn, err := portmap.DialFrom(ctx, int(preferred), addr.String()); !portmap.PortTaken(err) {
 			return conn, err
 		}
 	}
-	const ports = maxPrivilegedPort - minPrivilegedPort + 1
-	for i, start := 0, rand.N(ports); i < ports; i++ {
-		conn, err := dialFrom(ctx, addr, minPrivilegedPort+(start+i)%ports)
-		if errors.Is(err, os.ErrPermission) {
-			break
-		}
-		if !taken(err) {
-			return conn, err
-		}
+	if conn, err := portmap.DialReserved(ctx, addr.String()); !portmap.PortTaken(err) && !errors.Is(err, os.ErrPermission) {
+		return conn, err
 	}
-	return dialFrom(ctx, addr, 0)
-}
-
-func dialFrom(ctx context.Context, addr netip.AddrPort, port int) (net.Conn, error) {
-	dialer := net.Dialer{
-		LocalAddr: &net.TCPAddr{Port: port},
-		// Otherwise TIME_WAIT would use up the privileged ports in a few hundred runs.
-		Control: func(_, _ string, raw syscall.RawConn) (err error) {
-			controlErr := raw.Control(func(fd uintptr) {
-				err = syscall.SetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1)
-			})
-			return errors.Join(controlErr, err)
-		},
-	}
-	return dialer.DialContext(ctx, "tcp", addr.String())
+	return portmap.DialFrom(ctx, 0, addr.String())
 }

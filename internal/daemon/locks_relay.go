@@ -5,9 +5,9 @@ import (
 	"log/slog"
 	"net/netip"
 	"slices"
-	"sync"
 	"time"
 
+	"github.com/nfsrdma/nfsrdma/internal/nfs/portmap"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
@@ -18,12 +18,12 @@ type relayListeners struct {
 	log   *slog.Logger
 	bound []netip.AddrPort // where the server itself listens
 	mux   *oncrpc.Mux
-	open  map[netip.AddrPort]func() // each closes its address
+	open  map[netip.AddrPort]func(context.Context) error // each closes its address
 }
 
 func newRelayListeners(log *slog.Logger, bound []netip.AddrPort, programs ...oncrpc.Program) *relayListeners {
 	mux := oncrpc.MuxConfig{Logger: log, CacheEntries: 1}.NewMux(programs...)
-	return &relayListeners{log: log, bound: bound, mux: mux, open: make(map[netip.AddrPort]func())}
+	return &relayListeners{log: log, bound: bound, mux: mux, open: make(map[netip.AddrPort]func(context.Context) error)}
 }
 
 // listenOn listens on those of addrs that need it, and no longer on any other.
@@ -36,15 +36,22 @@ func (r *relayListeners) listenOn(addrs []hostAddress) (failures []error) {
 	}
 	for at, stop := range r.open {
 		if !slices.Contains(wanted, at) {
-			stop()
+			ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+			_ = stop(ctx) // senders repeat what is cut off
+			cancel()
 			delete(r.open, at)
 		}
 	}
+	// Anyone may connect here, so each gets little.
+	cfg := oncrpc.ServerConfig{Logger: r.log, MaxConns: 32, MaxConnsPerAddress: 4, MaxCalls: 16, MaxRecord: 8 << 10, BulkMemory: 4 << 20, IdleTimeout: 30 * time.Second}
 	for _, at := range wanted {
-		if r.open[at] == nil {
-			if err := r.serve(at); err != nil {
-				failures = append(failures, err)
-			}
+		if r.open[at] != nil {
+			continue
+		}
+		if stop, err := portmap.Serve(r.mux, cfg, func(error) {}, at); err != nil {
+			failures = append(failures, err)
+		} else {
+			r.open[at] = stop
 		}
 	}
 	return failures
@@ -54,32 +61,6 @@ func (r *relayListeners) listenOn(addrs []hostAddress) (failures []error) {
 func (r *relayListeners) needs(addr netip.Addr) bool {
 	sameFamily := func(b netip.AddrPort) bool { return b.Addr().Is4() == addr.Is4() }
 	return !addr.IsLinkLocalUnicast() && slices.ContainsFunc(r.bound, sameFamily) && !covers(r.bound, addr)
-}
-
-func (r *relayListeners) serve(at netip.AddrPort) error {
-	stream, _, err := listenTCP(at)
-	if err != nil {
-		return err
-	}
-	datagrams, _, err := listenUDP(at)
-	if err != nil {
-		stream.Close()
-		return err
-	}
-	// Anyone may connect here, so each gets little.
-	server := oncrpc.NewServer(r.mux, oncrpc.ServerConfig{
-		Logger: r.log, MaxConns: 32, MaxConnsPerAddress: 4, MaxCalls: 16, MaxRecord: 8 << 10, BulkMemory: 4 << 20, IdleTimeout: 30 * time.Second,
-	})
-	var serving sync.WaitGroup
-	serving.Go(func() { _ = server.Serve(stream) })
-	serving.Go(func() { _ = server.ServeUDP(datagrams) })
-	r.open[at] = func() {
-		ctx, cancel := context.WithTimeout(context.Background(), time.Second)
-		defer cancel()
-		_ = server.Shutdown(ctx) // senders repeat what is cut off
-		serving.Wait()
-	}
-	return nil
 }
 
 func (r *relayListeners) close() { r.listenOn(nil) }

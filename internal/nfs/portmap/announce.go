@@ -55,9 +55,9 @@ type Announcer struct {
 	log           *slog.Logger
 	status        atomic.Pointer[Status]
 
-	builtin *builtinServer // if it is nil, a goroutine rechecks until stop is called
-	stop    context.CancelFunc
-	stopped chan struct{}
+	stopBuiltin func(context.Context) error // if it is nil, a goroutine rechecks until stop is called
+	stop        context.CancelFunc
+	stopped     chan struct{}
 }
 
 // Announce registers services with the host's rpcbind. If there is none, it serves
@@ -79,7 +79,7 @@ func (h host) announce(ctx context.Context, services []Service, log *slog.Logger
 	a := &Announcer{host: h, registrations: registrationsOf(services), log: log}
 	status, err := a.register(ctx, func(table) bool { return true })
 	if errors.Is(err, errAbsent) {
-		a.builtin, err = startBuiltin(services, h.port, log)
+		a.stopBuiltin, err = startBuiltin(services, h.port, log)
 		switch {
 		case err == nil:
 			a.report(Status{Mode: Serving})
@@ -190,8 +190,8 @@ func (a *Announcer) report(s Status) {
 
 // Shutdown withdraws the services, or stops serving the port.
 func (a *Announcer) Shutdown(ctx context.Context) error {
-	if a.builtin != nil {
-		return a.builtin.shutdown(ctx)
+	if a.stopBuiltin != nil {
+		return a.stopBuiltin(ctx)
 	}
 	a.stop()
 	<-a.stopped

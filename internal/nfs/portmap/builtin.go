@@ -3,7 +3,6 @@ package portmap
 import (
 	"context"
 	"errors"
-	"io"
 	"log/slog"
 	"net"
 	"net/netip"
@@ -15,13 +14,6 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
-
-// A builtinServer serves the port mapper's port on a host that has no rpcbind. It has no
-// Unix socket: the C library and the kernel both fall back to loopback.
-type builtinServer struct {
-	server  *oncrpc.Server
-	serving sync.WaitGroup
-}
 
 var loopback4 = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 
@@ -53,36 +45,13 @@ func builtinConns() int {
 	return int(min(max(limit.Cur/16, 8), oncrpc.DefaultMaxConns))
 }
 
-func startBuiltin(services []Service, port uint16, log *slog.Logger) (*builtinServer, error) {
-	var (
-		streams   []net.Listener
-		datagrams []*net.UDPConn
-		opened    []io.Closer
-		bound     []netip.AddrPort
-	)
-	fail := func(err error) (*builtinServer, error) {
-		for _, c := range opened {
-			c.Close()
-		}
-		return nil, err
-	}
+// startBuiltin serves the port mapper's port on a host that has no rpcbind. It has no
+// Unix socket: the C library and the kernel both fall back to loopback.
+func startBuiltin(services []Service, port uint16, log *slog.Logger) (shutdown func(context.Context) error, err error) {
+	var bound []netip.AddrPort
 	for _, addr := range builtinAddresses(services) {
-		at, family := netip.AddrPortFrom(addr, port), "6"
-		if addr.Is4() {
-			family = "4"
-		}
-		l, err := net.ListenTCP("tcp"+family, net.TCPAddrFromAddrPort(at))
-		if err != nil {
-			return fail(err)
-		}
-		streams, opened = append(streams, l), append(opened, l)
-		u, err := net.ListenUDP("udp"+family, net.UDPAddrFromAddrPort(at))
-		if err != nil {
-			return fail(err)
-		}
-		datagrams, opened, bound = append(datagrams, u), append(opened, u), append(bound, at)
+		bound = append(bound, netip.AddrPortFrom(addr, port))
 	}
-
 	var self []Service
 	for _, v := range []oncrpc.Version{version4, version3, version2} {
 		self = append(self, Service{Name: "portmap", Program: program, Version: v, TCP: bound, UDP: bound})
@@ -90,31 +59,45 @@ func startBuiltin(services []Service, port uint16, log *slog.Logger) (*builtinSe
 	own := slices.DeleteFunc(registrationsOf(self), func(reg registration) bool { return reg.version == version2 && reg.netid.is6() })
 	r := &registry{own: append(own, registrationsOf(services)...)}
 	conns := builtinConns()
-	s := &builtinServer{server: oncrpc.NewServer(
-		oncrpc.MuxConfig{Logger: log, CacheEntries: 1}.NewMux(r.programs()...),
-		// Anyone may connect here, so each gets little. The kernel keeps a connection
-		// open for its registrations, and opens another if that one is closed.
-		oncrpc.ServerConfig{
-			Logger: log, MaxConns: conns, MaxConnsPerAddress: min(128, conns/2),
-			MaxCalls: 4, MaxRecord: 8 << 10, BulkMemory: 16 << 20, IdleTimeout: 30 * time.Second,
-		},
-	)}
+	// Anyone may connect here, so each gets little. The kernel keeps a connection
+	// open for its registrations, and opens another if that one is closed.
+	return Serve(oncrpc.MuxConfig{Logger: log, CacheEntries: 1}.NewMux(r.programs()...), oncrpc.ServerConfig{
+		Logger: log, MaxConns: conns, MaxConnsPerAddress: min(128, conns/2),
+		MaxCalls: 4, MaxRecord: 8 << 10, BulkMemory: 16 << 20, IdleTimeout: 30 * time.Second,
+	}, func(err error) { log.Error("the port mapper stopped listening", "error", err) }, bound...)
+}
+
+// Serve serves mux on TCP and UDP at all of addrs, or at none, until shutdown is called.
+// failed hears of a socket that stops before that.
+func Serve(mux *oncrpc.Mux, cfg oncrpc.ServerConfig, failed func(error), addrs ...netip.AddrPort) (shutdown func(context.Context) error, err error) {
+	server := oncrpc.NewServer(mux, cfg)
+	var serving sync.WaitGroup
 	serve := func(run func() error) {
-		s.serving.Go(func() {
+		serving.Go(func() {
 			if err := run(); !errors.Is(err, oncrpc.ErrServerClosed) {
-				log.Error("the port mapper stopped listening", "error", err)
+				failed(err)
 			}
 		})
 	}
-	for i := range streams {
-		serve(func() error { return s.server.Serve(streams[i]) })
-		serve(func() error { return s.server.ServeUDP(datagrams[i]) })
+	shutdown = func(ctx context.Context) error {
+		defer serving.Wait()
+		return server.Shutdown(ctx)
 	}
-	return s, nil
-}
-
-func (s *builtinServer) shutdown(ctx context.Context) error {
-	err := s.server.Shutdown(ctx)
-	s.serving.Wait()
-	return err
+	for _, at := range addrs {
+		family := "6"
+		if at.Addr().Is4() {
+			family = "4"
+		}
+		stream, err := net.ListenTCP("tcp"+family, net.TCPAddrFromAddrPort(at))
+		if err != nil {
+			return nil, errors.Join(err, shutdown(context.Background()))
+		}
+		serve(func() error { return server.Serve(stream) })
+		datagrams, err := net.ListenUDP("udp"+family, net.UDPAddrFromAddrPort(at))
+		if err != nil {
+			return nil, errors.Join(err, shutdown(context.Background()))
+		}
+		serve(func() error { return server.ServeUDP(datagrams) })
+	}
+	return shutdown, nil
 }

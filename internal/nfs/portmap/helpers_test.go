@@ -73,9 +73,9 @@ func (h host) addr() netip.AddrPort { return netip.AddrPortFrom(loopback4, h.por
 // startRpcbind runs a port mapper with no services of its own.
 func (h host) startRpcbind(t *testing.T) (stop func()) {
 	t.Helper()
-	s, err := startBuiltin(nil, h.port, discard)
+	shutdown, err := startBuiltin(nil, h.port, discard)
 	must(t, err)
-	stop = func() { must(t, s.shutdown(context.Background())) }
+	stop = func() { must(t, shutdown(context.Background())) }
 	t.Cleanup(stop)
 	return stop
 }

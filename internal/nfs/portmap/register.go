@@ -39,7 +39,10 @@ func (h host) dial(ctx context.Context) (client, error) {
 	}
 	better, err := new(net.Dialer).DialContext(ctx, "unix", h.socket)
 	if err != nil {
-		better, err = DialReserved(ctx, conn.RemoteAddr().String())
+		if better, err = DialReserved(ctx, conn.RemoteAddr().String()); err == nil {
+			// A reset leaves no TIME_WAIT behind, which would use up these few ports.
+			_ = better.(*net.TCPConn).SetLinger(0)
+		}
 	}
 	if err == nil {
 		conn.Close()
@@ -63,24 +66,26 @@ const lowestReservedPort = 665
 func DialReserved(ctx context.Context, address string) (conn net.Conn, err error) {
 	const ports = reservedPorts - lowestReservedPort
 	for i, start := 0, rand.N(ports); i < ports; i++ {
-		d := net.Dialer{LocalAddr: &net.TCPAddr{Port: lowestReservedPort + (start+i)%ports}, Control: sharePort}
-		conn, err = d.DialContext(ctx, "tcp", address)
-		if !errors.Is(err, unix.EADDRINUSE) && !errors.Is(err, unix.EADDRNOTAVAIL) {
+		if conn, err = DialFrom(ctx, lowestReservedPort+(start+i)%ports, address); !PortTaken(err) {
 			break
 		}
-	}
-	if err == nil {
-		// A reset leaves no TIME_WAIT behind, which would use up these few ports.
-		_ = conn.(*net.TCPConn).SetLinger(0)
 	}
 	return conn, err
 }
 
-// sharePort lets a socket take a port that is in TIME_WAIT, as all the reserved ones
-// are for a minute after a burst of NFS connections from this host.
-func sharePort(_, _ string, raw syscall.RawConn) (err error) {
-	controlErr := raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_REUSEADDR, 1) })
-	return errors.Join(controlErr, err)
+// PortTaken reports whether a dial has failed because its source port is in use.
+func PortTaken(err error) bool {
+	return errors.Is(err, unix.EADDRINUSE) || errors.Is(err, unix.EADDRNOTAVAIL)
+}
+
+// DialFrom connects by TCP from a port, even if that is in TIME_WAIT, as all the
+// reserved ones are for a minute after a burst of NFS connections from this host.
+func DialFrom(ctx context.Context, port int, address string) (net.Conn, error) {
+	d := net.Dialer{LocalAddr: &net.TCPAddr{Port: port}, Control: func(_, _ string, raw syscall.RawConn) (err error) {
+		controlErr := raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_REUSEADDR, 1) })
+		return errors.Join(controlErr, err)
+	}}
+	return d.DialContext(ctx, "tcp", address)
 }
 
 // register brings the port mapper, which has current, up to date with registrations. If
