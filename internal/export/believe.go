@@ -38,10 +38,8 @@ func (p *Policy) believe(e *exports.Export, client *exports.Client, call *oncrpc
 		switch who, err := p.peerOf(call, wait); {
 		case err != nil:
 			return err
-		case who.kind == localUser:
-			return p.believeOwner(who.uid, &call.Cred)
-		case who.kind == localClosed:
-			return errSocketClosed
+		case who != nil:
+			return p.believeOwner(who, &call.Cred)
 		case e.Local == exports.ByOwner:
 			return errOwnerUnknown
 		}
@@ -57,17 +55,16 @@ func (p *Policy) believe(e *exports.Export, client *exports.Client, call *oncrpc
 // all that host's locks. Any user of another host may, as with rpc.statd. Here the socket
 // must be root's, as those of the kernel and sm-notify are, or the server's own user's.
 func (p *Policy) MayAnnounceRestart(call *oncrpc.Call) bool {
-	switch who, err := p.peerOf(call, true); {
-	case err != nil, who.kind == localClosed:
-		return false
-	case who.kind == localUser:
-		return who.uid == 0 || who.uid == p.uid
+	if who, err := p.peerOf(call, true); err != nil || who != nil {
+		return err == nil && !who.closed && (who.uid == 0 || who.uid == p.uid)
 	}
 	return call.Peer.Port() < firstUnprivilegedPort || !exports.MayBeThisHost(call.Peer.Addr())
 }
 
-func (p *Policy) believeOwner(owner uint32, claim *oncrpc.Credential) error {
-	switch {
+func (p *Policy) believeOwner(who *peer, claim *oncrpc.Credential) error {
+	switch owner := who.uid; {
+	case who.closed:
+		return errSocketClosed
 	case owner == 0:
 		return nil
 	case !p.fs.Impersonates():
@@ -107,23 +104,16 @@ func (a *Access) claimedGroups(wait bool) (oncrpc.GID, []oncrpc.GID, error) {
 }
 
 func (p *Policy) confines(who *peer) bool {
-	return who.kind == localUser && who.uid != 0 && p.fs.Impersonates()
+	return who != nil && who.uid != 0 && p.fs.Impersonates()
 }
 
 // A peer is what this host's kernel knows of the other end of a connection.
+// It is nil for another host, or if there is no way to ask.
 type peer struct {
-	kind   peerKind
-	uid    uint32   // of a localUser
+	closed bool     // the address is this host's, and nobody has the socket
+	uid    uint32   // of the process that has it; 0 for the kernel
 	groups []uint32 // if the policy confines it
 }
-
-type peerKind uint8
-
-const (
-	unknown     peerKind = iota // on another host, or there is no way to ask
-	localUser                   // a process of this host has the socket, or the kernel has
-	localClosed                 // the address is this host's, and nobody has the socket
-)
 
 // A connection differs by its context from a later one between the same ports.
 type connection struct {
@@ -131,12 +121,10 @@ type connection struct {
 	origin oncrpc.Origin
 }
 
-var unknownPeer = &peer{kind: unknown}
-
 // peerOf asks the kernel once for each connection of this host, and for each datagram.
 func (p *Policy) peerOf(call *oncrpc.Call, wait bool) (*peer, error) {
 	if call.Device != "" || !exports.MayBeThisHost(call.Peer.Addr()) {
-		return unknownPeer, nil
+		return nil, nil
 	}
 	conn := connection{call.Context(), call.Origin}
 	switch who, ok := p.peers.Load(conn); {
@@ -159,13 +147,13 @@ func (p *Policy) examine(protocol sockowner.Protocol, o *oncrpc.Origin) (*peer, 
 	uid, err := sockowner.Of(protocol, o.Peer, o.Local)
 	switch {
 	case errors.Is(err, sockowner.ErrNoSocket):
-		return &peer{kind: localClosed}, nil
+		return &peer{closed: true}, nil
 	case errors.Is(err, sockowner.ErrUnsupported):
-		return unknownPeer, nil
+		return nil, nil
 	case err != nil:
 		return nil, err
 	}
-	who := &peer{kind: localUser, uid: uid}
+	who := &peer{uid: uid}
 	if p.confines(who) {
 		who.groups, err = sockowner.Groups(uid)
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"math"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -29,6 +30,8 @@ type service struct {
 	slots      chan struct{} // one for each look-up that may ask at once
 	maxPending int32         // bounds those and the ones that wait for a slot
 	pending    atomic.Int32
+	// epoch counts the times that all answers were made to expire.
+	epoch atomic.Uint32
 }
 
 // An answer is the result of a look-up. If that failed, the one before it stands,
@@ -40,6 +43,7 @@ type answer[T any] struct {
 	at         time.Time
 	life       lifetime
 	lastFailed bool
+	epoch      uint32 // in which it was asked for
 }
 
 // A cachedLookup caches the answer to one question.
@@ -64,8 +68,8 @@ func (l *lookup) overdue() bool { return errors.Is(l.prompt.Err(), context.Deadl
 // get returns the answer, or else a verdict that is pending, overdue or failed.
 func (c *cachedLookup[T]) get() (*answer[T], verdict) {
 	a := c.latest.Load()
-	var age time.Duration
-	if a != nil {
+	age := time.Duration(math.MaxInt64)
+	if a != nil && a.epoch == c.service.epoch.Load() {
 		age = time.Since(a.at)
 	}
 	if a == nil || age >= a.life.refresh {
@@ -120,17 +124,6 @@ func (c *cachedLookup[T]) start(old *answer[T]) *lookup {
 	}
 }
 
-// inherit takes over another cachedLookup's answer as expired: the question is asked
-// again, and that answer stands only if the name service fails.
-func (c *cachedLookup[T]) inherit(from *cachedLookup[T]) {
-	if from == nil {
-		return
-	}
-	if a := from.latest.Load(); a.succeeded() {
-		c.latest.Store(&answer[T]{value: a.value, found: a.found, life: a.life, lastFailed: a.lastFailed})
-	}
-}
-
 // wait returns the latest answer once no look-up is pending, or when ctx ends. It may be nil.
 func (c *cachedLookup[T]) wait(ctx context.Context) *answer[T] {
 	for _, v := c.get(); v.done != nil && ctx.Err() == nil; _, v = c.get() {
@@ -147,7 +140,7 @@ func (a *answer[T]) succeeded() bool { return a != nil && a.err == nil }
 func (c *cachedLookup[T]) fetch(old *answer[T]) *answer[T] {
 	ctx, cancel := context.WithTimeout(context.Background(), lookupTimeout)
 	defer cancel()
-	s, a := c.service, new(answer[T])
+	s, a, epoch := c.service, new(answer[T]), c.service.epoch.Load()
 	select {
 	case s.slots <- struct{}{}:
 		a.value, a.err = c.ask(ctx)
@@ -165,14 +158,15 @@ func (c *cachedLookup[T]) fetch(old *answer[T]) *answer[T] {
 	default:
 		a.life, a.lastFailed = s.failed, true
 	}
-	a.at = time.Now()
+	a.at, a.epoch = time.Now(), epoch
 	return a
 }
 
-// A lookupMap holds about limit look-ups, whose keys callers choose. Reading takes no lock.
+// A lookupMap holds about limit look-ups, so that callers may choose the keys. Reading takes no lock.
 type lookupMap[K comparable, T any] struct {
-	limit  int
-	create func(K) *cachedLookup[T]
+	service *service
+	limit   int
+	ask     func(context.Context, K) (T, error)
 
 	entries sync.Map
 	adding  sync.Mutex
@@ -188,7 +182,8 @@ func (m *lookupMap[K, T]) find(key K) *cachedLookup[T] {
 		if m.size++; m.size > m.limit {
 			m.shrink()
 		}
-		c, _ = m.entries.LoadOrStore(key, m.create(key))
+		ask := func(ctx context.Context) (T, error) { return m.ask(ctx, key) }
+		c, _ = m.entries.LoadOrStore(key, &cachedLookup[T]{service: m.service, ask: ask})
 	}
 	return c.(*cachedLookup[T])
 }

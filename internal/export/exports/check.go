@@ -9,14 +9,15 @@ import (
 // nobody. The answers stay cached, so that the first clients need not wait. It
 // says nothing of look-ups that are still running when ctx ends.
 func (t *Table) CheckNames(ctx context.Context) []Diagnostic {
-	if t.names == nil {
-		return nil
-	}
-	for _, c := range t.names.hosts {
-		c.get()
-	}
-	for _, c := range t.names.groups {
-		c.get()
+	for _, e := range t.exports { // all look-ups start before the first is waited for
+		for _, c := range e.Clients {
+			switch rule := c.rule.(type) {
+			case *hostRule:
+				rule.addrs.get()
+			case *netgroupRule:
+				rule.members.get()
+			}
+		}
 	}
 	var r report
 	for _, e := range t.exports {

@@ -27,11 +27,11 @@ func (b *builder) parseClient(c *Client) (mistake string) {
 	var cause, remedy string
 	switch name := c.Name; {
 	case name == "*":
-		c.kind, c.rule = kindAnyone, anyoneRule{}
+		c.kind, c.rule = kindAnyone, anyone
 	case strings.ContainsAny(name, "\"()\\\r\n\x00"):
 		cause, remedy = fmt.Sprintf("%q is not a client", name), "write a host, a network, a pattern or a netgroup"
 	case netgroupName.MatchString(name):
-		c.kind, c.rule = kindNetgroup, b.names.netgroupRule(name[1:])
+		c.kind, c.rule = kindNetgroup, &netgroupRule{b.names, b.names.groups.find(name[1:])}
 	case strings.Contains(name, "/"):
 		cause, remedy = b.parseNetwork(c)
 	case strings.ContainsAny(name, "*?["):
@@ -54,7 +54,7 @@ func (b *builder) parseHost(c *Client) (cause, remedy string) {
 	}
 	switch {
 	case err == nil && addr.Zone() != "":
-		c.rule = linkRule(addr)
+		c.rule = addressRule(func(a netip.Addr) bool { return a == addr }) // on that link only
 	case err == nil:
 		c.rule = newNetworkRule(netip.PrefixFrom(addr, addr.BitLen()))
 		if addr.IsUnspecified() {
@@ -67,15 +67,11 @@ func (b *builder) parseHost(c *Client) (cause, remedy string) {
 	case !hostName.MatchString(c.Name):
 		return fmt.Sprintf("%+q is not a host name", c.Name), "use ASCII letters, digits, - and . only; if it is part of the path, put the path in double quotes"
 	default:
-		c.rule = b.names.hostRule(c.Name)
+		host := strings.ToLower(c.Name)
+		c.rule = &hostRule{b.names, host, b.names.hosts.find(host)}
 	}
 	return "", ""
 }
-
-// linkRule is a link-local address on one link.
-type linkRule netip.Addr
-
-func (r linkRule) test(addr netip.Addr) verdict { return decided(addr == netip.Addr(r)) }
 
 func (b *builder) parseNetwork(c *Client) (cause, remedy string) {
 	base, mask, _ := strings.Cut(c.Name, "/")
@@ -88,7 +84,7 @@ func (b *builder) parseNetwork(c *Client) (cause, remedy string) {
 	bits, ok := maskLength(addr, mask)
 	if !ok {
 		if spelt, err := netip.ParseAddr(mask); err == nil && spelt.Is4() == addr.Is4() {
-			c.kind, c.rule = kindNetwork, maskRule{addr, spelt}
+			c.kind, c.rule = kindNetwork, maskRule(addr, spelt)
 			return "", ""
 		}
 		return fmt.Sprintf("%q is not a netmask for %s", mask, base), fmt.Sprintf("give a length from 0 to %d", addr.BitLen())
@@ -101,17 +97,16 @@ func (b *builder) parseNetwork(c *Client) (cause, remedy string) {
 	return "", ""
 }
 
-// A maskRule is a network whose netmask has gaps.
-type maskRule struct{ base, mask netip.Addr }
-
-func (r maskRule) test(addr netip.Addr) verdict {
-	got, base, mask := addr.As16(), r.base.As16(), r.mask.As16()
-	for i := range mask {
-		if (got[i]^base[i])&mask[i] != 0 {
-			return decided(false)
+// maskRule is for a network whose netmask has gaps.
+func maskRule(base, mask netip.Addr) addressRule {
+	return func(addr netip.Addr) bool {
+		for i, bits := range mask.As16() {
+			if (addr.As16()[i]^base.As16()[i])&bits != 0 {
+				return false
+			}
 		}
+		return addr.Is4() == base.Is4()
 	}
-	return decided(addr.Is4() == r.base.Is4())
 }
 
 func maskLength(addr netip.Addr, mask string) (bits int, ok bool) {

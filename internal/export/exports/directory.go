@@ -63,6 +63,7 @@ func ForDirectory(dir string, opt DirectoryOptions) (*Table, error) {
 	if len(e.Clients) == 0 {
 		e.Local, e.Clients = ByOwner, []*Client{{Name: "localhost", Options: options, kind: kindHost, rule: thisHost}}
 	}
+	e.entries = e.Clients
 	return &Table{exports: []*Export{e}}, nil
 }
 

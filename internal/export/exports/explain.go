@@ -3,6 +3,7 @@ package exports
 import (
 	"context"
 	"net/netip"
+	"slices"
 )
 
 // A Finding is what one entry says about an address.
@@ -50,8 +51,5 @@ func (t *Table) KnownNames(addr netip.Addr) (known []string, looked bool) {
 	if !a.succeeded() {
 		return nil, false
 	}
-	for _, name := range a.value {
-		known = append(known, name.full)
-	}
-	return known, true
+	return slices.Clone(a.value), true
 }

@@ -45,16 +45,14 @@ func NewGroupCache(source GroupSource, log *lograte.Logger) *GroupCache {
 		stale: lifetime{groupsRetry, groupsUsable}, failed: lifetime{groupsRetry, groupsRetry},
 		slow: groupsPatience, slowRetry: groupsPatience, slots: make(chan struct{}, maxLookups), maxPending: maxLookups,
 	}
-	create := func(uid oncrpc.UID) *cachedLookup[[]oncrpc.GID] {
-		return &cachedLookup[[]oncrpc.GID]{service: s, ask: func(ctx context.Context) ([]oncrpc.GID, error) {
-			groups, err := source(ctx, uid)
-			if err != nil && !errors.Is(err, ErrNoSuchName) {
-				log.Log(slog.LevelWarn, netip.Addr{}, "cannot look up a user's groups", slog.Uint64("uid", uint64(uid)), slog.Any("error", err))
-			}
-			return groups[:min(len(groups), maxGroups)], err
-		}}
+	ask := func(ctx context.Context, uid oncrpc.UID) ([]oncrpc.GID, error) {
+		groups, err := source(ctx, uid)
+		if err != nil && !errors.Is(err, ErrNoSuchName) {
+			log.Log(slog.LevelWarn, netip.Addr{}, "cannot look up a user's groups", slog.Uint64("uid", uint64(uid)), slog.Any("error", err))
+		}
+		return groups[:min(len(groups), maxGroups)], err
 	}
-	return &GroupCache{lookupMap[oncrpc.UID, []oncrpc.GID]{limit: maxCachedUsers, create: create}}
+	return &GroupCache{lookupMap[oncrpc.UID, []oncrpc.GID]{service: s, limit: maxCachedUsers, ask: ask}}
 }
 
 // Get returns the groups of call's user, which the caller must not change.

@@ -25,7 +25,7 @@ type Config struct {
 	// Logger hears of look-ups that fail.
 	Logger *slog.Logger
 	// Previous is the table that this one replaces, if any. Its names are looked up
-	// again, and keep their addresses if that fails. Its exports must keep their fsids.
+	// again, by its Resolver, and keep their addresses if that fails. Its exports must keep their fsids.
 	Previous *Table
 }
 
@@ -52,9 +52,7 @@ func Load(file string, cfg Config) (*Table, []Diagnostic, error) {
 			b.lose(Position{File: name}, fmt.Sprintf("the file cannot be read (%v)", err), "mend it, or remove it")
 		}
 	}
-	if cfg.Previous != nil && cfg.Previous.names != nil {
-		b.names.inherit(cfg.Previous.names)
-	}
+	b.names.expire()
 	return b.finish(file)
 }
 
@@ -117,9 +115,6 @@ func (b *builder) finish(file string) (*Table, []Diagnostic, error) {
 	for _, d := range b.pending {
 		slices.SortStableFunc(d.entries, func(a, b *Client) int { return cmp.Compare(a.kind, b.kind) })
 		d.Clients = slices.DeleteFunc(slices.Clone(d.entries), func(c *Client) bool { return !c.served() })
-		if len(d.Clients) < len(d.entries) {
-			d.mixed = d.entries
-		}
 		if len(d.Clients) > 0 {
 			b.checkDirectory(d)
 			b.checkShadows(d)

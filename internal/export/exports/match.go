@@ -255,6 +255,9 @@ func newNetworkRule(p netip.Prefix) networkRule {
 	return networkRule(p.Masked())
 }
 
-type anyoneRule struct{}
+// An addressRule is any other rule that needs no look-up.
+type addressRule func(netip.Addr) bool
 
-func (anyoneRule) test(netip.Addr) verdict { return decided(true) }
+func (r addressRule) test(addr netip.Addr) verdict { return decided(r(addr)) }
+
+var anyone addressRule = func(netip.Addr) bool { return true }

@@ -76,52 +76,34 @@ func newNameService(maxPending int32) *service {
 	}
 }
 
-// names holds one table's look-ups. The maps are fixed once the table is built.
+// names holds the look-ups of a table. Those that replace it take them over, so that a
+// reload during an outage costs no client its rights.
 type names struct {
 	resolver Resolver
 	log      *lograte.Logger
 
-	hosts  map[string]*cachedLookup[[]netip.Addr]
-	groups map[string]*cachedLookup[members]
-	peers  lookupMap[netip.Addr, peerNames]
-
-	// Callers' addresses are looked up apart, so that they cannot starve the names in the file.
-	ofFile, ofPeers *service
+	hosts  lookupMap[string, []netip.Addr]
+	groups lookupMap[string, members]
+	peers  lookupMap[netip.Addr, []string]
 }
 
 func newNames(cfg Config) *names {
-	n := &names{
-		resolver: cmp.Or[Resolver](cfg.Resolver, systemResolver{"/etc/netgroup"}),
-		log:      lograte.New(cfg.Logger),
-		hosts:    make(map[string]*cachedLookup[[]netip.Addr]),
-		groups:   make(map[string]*cachedLookup[members]),
-		ofFile:   newNameService(math.MaxInt32),
-		ofPeers:  newNameService(maxPendingPeers),
+	if cfg.Previous != nil && cfg.Previous.names != nil {
+		return cfg.Previous.names
 	}
-	n.peers.limit, n.peers.create = maxPeers, n.newPeer
+	n := &names{resolver: cmp.Or[Resolver](cfg.Resolver, systemResolver{"/etc/netgroup"}), log: lograte.New(cfg.Logger)}
+	// Callers' addresses are looked up apart, so that they cannot starve the names in the file.
+	ofFile, ofPeers := newNameService(math.MaxInt32), newNameService(maxPendingPeers)
+	n.hosts = lookupMap[string, []netip.Addr]{service: ofFile, limit: 2 * maxPeers, ask: n.addresses}
+	n.groups = lookupMap[string, members]{service: ofFile, limit: maxPeers, ask: n.members}
+	n.peers = lookupMap[netip.Addr, []string]{service: ofPeers, limit: maxPeers, ask: n.identify}
 	return n
 }
 
-// inherit takes over what an earlier table knew, so that a reload during an outage
-// costs no client its rights.
-func (n *names) inherit(old *names) {
-	for host, c := range n.hosts {
-		c.inherit(old.hosts[host])
-	}
-	for group, c := range n.groups {
-		c.inherit(old.groups[group])
-	}
-	for addr, before := range old.peers.entries.Range {
-		p := n.peers.find(addr.(netip.Addr))
-		p.inherit(before.(*cachedLookup[peerNames]))
-		if a := p.latest.Load(); a != nil {
-			a.value = slices.Clone(a.value)
-			for j, name := range a.value {
-				a.value[j].shortAddrs = n.newHost(name.short)
-				a.value[j].shortAddrs.inherit(name.shortAddrs)
-			}
-		}
-	}
+// expire has every question asked again. An answer stands only if the name service then fails.
+func (n *names) expire() {
+	n.hosts.service.epoch.Add(1) // the netgroups' too
+	n.peers.service.epoch.Add(1)
 }
 
 // logged returns a resolver's error, and logs it if it is a failure.
@@ -144,27 +126,17 @@ func (n *names) addresses(ctx context.Context, host string) ([]netip.Addr, error
 	return addrs, n.logged(host, err)
 }
 
-// peerNames are the names of an address that resolve back to it. Whoever owns an
+// short returns the first label of a name, which is how netgroups often list a host.
+func short(name string) string {
+	label, _, _ := strings.Cut(name, ".")
+	return label
+}
+
+func (n *names) peer(addr netip.Addr) (*answer[[]string], verdict) { return n.peers.find(addr).get() }
+
+// identify returns the names of an address that resolve back to it. Whoever owns an
 // address can make it claim any name.
-type peerNames []peerName
-
-type peerName struct {
-	full  string
-	short string // the first label, which is how netgroups often list a host
-	// shortAddrs tells whether short means the same host here, and not its
-	// namesake in another domain. It is asked only when a netgroup lists short.
-	shortAddrs *cachedLookup[[]netip.Addr]
-}
-
-func (n *names) peer(addr netip.Addr) (*answer[peerNames], verdict) { return n.peers.find(addr).get() }
-
-func (n *names) newPeer(addr netip.Addr) *cachedLookup[peerNames] {
-	p := &cachedLookup[peerNames]{service: n.ofPeers}
-	p.ask = func(ctx context.Context) (peerNames, error) { return n.identify(ctx, addr, p.latest.Load()) }
-	return p
-}
-
-func (n *names) identify(ctx context.Context, addr netip.Addr, old *answer[peerNames]) (pn peerNames, err error) {
+func (n *names) identify(ctx context.Context, addr netip.Addr) (proven []string, err error) {
 	claimed, err := n.resolver.Names(ctx, addr)
 	if err != nil {
 		return nil, n.logged(addr.String(), err)
@@ -178,45 +150,19 @@ func (n *names) identify(ctx context.Context, addr netip.Addr, old *answer[peerN
 			return nil, err
 		}
 		if slices.Contains(addrs, addr) {
-			pn = append(pn, n.peerName(canonical(name), old))
+			proven = append(proven, canonical(name))
 		}
 	}
-	if len(pn) == 0 {
+	if len(proven) == 0 {
 		return nil, ErrNoSuchName
 	}
-	return pn, nil
-}
-
-// peerName keeps what is known about a name that old has too.
-func (n *names) peerName(full string, old *answer[peerNames]) peerName {
-	if old != nil {
-		if i := slices.IndexFunc(old.value, func(o peerName) bool { return o.full == full }); i >= 0 {
-			return old.value[i]
-		}
-	}
-	short, _, _ := strings.Cut(full, ".")
-	return peerName{full, short, n.newHost(short)}
-}
-
-func (n *names) newHost(host string) *cachedLookup[[]netip.Addr] {
-	return &cachedLookup[[]netip.Addr]{service: n.ofFile, ask: func(ctx context.Context) ([]netip.Addr, error) {
-		return n.addresses(ctx, host)
-	}}
+	return proven, nil
 }
 
 type hostRule struct {
 	names *names
-	short string // the first label of the host's name
+	host  string // in lower case
 	addrs *cachedLookup[[]netip.Addr]
-}
-
-func (n *names) hostRule(host string) *hostRule {
-	key := strings.ToLower(host)
-	if n.hosts[key] == nil {
-		n.hosts[key] = n.newHost(key)
-	}
-	short, _, _ := strings.Cut(key, ".")
-	return &hostRule{n, short, n.hosts[key]}
 }
 
 func (r *hostRule) test(addr netip.Addr) verdict {
@@ -235,7 +181,7 @@ func (r *hostRule) test(addr netip.Addr) verdict {
 		}
 		return v
 	}
-	if len(p.value) == 0 || slices.ContainsFunc(p.value, func(name peerName) bool { return name.short == r.short }) {
+	if len(p.value) == 0 || slices.ContainsFunc(p.value, func(name string) bool { return short(name) == short(r.host) }) {
 		return verdict{outcome: failed}
 	}
 	return verdict{outcome: unlikely}
@@ -251,8 +197,8 @@ func (r *wildcardRule) test(addr netip.Addr) verdict {
 	if p == nil {
 		return v
 	}
-	return decided(slices.ContainsFunc(p.value, func(name peerName) bool {
-		match, _ := path.Match(r.pattern, name.full) // a malformed pattern matches nothing
+	return decided(slices.ContainsFunc(p.value, func(name string) bool {
+		match, _ := path.Match(r.pattern, name) // a malformed pattern matches nothing
 		return match
 	}))
 }
@@ -266,15 +212,6 @@ type members struct {
 type netgroupRule struct {
 	names   *names
 	members *cachedLookup[members]
-}
-
-func (n *names) netgroupRule(group string) *netgroupRule {
-	if n.groups[group] == nil {
-		n.groups[group] = &cachedLookup[members]{service: n.ofFile, ask: func(ctx context.Context) (members, error) {
-			return n.members(ctx, group)
-		}}
-	}
-	return &netgroupRule{n, n.groups[group]}
 }
 
 func (n *names) members(ctx context.Context, group string) (members, error) {
@@ -308,13 +245,14 @@ func (r *netgroupRule) test(addr netip.Addr) verdict {
 	}
 	result := decided(false)
 	for _, name := range p.value {
-		if m.value.names[name.full] {
+		if m.value.names[name] {
 			return decided(true)
 		}
-		if !m.value.names[name.short] {
+		if !m.value.names[short(name)] {
 			continue
 		}
-		if a, v := name.shortAddrs.get(); a == nil {
+		// The short name may mean a namesake in another domain.
+		if a, v := r.names.hosts.find(short(name)).get(); a == nil {
 			result = v
 		} else if slices.Contains(a.value, addr) {
 			return decided(true)

@@ -24,9 +24,8 @@ type builder struct {
 // A pendingExport is an export that may still get more clients.
 type pendingExport struct {
 	*Export
-	at      Position
-	entries []*Client
-	listed  map[string]*Client // those that are served, by identity
+	at     Position
+	listed map[string]*Client // those that are served, by identity
 }
 
 // A listing is a client entry as it was read, before it joins its export.
@@ -111,7 +110,7 @@ func (b *builder) addClients(at Position, name string, listings []listing, reaso
 		b.addClient(d, l)
 	}
 	if len(listings) == 0 {
-		b.addClient(d, listing{Client: &Client{Name: "*", Position: at, LeftOut: reason, kind: kindAnyone, rule: anyoneRule{}, unknownRights: true}})
+		b.addClient(d, listing{Client: &Client{Name: "*", Position: at, LeftOut: reason, kind: kindAnyone, rule: anyone, unknownRights: true}})
 	}
 }
 
@@ -223,7 +222,7 @@ func (r *clientReader) list(at Position, name string, s *settings, mistake strin
 	}
 	var unread string
 	if strings.HasPrefix(name, "gss/") {
-		unsupported, c.kind, c.rule = name, kindAnyone, &unreadRule{} // it names no host
+		unsupported, c.kind, c.rule = name, kindAnyone, networkRule{} // it names no host
 	} else if unread = r.parseClient(c); unread != "" {
 		if mistake != "" && !hasOptions && (isPath(name) || !strings.ContainsAny(name, "0123456789")) {
 			return // it is a path, or a word of prose

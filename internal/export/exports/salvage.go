@@ -141,28 +141,19 @@ var (
 // isPath tells a path from the half of a network that a space has cut off.
 func isPath(text string) bool { return path.IsAbs(text) && !loneMask.MatchString(text) }
 
-// An unreadRule matches the addresses that a malformed client may have meant.
-type unreadRule struct {
-	v4 netip.Prefix // invalid for none
-	v6 bool
-}
-
-func (r *unreadRule) test(addr netip.Addr) verdict {
-	return decided(r.v4.Contains(addr) || r.v6 && addr.Is6())
-}
-
-// guessClient trusts no more of a malformed name than its address family, and the
-// first number of a whole IPv4 address.
+// guessClient matches the addresses that a malformed name may have meant. It trusts no more
+// than its address family, and the first number of a whole IPv4 address.
 func (r *clientReader) guessClient(name string) (kind, rule) {
 	// ZFS cuts an IPv6 address at its colons, so that only the first piece shows what it is.
 	r.inIPv6 = likeIPv6.MatchString(name) && (r.inIPv6 || strings.ContainsAny(name, ":[]"))
-	guess := &unreadRule{v6: !likeIPv4.MatchString(name)}
+	v4, v6 := netip.Prefix{}, !likeIPv4.MatchString(name)
+	guess := addressRule(func(addr netip.Addr) bool { return v4.Contains(addr) || v6 && addr.Is6() })
 	if !r.inIPv6 {
-		guess.v4 = netip.PrefixFrom(netip.IPv4Unspecified(), 0)
+		v4 = netip.PrefixFrom(netip.IPv4Unspecified(), 0)
 	}
 	if m := wholeIPv4.FindStringSubmatch(name); m != nil {
 		if first, err := strconv.ParseUint(m[1], 10, 8); err == nil {
-			guess.v4 = netip.PrefixFrom(netip.AddrFrom4([4]byte{byte(first)}), 8)
+			v4 = netip.PrefixFrom(netip.AddrFrom4([4]byte{byte(first)}), 8)
 		}
 	}
 	switch {

@@ -55,18 +55,11 @@ type Export struct {
 	// Clients are the entries that are served, in the order in which they are tried.
 	Clients []*Client
 
-	// mixed is Clients with the entries that are left out in their places, or nil
-	// if there are none.
-	mixed []*Client
+	entries []*Client
 }
 
 // Entries is like Clients, but includes the entries that are left out.
-func (e *Export) Entries() []*Client {
-	if e.mixed == nil {
-		return e.Clients
-	}
-	return e.mixed
-}
+func (e *Export) Entries() []*Client { return e.entries }
 
 // A Client is one entry of an export: some hosts, and their rights.
 type Client struct {
@@ -116,7 +109,7 @@ type Omission struct {
 func (t *Table) LeftOut() []Omission {
 	list := slices.Clone(t.lost)
 	for _, e := range t.exports {
-		for _, c := range e.mixed {
+		for _, c := range e.entries {
 			if !c.served() {
 				list = append(list, Omission{e.Path, c.Name, c.Position, c.LeftOut})
 			}
