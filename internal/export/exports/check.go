@@ -1,7 +1,9 @@
 package exports
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 )
 
@@ -9,53 +11,47 @@ import (
 // nobody. The answers stay cached, so that the first clients need not wait. It
 // says nothing of look-ups that are still running when ctx ends.
 func (t *Table) CheckNames(ctx context.Context) []Diagnostic {
-	for _, e := range t.exports { // all look-ups start before the first is waited for
+	var named []*Client
+	for _, e := range t.exports {
 		for _, c := range e.Clients {
-			switch rule := c.rule.(type) {
-			case *hostRule:
-				rule.addrs.get()
-			case *netgroupRule:
-				rule.members.get()
+			if c.lookup != nil {
+				c.lookup.prefetch() // so that the waits overlap
+				named = append(named, c)
 			}
 		}
 	}
 	var r report
-	for _, e := range t.exports {
-		for _, c := range e.Clients {
-			var failure error
-			switch rule := c.rule.(type) {
-			case *hostRule:
-				a := rule.addrs.wait(ctx)
-				if failure = a.failure(); a.succeeded() && len(a.value) == 0 {
-					r.warnOfMissingHost(c)
-				}
-			case *netgroupRule:
-				a := rule.members.wait(ctx)
-				if failure = a.failure(); a.succeeded() && len(a.value.names)+len(a.value.addrs) == 0 {
-					r.warnOf(c.Position, c.Name[1:], fmt.Sprintf(`try "getent netgroup %s", and see the netgroup line of /etc/nsswitch.conf`, c.Name[1:]),
-						"netgroup %s is unknown or lists no host")
-				}
-			}
-			if failure != nil {
-				r.warnOf(c.Position, c.Name, "repair the name service or remove the entry, since clients that it may mean wait or have fewer rights",
-					"%s cannot be looked up (%s)", failure.Error())
-			}
+	for _, c := range named {
+		_, isOption := keywords[c.Name]
+		switch err := c.lookup.check(ctx); {
+		case err == nil:
+		case !errors.Is(err, ErrNoSuchName):
+			r.warnOf(c.Position, c.Name, "repair the name service or remove the entry, since clients that it may mean wait or have fewer rights",
+				"%s cannot be looked up (%s)", err.Error())
+		case c.kind == kindNetgroup:
+			r.warnOf(c.Position, c.Name[1:], fmt.Sprintf(`try "getent netgroup %s", and see the netgroup line of /etc/nsswitch.conf`, c.Name[1:]),
+				"netgroup %s is unknown or lists no host")
+		case isOption:
+			r.add(c.Position, Warning, "there is no host named "+c.Name, fmt.Sprintf("an option goes in parentheses, as in CLIENT(%s)", c.Name))
+		default:
+			r.warnOf(c.Position, c.Name, "correct the name, or write the address; if it is part of the path, put the path in double quotes", "there is no host named %s")
 		}
 	}
 	return r.sorted()
 }
 
-func (r *report) warnOfMissingHost(c *Client) {
-	if _, isOption := keywords[c.Name]; isOption {
-		r.add(c.Position, Warning, "there is no host named "+c.Name, fmt.Sprintf("an option goes in parentheses, as in CLIENT(%s)", c.Name))
-		return
-	}
-	r.warnOf(c.Position, c.Name, "correct the name, or write the address; if it is part of the path, put the path in double quotes", "there is no host named %s")
+// A nameLookup is the look-up of a host or a netgroup that an entry names.
+type nameLookup interface {
+	prefetch()
+	// check returns ErrNoSuchName, or why the name service has never answered.
+	check(context.Context) error
 }
 
-func (a *answer[T]) failure() error {
-	if a == nil {
-		return nil
+func (c *cachedLookup[T]) prefetch() { c.get() }
+
+func (c *cachedLookup[T]) check(ctx context.Context) error {
+	if a := c.wait(ctx); a != nil && !a.found {
+		return cmp.Or(a.err, ErrNoSuchName)
 	}
-	return a.err
+	return nil
 }

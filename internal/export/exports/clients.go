@@ -31,7 +31,8 @@ func (b *builder) parseClient(c *Client) (mistake string) {
 	case strings.ContainsAny(name, "\"()\\\r\n\x00"):
 		cause, remedy = fmt.Sprintf("%q is not a client", name), "write a host, a network, a pattern or a netgroup"
 	case netgroupName.MatchString(name):
-		c.kind, c.rule = kindNetgroup, &netgroupRule{b.names, b.names.groups.find(name[1:])}
+		group := b.names.groups.find(name[1:])
+		c.kind, c.rule, c.lookup = kindNetgroup, &netgroupRule{b.names, group}, group
 	case strings.Contains(name, "/"):
 		cause, remedy = b.parseNetwork(c)
 	case strings.ContainsAny(name, "*?["):
@@ -68,7 +69,8 @@ func (b *builder) parseHost(c *Client) (cause, remedy string) {
 		return fmt.Sprintf("%+q is not a host name", c.Name), "use ASCII letters, digits, - and . only; if it is part of the path, put the path in double quotes"
 	default:
 		host := strings.ToLower(c.Name)
-		c.rule = &hostRule{b.names, host, b.names.hosts.find(host)}
+		addrs := b.names.hosts.find(host)
+		c.rule, c.lookup = &hostRule{b.names, host, addrs}, addrs
 	}
 	return "", ""
 }
@@ -81,15 +83,17 @@ func (b *builder) parseNetwork(c *Client) (cause, remedy string) {
 			"write it like 10.0.0.0/24 or 2001:db8::/64, without brackets; if it is part of the path, put the path in double quotes"
 	}
 	addr = addr.WithZone("")
-	bits, ok := maskLength(addr, mask)
-	if !ok {
-		if spelt, err := netip.ParseAddr(mask); err == nil && spelt.Is4() == addr.Is4() {
+	bits, err := strconv.ParseUint(mask, 10, 8)
+	if spelt, _ := netip.ParseAddr(mask); spelt.IsValid() && spelt.Is4() == addr.Is4() {
+		ones, size := net.IPMask(spelt.AsSlice()).Size()
+		if bits = uint64(ones); size == 0 {
 			c.kind, c.rule = kindNetwork, maskRule(addr, spelt)
 			return "", ""
 		}
+	} else if err != nil || int(bits) > addr.BitLen() {
 		return fmt.Sprintf("%q is not a netmask for %s", mask, base), fmt.Sprintf("give a length from 0 to %d", addr.BitLen())
 	}
-	p := netip.PrefixFrom(addr, bits)
+	p := netip.PrefixFrom(addr, int(bits))
 	if p != p.Masked() {
 		b.warnOf(c.Position, c.Name, fmt.Sprintf("write that, or %s for the one host", addr), "%s admits all of %s", p.Masked().String())
 	}
@@ -107,15 +111,6 @@ func maskRule(base, mask netip.Addr) addressRule {
 		}
 		return addr.Is4() == base.Is4()
 	}
-}
-
-func maskLength(addr netip.Addr, mask string) (bits int, ok bool) {
-	if spelt, err := netip.ParseAddr(mask); err == nil && spelt.Is4() == addr.Is4() {
-		bits, size := net.IPMask(spelt.AsSlice()).Size()
-		return bits, size != 0
-	}
-	n, err := strconv.ParseUint(mask, 10, 8)
-	return int(n), err == nil && int(n) <= addr.BitLen()
 }
 
 func (b *builder) parseWildcard(c *Client) (cause, remedy string) {

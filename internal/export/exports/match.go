@@ -224,13 +224,11 @@ func await(ctx context.Context, try func() (*Client, <-chan struct{}, error)) (*
 	if done == nil {
 		return c, err
 	}
-	limit := time.NewTimer(maxLookupWait)
-	defer limit.Stop()
+	ctx, cancel := context.WithTimeout(ctx, maxLookupWait)
+	defer cancel()
 	for done != nil {
 		select {
 		case <-done:
-		case <-limit.C:
-			return nil, ErrLookup
 		case <-ctx.Done():
 			return nil, ErrLookup
 		}

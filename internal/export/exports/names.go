@@ -224,6 +224,9 @@ func (n *names) members(ctx context.Context, group string) (members, error) {
 			m.names[canonical(host)] = true
 		}
 	}
+	if err == nil && len(m.names)+len(m.addrs) == 0 {
+		err = ErrNoSuchName
+	}
 	return m, n.logged("@"+group, err)
 }
 

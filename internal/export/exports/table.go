@@ -71,8 +71,9 @@ type Client struct {
 	// LeftOut is why the entry is not served, or empty if it is.
 	LeftOut string
 
-	kind kind
-	rule rule
+	kind   kind
+	rule   rule
+	lookup nameLookup // nil unless it is a host name or a netgroup
 	// Of an entry that is left out, unknownRights says that Options may allow more
 	// than was meant, and unsupported that it has no mistake.
 	unknownRights, unsupported bool

@@ -3,6 +3,7 @@
 package sockowner
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"net"
@@ -71,13 +72,8 @@ func idOf(source, destination netip.AddrPort) socketID {
 	binary.BigEndian.PutUint16(id.DestinationPort[:], destination.Port())
 	copy(id.Source[:], source.Addr().AsSlice())
 	copy(id.Destination[:], destination.Addr().AsSlice())
-	for _, zone := range []string{source.Addr().Zone(), destination.Addr().Zone()} {
-		if zone == "" {
-			continue
-		}
-		if link, err := net.InterfaceByName(zone); err == nil {
-			id.Interface = uint32(link.Index)
-		}
+	if link, err := net.InterfaceByName(cmp.Or(destination.Addr().Zone(), source.Addr().Zone())); err == nil {
+		id.Interface = uint32(link.Index)
 	}
 	return id
 }

@@ -29,7 +29,7 @@ const (
 )
 
 // ErrAbsent says that lockd does not run.
-var ErrAbsent = errors.New("the kernel's lockd does not run")
+var ErrAbsent = portmap.ErrNotRegistered
 
 // A Lockd finds lockd whenever it runs.
 type Lockd struct {
@@ -39,11 +39,7 @@ type Lockd struct {
 
 // port believes only root's entries, since what is done with a port takes root's rights.
 func (l Lockd) port(ctx context.Context, transport oncrpc.Transport, family netip.Addr) (uint16, error) {
-	port, err := portmap.RootPort(ctx, l.PortmapPort, program, ownVersion, transport, family)
-	if errors.Is(err, portmap.ErrNotRegistered) {
-		err = ErrAbsent
-	}
-	return port, err
+	return portmap.RootPort(ctx, l.PortmapPort, program, ownVersion, transport, family)
 }
 
 // Runs reports whether lockd is known to run.

@@ -83,16 +83,12 @@ func (r record) format() []byte {
 }
 
 func parseRecord(text []byte) (r record, err error) {
+	var v uint32
+	if _, _ = fmt.Sscanf(string(text), recordMagic+"%d\nstate %d\n", &v, &r.state); v > recordVersion {
+		return record{}, fmt.Errorf("%w (the file %q has format %d; this one reads format %d)", state.ErrNewer, recordName, v, recordVersion)
+	}
 	for line := range strings.Lines(string(text)) {
-		if number, ok := strings.CutPrefix(line, recordMagic); ok {
-			if v, err := strconv.ParseUint(strings.TrimSpace(number), 10, 32); err == nil && v > recordVersion {
-				return record{}, fmt.Errorf("%w (the file %q has format %d; this one reads format %d)", state.ErrNewer, recordName, v, recordVersion)
-			}
-		}
 		switch f := strings.SplitN(strings.TrimSuffix(line, "\n"), " ", 6); len(f) {
-		case 2:
-			n, _ := strconv.ParseUint(f[1], 10, 32)
-			r.state = State(n)
 		case 4:
 			client, _ := netip.ParseAddr(f[1])
 			server, _ := netip.ParseAddr(f[3])

@@ -1,12 +1,14 @@
 package portmap
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
 	"os"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -57,7 +59,7 @@ type Announcer struct {
 
 	stopBuiltin func(context.Context) error // if it is nil, a goroutine rechecks until stop is called
 	stop        context.CancelFunc
-	stopped     chan struct{}
+	rechecking  sync.WaitGroup
 }
 
 // Announce registers services with the host's rpcbind. If there is none, it serves
@@ -72,9 +74,7 @@ func Announce(ctx context.Context, services []Service, log *slog.Logger) *Announ
 }
 
 func (h host) announce(ctx context.Context, services []Service, log *slog.Logger, interval time.Duration) *Announcer {
-	if log == nil {
-		log = slog.New(slog.DiscardHandler)
-	}
+	log = cmp.Or(log, slog.New(slog.DiscardHandler))
 	services = slices.Clone(services)
 	a := &Announcer{host: h, registrations: registrationsOf(services), log: log}
 	status, err := a.register(ctx, func(table) bool { return true })
@@ -93,8 +93,7 @@ func (h host) announce(ctx context.Context, services []Service, log *slog.Logger
 	}
 	a.report(status)
 	ctx, a.stop = context.WithCancel(context.WithoutCancel(ctx))
-	a.stopped = make(chan struct{})
-	go a.recheck(ctx, interval)
+	a.rechecking.Go(func() { a.recheck(ctx, interval) })
 	return a
 }
 
@@ -126,7 +125,6 @@ func (a *Announcer) register(ctx context.Context, due func(table) bool) (Status,
 
 // recheck never takes the port over, which would keep rpcbind from restarting.
 func (a *Announcer) recheck(ctx context.Context, interval time.Duration) {
-	defer close(a.stopped)
 	changes := changeWatch{registrations: a.registrations}
 	for {
 		select {
@@ -194,7 +192,7 @@ func (a *Announcer) Shutdown(ctx context.Context) error {
 		return a.stopBuiltin(ctx)
 	}
 	a.stop()
-	<-a.stopped
+	a.rechecking.Wait()
 	ctx, cancel := context.WithTimeout(ctx, sessionTimeout)
 	defer cancel()
 	c, err := a.host.dial(ctx)

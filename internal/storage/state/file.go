@@ -2,16 +2,18 @@ package state
 
 import (
 	"errors"
+	"fmt"
 	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
 )
 
-// maxFileSize is far above any of our files, and bounds what a wrong path costs.
-const maxFileSize = 4096
+// maxFileSize is far above any of our files, and bounds what a wrong path or damage costs.
+const maxFileSize = 16 << 20
 
-func readSmall(path string) ([]byte, fs.FileMode, error) {
+// readFile stops one byte after maxFileSize.
+func readFile(path string) ([]byte, fs.FileMode, error) {
 	f, err := os.Open(path)
 	if err != nil {
 		return nil, 0, err
@@ -21,14 +23,23 @@ func readSmall(path string) ([]byte, fs.FileMode, error) {
 	if err != nil {
 		return nil, 0, err
 	}
-	text, err := io.ReadAll(io.LimitReader(f, maxFileSize))
+	text, err := io.ReadAll(io.LimitReader(f, maxFileSize+1))
 	return text, info.Mode(), err
 }
 
-// replace gives path its new content, whole or not at all, and durably. The
-// caller holds the directory's lock, so the temporary name is its own.
-func replace(path string, content []byte) error {
-	temporary := path + ".new"
+// Read returns a file of the directory.
+func (d *Dir) Read(name string) ([]byte, error) {
+	content, _, err := readFile(d.file(name))
+	if len(content) > maxFileSize {
+		return nil, fmt.Errorf("%w: the file %q is too large", ErrDamaged, name)
+	}
+	return content, err
+}
+
+// Write gives a file its new content, whole or not at all, and durably. Calls for one name
+// must not overlap. The directory is locked, so the temporary name is the caller's own.
+func (d *Dir) Write(name string, content []byte) error {
+	path, temporary := d.file(name), d.file(name+".new")
 	if err := os.Remove(temporary); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
@@ -44,7 +55,7 @@ func replace(path string, content []byte) error {
 		os.Remove(temporary)
 		return err
 	}
-	return syncDir(filepath.Dir(path))
+	return syncDir(d.path)
 }
 
 // makeDir is like os.MkdirAll, but what it makes outlasts a power cut.

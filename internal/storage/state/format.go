@@ -3,9 +3,7 @@ package state
 import (
 	"bytes"
 	"crypto/sha256"
-	"encoding/hex"
 	"fmt"
-	"strconv"
 )
 
 const (
@@ -26,15 +24,14 @@ func formatText(check keyCheck) []byte {
 	return fmt.Appendf(nil, "%s%d\n%s%x\n", formatMagic, version, checkLabel, check)
 }
 
-// parseFormat reads the first line by itself, since a later version may change the rest.
+// parseFormat believes the version whatever follows it, since a later one may change the rest.
 func parseFormat(text []byte) (keyCheck, error) {
-	first, rest, _ := bytes.Cut(text, []byte("\n"))
-	if number, ok := bytes.CutPrefix(first, []byte(formatMagic)); ok {
-		if v, err := strconv.ParseUint(string(number), 10, 32); err == nil && v > version {
-			return keyCheck{}, fmt.Errorf("%w (format %d; this one reads format %d)", ErrNewer, v, version)
-		}
+	var v uint32
+	var raw []byte
+	_, err := fmt.Sscanf(string(text), formatMagic+"%d\n"+checkLabel+"%x\n", &v, &raw)
+	if v > version {
+		return keyCheck{}, fmt.Errorf("%w (format %d; this one reads format %d)", ErrNewer, v, version)
 	}
-	raw, err := hex.AppendDecode(nil, bytes.TrimSpace(bytes.TrimPrefix(rest, []byte(checkLabel))))
 	if err != nil || len(raw) != len(keyCheck{}) || !bytes.Equal(text, formatText(keyCheck(raw))) {
 		return keyCheck{}, fmt.Errorf("%w: the file %q cannot be understood", ErrDamaged, formatName)
 	}

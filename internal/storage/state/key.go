@@ -2,7 +2,6 @@ package state
 
 import (
 	"bytes"
-	"crypto/rand"
 	"encoding/hex"
 	"errors"
 	"fmt"
@@ -26,7 +25,7 @@ func LoadKey(file string) ([KeySize]byte, error) {
 }
 
 func readKey(file string) (key [KeySize]byte, err error) {
-	text, mode, err := readSmall(file)
+	text, mode, err := readFile(file)
 	if err != nil {
 		return key, err
 	}
@@ -49,8 +48,3 @@ func parseKey(text []byte) (key [KeySize]byte, err error) {
 }
 
 func formatKey(key [KeySize]byte) []byte { return fmt.Appendf(nil, "%x\n", key) }
-
-func newKey() (key [KeySize]byte) {
-	rand.Read(key[:])
-	return key
-}

@@ -3,6 +3,7 @@
 package state
 
 import (
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -99,19 +100,19 @@ func (d *Dir) load() error {
 	// The key is written before the format, so one that is there already comes from
 	// a first start that was cut short, or from the administrator.
 	if errors.Is(err, fs.ErrNotExist) {
-		d.key = newKey()
-		err = replace(d.file(keyName), formatKey(d.key))
+		rand.Read(d.key[:])
+		err = d.Write(keyName, formatKey(d.key))
 	}
 	if err != nil {
 		return err
 	}
-	return replace(d.file(formatName), formatText(checkOf(d.key)))
+	return d.Write(formatName, formatText(checkOf(d.key)))
 }
 
 // read reads the key, and checks it against the format file if the directory has
 // one. made says that it has. Without one, the error for a missing key is fs.ErrNotExist.
 func (d *Dir) read() (made bool, err error) {
-	text, _, err := readSmall(d.file(formatName))
+	text, _, err := readFile(d.file(formatName))
 	if made = err == nil; !made && !errors.Is(err, fs.ErrNotExist) {
 		return false, err
 	}
