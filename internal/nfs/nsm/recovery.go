@@ -4,11 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
 	"time"
 
+	"github.com/nfsrdma/nfsrdma/internal/nfs/portmap"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
@@ -144,8 +144,11 @@ func (m *Monitor) Adopt(dead Store) (adopted, left []Peer, err error) {
 	if err != nil {
 		return nil, nil, err
 	}
+	// Trying to bind an address would not tell: that always works under ip_nonlocal_bind,
+	// which is common where addresses move.
+	own, _ := portmap.HostAddresses() // if it fails, the clients stay on the other record
 	for _, p := range r.peers {
-		if isOwn(p.Server) {
+		if p.Server.IsLoopback() || slices.Contains(own, p.Server.WithZone("")) {
 			adopted = append(adopted, p)
 		} else {
 			left = append(left, p)
@@ -166,14 +169,4 @@ func (m *Monitor) Adopt(dead Store) (adopted, left []Peer, err error) {
 		return adopted, left, fmt.Errorf("%w; the clients are adopted, but remove the file %q there before that server starts again", err, recordName)
 	}
 	return adopted, left, nil
-}
-
-// isOwn does not try to bind addr. That always works under ip_nonlocal_bind, which
-// is common where addresses move.
-func isOwn(addr netip.Addr) bool {
-	own, _ := net.InterfaceAddrs() // if it fails, the clients stay on the other record
-	return addr.IsLoopback() || slices.ContainsFunc(own, func(a net.Addr) bool {
-		n, ok := a.(*net.IPNet)
-		return ok && n.IP.Equal(addr.AsSlice())
-	})
 }

@@ -192,12 +192,12 @@ func (reg registration) heldByLiveServer(ctx context.Context, address string) bo
 	if !ok {
 		return false
 	}
-	own, err := hostAddresses()
+	own, err := HostAddresses()
 	if err != nil {
 		return true
 	}
 	candidates := slices.DeleteFunc(own, func(a netip.Addr) bool {
-		return a.Is6() != reg.netid.is6() || !covers(registered.Addr(), a)
+		return a.IsLinkLocalUnicast() || a.Is6() != reg.netid.is6() || !covers(registered.Addr(), a)
 	})
 	if registered.Addr().IsLoopback() {
 		candidates = []netip.Addr{registered.Addr()}
@@ -208,12 +208,12 @@ func (reg registration) heldByLiveServer(ctx context.Context, address string) bo
 	})
 }
 
-// hostAddresses lists loopback first. It leaves out link-local addresses.
-func hostAddresses() ([]netip.Addr, error) {
+// HostAddresses lists the addresses of this host, loopback first, without their zones.
+func HostAddresses() ([]netip.Addr, error) {
 	all, err := net.InterfaceAddrs()
 	var addrs []netip.Addr
 	for _, a := range all {
-		if p, err := netip.ParsePrefix(a.String()); err == nil && !p.Addr().IsLinkLocalUnicast() {
+		if p, err := netip.ParsePrefix(a.String()); err == nil {
 			addrs = append(addrs, p.Addr())
 		}
 	}

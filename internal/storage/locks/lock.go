@@ -1,6 +1,9 @@
 package locks
 
-import "errors"
+import (
+	"errors"
+	"slices"
+)
 
 // Lock takes a lock, which replaces whatever its owner had in the range. If the
 // range is not free it fails with ErrConflict, unless granted is set: then it
@@ -101,14 +104,15 @@ func (h *holding) conflict(owner Owner, want span) *Lock {
 
 // set changes a range in the kernel and in the table, or in neither.
 func (f *file) set(h *holding, want span, pastLimit bool) error {
-	e := h.spans.plan(want)
-	if err := f.table.charge(h, e.growth(), pastLimit); err != nil {
+	from, to, with := h.spans.plan(want, make(spans, 0, 3))
+	growth := len(with) - (to - from)
+	if err := f.table.charge(h, growth, pastLimit); err != nil {
 		return err
 	}
 	if err := setLock(h.descriptor, want); err != nil {
-		f.table.refund(h, e.growth())
+		f.table.refund(h, growth)
 		return err
 	}
-	h.spans = h.spans.apply(&e)
+	h.spans = slices.Replace(h.spans, from, to, with...)
 	return nil
 }

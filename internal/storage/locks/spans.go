@@ -1,7 +1,6 @@
 package locks
 
 import (
-	"slices"
 	"sort"
 )
 
@@ -55,38 +54,29 @@ func (s spans) within(r Range) []span {
 	return append(parts, span{r, unlocked})
 }
 
-// An edit replaces the spans between two bounds.
-type edit struct {
-	from, to int
-	with     [3]span
-	n        int
-}
-
-func (e *edit) growth() int { return e.n - (e.to - e.from) }
-
-func (e *edit) add(next span) {
-	switch {
+// add appends a span, or merges it into the last.
+func (s spans) add(next span) spans {
+	switch n := len(s); {
 	case next.mode == unlocked:
-	case e.n > 0 && e.with[e.n-1].mode == next.mode && e.with[e.n-1].Last == next.First-1:
-		e.with[e.n-1].Last = next.Last
+	case n > 0 && s[n-1].mode == next.mode && s[n-1].Last == next.First-1:
+		s[n-1].Last = next.Last
 	default:
-		e.with[e.n] = next
-		e.n++
+		s = append(s, next)
 	}
+	return s
 }
 
-// plan works out how to give a range a mode, splitting and merging as POSIX does.
-func (s spans) plan(want span) (e edit) {
+// plan works out how to give a range a mode, splitting and merging as POSIX does. It
+// appends to with the spans, at most three, that replace those between the two bounds.
+func (s spans) plan(want span, with spans) (from, to int, _ spans) {
 	// One byte more on each side takes in the neighbours that may merge.
-	e.from, e.to = s.around(Range{want.First - 1, min(want.Last, MaxOffset-1) + 1})
-	if e.from < e.to && s[e.from].First < want.First {
-		e.add(span{Range{s[e.from].First, want.First - 1}, s[e.from].mode})
+	from, to = s.around(Range{want.First - 1, min(want.Last, MaxOffset-1) + 1})
+	if from < to && s[from].First < want.First {
+		with = with.add(span{Range{s[from].First, want.First - 1}, s[from].mode})
 	}
-	e.add(want)
-	if e.from < e.to && s[e.to-1].Last > want.Last {
-		e.add(span{Range{want.Last + 1, s[e.to-1].Last}, s[e.to-1].mode})
+	with = with.add(want)
+	if from < to && s[to-1].Last > want.Last {
+		with = with.add(span{Range{want.Last + 1, s[to-1].Last}, s[to-1].mode})
 	}
-	return e
+	return from, to, with
 }
-
-func (s spans) apply(e *edit) spans { return slices.Replace(s, e.from, e.to, e.with[:e.n]...) }
