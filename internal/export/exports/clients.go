@@ -31,8 +31,9 @@ func (b *builder) parseClient(c *Client) (mistake string) {
 	case strings.ContainsAny(name, "\"()\\\r\n\x00"):
 		cause, remedy = fmt.Sprintf("%q is not a client", name), "write a host, a network, a pattern or a netgroup"
 	case netgroupName.MatchString(name):
-		group := b.names.groups.find(name[1:])
-		c.kind, c.rule, c.lookup = kindNetgroup, &netgroupRule{b.names, group}, group
+		n, group := b.names, b.names.groups.find(name[1:])
+		c.kind, c.lookup = kindNetgroup, group
+		c.rule = func(addr netip.Addr) verdict { return n.testNetgroup(group, addr) }
 	case strings.Contains(name, "/"):
 		cause, remedy = b.parseNetwork(c)
 	case strings.ContainsAny(name, "*?["):
@@ -55,9 +56,9 @@ func (b *builder) parseHost(c *Client) (cause, remedy string) {
 	}
 	switch {
 	case err == nil && addr.Zone() != "":
-		c.rule = addressRule(func(a netip.Addr) bool { return a == addr }) // on that link only
+		c.rule = func(a netip.Addr) verdict { return decided(a == addr) } // on that link only
 	case err == nil:
-		c.rule = newNetworkRule(netip.PrefixFrom(addr, addr.BitLen()))
+		c.setNetwork(netip.PrefixFrom(addr, addr.BitLen()))
 		if addr.IsUnspecified() {
 			b.add(c.Position, Warning, fmt.Sprintf("no client has the address %s", c.Name), "write * to admit everyone")
 		}
@@ -68,14 +69,15 @@ func (b *builder) parseHost(c *Client) (cause, remedy string) {
 	case !hostName.MatchString(c.Name):
 		return fmt.Sprintf("%+q is not a host name", c.Name), "use ASCII letters, digits, - and . only; if it is part of the path, put the path in double quotes"
 	default:
-		host := strings.ToLower(c.Name)
-		addrs := b.names.hosts.find(host)
-		c.rule, c.lookup = &hostRule{b.names, host, addrs}, addrs
+		n, host := b.names, strings.ToLower(c.Name)
+		addrs := n.hosts.find(host)
+		c.rule, c.lookup = func(addr netip.Addr) verdict { return n.testHost(host, addrs, addr) }, addrs
 	}
 	return "", ""
 }
 
 func (b *builder) parseNetwork(c *Client) (cause, remedy string) {
+	c.kind = kindNetwork
 	base, mask, _ := strings.Cut(c.Name, "/")
 	addr, err := netip.ParseAddr(base)
 	if err != nil {
@@ -87,7 +89,7 @@ func (b *builder) parseNetwork(c *Client) (cause, remedy string) {
 	if spelt, _ := netip.ParseAddr(mask); spelt.IsValid() && spelt.Is4() == addr.Is4() {
 		ones, size := net.IPMask(spelt.AsSlice()).Size()
 		if bits = uint64(ones); size == 0 {
-			c.kind, c.rule = kindNetwork, maskRule(addr, spelt)
+			c.rule = maskRule(addr, spelt)
 			return "", ""
 		}
 	} else if err != nil || int(bits) > addr.BitLen() {
@@ -97,19 +99,19 @@ func (b *builder) parseNetwork(c *Client) (cause, remedy string) {
 	if p != p.Masked() {
 		b.warnOf(c.Position, c.Name, fmt.Sprintf("write that, or %s for the one host", addr), "%s admits all of %s", p.Masked().String())
 	}
-	c.kind, c.rule = kindNetwork, newNetworkRule(p)
+	c.setNetwork(p)
 	return "", ""
 }
 
 // maskRule is for a network whose netmask has gaps.
-func maskRule(base, mask netip.Addr) addressRule {
-	return func(addr netip.Addr) bool {
+func maskRule(base, mask netip.Addr) rule {
+	return func(addr netip.Addr) verdict {
 		for i, bits := range mask.As16() {
 			if (addr.As16()[i]^base.As16()[i])&bits != 0 {
-				return false
+				return decided(false)
 			}
 		}
-		return addr.Is4() == base.Is4()
+		return decided(addr.Is4() == base.Is4())
 	}
 }
 
@@ -118,7 +120,7 @@ func (b *builder) parseWildcard(c *Client) (cause, remedy string) {
 	if _, err := path.Match(pattern, ""); err != nil || !namePattern.MatchString(pattern) {
 		return fmt.Sprintf("%+q is not a pattern for host names", c.Name), "use *, ? and closed classes such as [0-9]"
 	}
-	c.kind, c.rule = kindWildcard, &wildcardRule{b.names, pattern}
+	c.kind, c.rule = kindWildcard, b.names.wildcardRule(pattern)
 
 	const byName = "%s is a pattern for host names, and matches no address"
 	inner := strings.Trim(c.Name, "[]")
@@ -142,13 +144,12 @@ func networkFor(pattern string) string {
 
 // identity is equal for two spellings of the same clients.
 func (c *Client) identity() string {
-	switch r := c.rule.(type) {
-	case networkRule:
-		if c.kind == kindHost {
-			return netip.Prefix(r).Addr().String()
-		}
-		return netip.Prefix(r).String()
-	case *netgroupRule:
+	switch {
+	case c.network.IsValid() && c.kind == kindHost:
+		return c.network.Addr().String()
+	case c.network.IsValid():
+		return c.network.String()
+	case c.kind == kindNetgroup:
 		return c.Name
 	}
 	return strings.ToLower(c.Name)
@@ -157,7 +158,5 @@ func (c *Client) identity() string {
 // overlaps reports whether two entries have a host in common, as far as that shows
 // without looking names up.
 func (c *Client) overlaps(other *Client) bool {
-	a, _ := c.rule.(networkRule)
-	b, _ := other.rule.(networkRule)
-	return c.kind == kindAnyone || other.kind == kindAnyone || c.identity() == other.identity() || netip.Prefix(a).Overlaps(netip.Prefix(b))
+	return c.kind == kindAnyone || other.kind == kindAnyone || c.identity() == other.identity() || c.network.Overlaps(other.network)
 }

@@ -55,13 +55,13 @@ func ForDirectory(dir string, opt DirectoryOptions) (*Table, error) {
 		if !p.IsValid() {
 			return nil, errors.New("an allowed network is not valid")
 		}
-		r := newNetworkRule(p)
-		c := &Client{Name: netip.Prefix(r).String(), Options: options, kind: kindNetwork, rule: r}
-		c.Secure = !opt.Insecure && leavesHost(p)
+		c := &Client{Options: options, kind: kindNetwork}
+		c.setNetwork(p)
+		c.Name, c.Secure = c.network.String(), !opt.Insecure && leavesHost(p)
 		e.Clients = append(e.Clients, c)
 	}
 	if len(e.Clients) == 0 {
-		e.Local, e.Clients = ByOwner, []*Client{{Name: "localhost", Options: options, kind: kindHost, rule: thisHost}}
+		e.Local, e.Clients = ByOwner, []*Client{{Name: "localhost", Options: options, kind: kindHost, rule: thisHost.test}}
 	}
 	e.entries = e.Clients
 	return &Table{exports: []*Export{e}}, nil

@@ -1,6 +1,7 @@
 package exports
 
 import (
+	"cmp"
 	"context"
 	"net/netip"
 	"slices"
@@ -24,16 +25,13 @@ func (e *Export) Explain(ctx context.Context, addr netip.Addr) []Finding {
 	// Giving up leaves Undecided where a look-up is pending, so the error adds nothing.
 	_, _ = await(ctx, func() (_ *Client, wait <-chan struct{}, _ error) {
 		for i, c := range e.Entries() {
-			switch v := c.rule.test(addr.Unmap()); v.outcome {
+			switch v := c.rule(addr.Unmap()); v.outcome {
 			case yes:
 				findings[i] = Includes
 			case no:
 				findings[i] = Excludes
-			case pending, overdue:
-				wait = v.done
-				fallthrough
 			default:
-				findings[i] = Undecided
+				findings[i], wait = Undecided, cmp.Or(v.done, wait)
 			}
 		}
 		return nil, wait, nil

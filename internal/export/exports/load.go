@@ -7,7 +7,6 @@ import (
 	"io"
 	"io/fs"
 	"log/slog"
-	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
@@ -211,14 +210,11 @@ func (b *builder) checkDirectory(d *pendingExport) {
 func (b *builder) checkShadows(d *pendingExport) {
 	var earlier []*Client
 	for _, c := range d.Clients {
-		network, ok := c.rule.(networkRule)
-		if !ok || c.kind != kindNetwork {
+		if !c.network.IsValid() || c.kind != kindNetwork {
 			continue
 		}
-		inner := netip.Prefix(network)
 		i := slices.IndexFunc(earlier, func(e *Client) bool {
-			outer := netip.Prefix(e.rule.(networkRule))
-			return outer.Bits() <= inner.Bits() && outer.Contains(inner.Addr())
+			return e.network.Bits() <= c.network.Bits() && e.network.Contains(c.network.Addr())
 		})
 		if i >= 0 {
 			b.warnOf(c.Position, c.Name, "list the smaller network first", "%s never matches, because %s comes first and covers it", earlier[i].Name)

@@ -139,9 +139,9 @@ func TestForDirectory(t *testing.T) {
 func TestOwnAddressesAreFollowed(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		own, failure := "10.0.0.1", errOutage
-		e := &Export{entries: []*Client{{Name: "own", rule: &thisHostRule{list: func() (map[netip.Addr]bool, error) {
+		e := &Export{entries: []*Client{{Name: "own", rule: (&thisHostRule{list: func() (map[netip.Addr]bool, error) {
 			return map[netip.Addr]bool{netip.MustParseAddr(own): true}, failure
-		}}}}}
+		}}).test}}}
 		wantMatch(t, e, "10.0.0.1", ErrLookup)
 		failure = nil
 		wantMatch(t, e, "10.0.0.1", "own")

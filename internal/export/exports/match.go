@@ -42,9 +42,7 @@ const (
 
 // A rule tells whether an address belongs to a client entry. It never waits, but
 // it starts the look-ups that it lacks.
-type rule interface {
-	test(addr netip.Addr) verdict
-}
+type rule func(addr netip.Addr) verdict
 
 type verdict struct {
 	outcome outcome
@@ -186,7 +184,7 @@ func (e *Export) match(addr netip.Addr, fallback *Client) (*Client, <-chan struc
 	found, failure, candidates := fallback, ErrRefused, make([]candidate, 0, 4)
 entries:
 	for _, c := range e.Entries() {
-		switch v := c.rule.test(addr); {
+		switch v := c.rule(addr); {
 		case v.outcome == no:
 		case v.outcome == yes && c.served():
 			found = c
@@ -237,25 +235,16 @@ func await(ctx context.Context, try func() (*Client, <-chan struct{}, error)) (*
 	return c, err
 }
 
-type networkRule netip.Prefix
-
-func (r networkRule) test(addr netip.Addr) verdict {
-	return decided(netip.Prefix(r).Contains(addr.WithZone("")))
-}
-
-// newNetworkRule turns ::ffff:10.0.0.0/104 into 10.0.0.0/8, since the addresses
-// that it is to match are unmapped.
-func newNetworkRule(p netip.Prefix) networkRule {
+// setNetwork makes c an entry for the addresses of p. It turns ::ffff:10.0.0.0/104 into
+// 10.0.0.0/8, since the addresses that it is to match are unmapped.
+func (c *Client) setNetwork(p netip.Prefix) {
 	const mappedBits = 96
 	if p.Addr().Is4In6() && p.Bits() >= mappedBits {
 		p = netip.PrefixFrom(p.Addr().Unmap(), p.Bits()-mappedBits)
 	}
-	return networkRule(p.Masked())
+	c.network = p.Masked()
+	c.rule = func(addr netip.Addr) verdict { return decided(p.Contains(addr.WithZone(""))) }
 }
 
-// An addressRule is any other rule that needs no look-up.
-type addressRule func(netip.Addr) bool
-
-func (r addressRule) test(addr netip.Addr) verdict { return decided(r(addr)) }
-
-var anyone addressRule = func(netip.Addr) bool { return true }
+func anyone(netip.Addr) verdict { return decided(true) }
+func noOne(netip.Addr) verdict  { return decided(false) }

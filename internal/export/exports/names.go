@@ -159,59 +159,47 @@ func (n *names) identify(ctx context.Context, addr netip.Addr) (proven []string,
 	return proven, nil
 }
 
-type hostRule struct {
-	names *names
-	host  string // in lower case
-	addrs *cachedLookup[[]netip.Addr]
-}
-
-func (r *hostRule) test(addr netip.Addr) verdict {
+// testHost is the rule for a host name, in lower case, which addrs looks up.
+func (n *names) testHost(host string, addrs *cachedLookup[[]netip.Addr], addr netip.Addr) verdict {
 	addr = addr.WithZone("")
-	a, v := r.addrs.get()
+	a, v := addrs.get()
 	if a != nil {
 		return decided(slices.Contains(a.value, addr))
 	}
 	if v.outcome != failed {
 		return v
 	}
-	p, v := r.names.peer(addr)
+	p, v := n.peer(addr)
 	if p == nil {
 		if v.outcome == pending {
 			v.outcome = overdue // the name service has just failed
 		}
 		return v
 	}
-	if len(p.value) == 0 || slices.ContainsFunc(p.value, func(name string) bool { return short(name) == short(r.host) }) {
+	if len(p.value) == 0 || slices.ContainsFunc(p.value, func(name string) bool { return short(name) == short(host) }) {
 		return verdict{outcome: failed}
 	}
 	return verdict{outcome: unlikely}
 }
 
-type wildcardRule struct {
-	names   *names
-	pattern string // for path.Match, in lower case
-}
-
-func (r *wildcardRule) test(addr netip.Addr) verdict {
-	p, v := r.names.peer(addr.WithZone(""))
-	if p == nil {
-		return v
+// wildcardRule takes a pattern for path.Match, in lower case.
+func (n *names) wildcardRule(pattern string) rule {
+	return func(addr netip.Addr) verdict {
+		p, v := n.peer(addr.WithZone(""))
+		if p == nil {
+			return v
+		}
+		return decided(slices.ContainsFunc(p.value, func(name string) bool {
+			match, _ := path.Match(pattern, name) // a malformed pattern matches nothing
+			return match
+		}))
 	}
-	return decided(slices.ContainsFunc(p.value, func(name string) bool {
-		match, _ := path.Match(r.pattern, name) // a malformed pattern matches nothing
-		return match
-	}))
 }
 
 // members are the hosts of a netgroup.
 type members struct {
 	names map[string]bool
 	addrs map[netip.Addr]bool
-}
-
-type netgroupRule struct {
-	names   *names
-	members *cachedLookup[members]
 }
 
 func (n *names) members(ctx context.Context, group string) (members, error) {
@@ -230,19 +218,19 @@ func (n *names) members(ctx context.Context, group string) (members, error) {
 	return m, n.logged("@"+group, err)
 }
 
-func (r *netgroupRule) test(addr netip.Addr) verdict {
+func (n *names) testNetgroup(group *cachedLookup[members], addr netip.Addr) verdict {
 	addr = addr.WithZone("")
-	m, v := r.members.get()
+	m, v := group.get()
 	if m == nil {
 		if v.outcome == pending {
-			r.names.peer(addr) // asked now, so that in an outage the two waits overlap
+			n.peer(addr) // asked now, so that in an outage the two waits overlap
 		}
 		return v
 	}
 	if listed := m.value.addrs[addr]; listed || len(m.value.names) == 0 {
 		return decided(listed)
 	}
-	p, v := r.names.peer(addr)
+	p, v := n.peer(addr)
 	if p == nil {
 		return v
 	}
@@ -255,7 +243,7 @@ func (r *netgroupRule) test(addr netip.Addr) verdict {
 			continue
 		}
 		// The short name may mean a namesake in another domain.
-		if a, v := r.names.hosts.find(short(name)).get(); a == nil {
+		if a, v := n.hosts.find(short(name)).get(); a == nil {
 			result = v
 		} else if slices.Contains(a.value, addr) {
 			return decided(true)

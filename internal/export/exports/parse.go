@@ -222,7 +222,7 @@ func (r *clientReader) list(at Position, name string, s *settings, mistake strin
 	}
 	var unread string
 	if strings.HasPrefix(name, "gss/") {
-		unsupported, c.kind, c.rule = name, kindAnyone, networkRule{} // it names no host
+		unsupported, c.kind, c.rule = name, kindAnyone, noOne // it names no host
 	} else if unread = r.parseClient(c); unread != "" {
 		if mistake != "" && !hasOptions && (isPath(name) || !strings.ContainsAny(name, "0123456789")) {
 			return // it is a path, or a word of prose

@@ -147,7 +147,7 @@ func (r *clientReader) guessClient(name string) (kind, rule) {
 	// ZFS cuts an IPv6 address at its colons, so that only the first piece shows what it is.
 	r.inIPv6 = likeIPv6.MatchString(name) && (r.inIPv6 || strings.ContainsAny(name, ":[]"))
 	v4, v6 := netip.Prefix{}, !likeIPv4.MatchString(name)
-	guess := addressRule(func(addr netip.Addr) bool { return v4.Contains(addr) || v6 && addr.Is6() })
+	guess := func(addr netip.Addr) verdict { return decided(v4.Contains(addr) || v6 && addr.Is6()) }
 	if !r.inIPv6 {
 		v4 = netip.PrefixFrom(netip.IPv4Unspecified(), 0)
 	}

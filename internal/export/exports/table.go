@@ -18,6 +18,7 @@ package exports
 
 import (
 	"cmp"
+	"net/netip"
 	"os"
 	"path"
 	"slices"
@@ -71,9 +72,10 @@ type Client struct {
 	// LeftOut is why the entry is not served, or empty if it is.
 	LeftOut string
 
-	kind   kind
-	rule   rule
-	lookup nameLookup // nil unless it is a host name or a netgroup
+	kind    kind
+	rule    rule
+	network netip.Prefix // valid if it is an address, or a network with a length
+	lookup  nameLookup   // nil unless it is a host name or a netgroup
 	// Of an entry that is left out, unknownRights says that Options may allow more
 	// than was meant, and unsupported that it has no mistake.
 	unknownRights, unsupported bool

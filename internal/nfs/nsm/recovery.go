@@ -144,11 +144,8 @@ func (m *Monitor) Adopt(dead Store) (adopted, left []Peer, err error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	// Trying to bind an address would not tell: that always works under ip_nonlocal_bind,
-	// which is common where addresses move.
-	own, _ := portmap.HostAddresses() // if it fails, the clients stay on the other record
 	for _, p := range r.peers {
-		if p.Server.IsLoopback() || slices.Contains(own, p.Server.WithZone("")) {
+		if isOwn(p.Server) {
 			adopted = append(adopted, p)
 		} else {
 			left = append(left, p)
@@ -169,4 +166,11 @@ func (m *Monitor) Adopt(dead Store) (adopted, left []Peer, err error) {
 		return adopted, left, fmt.Errorf("%w; the clients are adopted, but remove the file %q there before that server starts again", err, recordName)
 	}
 	return adopted, left, nil
+}
+
+// isOwn does not try to bind addr. That always works under ip_nonlocal_bind, which
+// is common where addresses move.
+func isOwn(addr netip.Addr) bool {
+	own, _ := portmap.HostAddresses() // if it fails, the clients stay on the other record
+	return addr.IsLoopback() || slices.Contains(own, addr.WithZone(""))
 }

@@ -54,7 +54,7 @@ func TestDisplacesAndGivesBack(t *testing.T) {
 	crashed := h.start(t, h.services...)
 	h.wantPort(t, nlm, h.ours)
 	crashed.stop()
-	<-crashed.stopped
+	crashed.rechecking.Wait()
 
 	must(t, h.start(t, h.services...).Shutdown(t.Context()))
 	h.wantPort(t, nlm, h.kernel)
