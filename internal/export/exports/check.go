@@ -1,7 +1,9 @@
 package exports
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 )
 
@@ -9,63 +11,47 @@ import (
 // nobody. The answers stay cached, so that the first clients need not wait. It
 // says nothing of look-ups that are still running when ctx ends.
 func (t *Table) CheckNames(ctx context.Context) []Diagnostic {
-	if t.names == nil {
-		return nil
-	}
-	for _, c := range t.names.hosts {
-		c.get(t.names)
-	}
-	for _, c := range t.names.groups {
-		c.get(t.names)
-	}
-	var r report
+	var named []*Client
 	for _, e := range t.exports {
 		for _, c := range e.Clients {
-			var failure error
-			switch rule := c.rule.(type) {
-			case *hostRule:
-				a := rule.addrs.wait(ctx, t.names)
-				if failure = a.failure(); failure == nil && a != nil && len(a.value) == 0 {
-					r.warnOfMissingHost(c)
-				}
-			case *netgroupRule:
-				a := rule.members.wait(ctx, t.names)
-				if failure = a.failure(); failure == nil && a != nil && len(a.value.names)+len(a.value.addrs) == 0 {
-					r.warnOf(c.Position, c.Name[1:], fmt.Sprintf(`try "getent netgroup %s", and see the netgroup line of /etc/nsswitch.conf`, c.Name[1:]),
-						"netgroup %s is unknown or lists no host")
-				}
+			if c.lookup != nil {
+				c.lookup.prefetch() // so that the waits overlap
+				named = append(named, c)
 			}
-			if failure != nil {
-				r.warnOf(c.Position, c.Name, "repair the name service or remove the entry, since clients that it may mean wait or have fewer rights",
-					"%s cannot be looked up (%s)", failure.Error())
-			}
+		}
+	}
+	var r report
+	for _, c := range named {
+		_, isOption := keywords[c.Name]
+		switch err := c.lookup.check(ctx); {
+		case err == nil:
+		case !errors.Is(err, ErrNoSuchName):
+			r.warnOf(c.Position, c.Name, "repair the name service or remove the entry, since clients that it may mean wait or have fewer rights",
+				"%s cannot be looked up (%s)", err.Error())
+		case c.kind == kindNetgroup:
+			r.warnOf(c.Position, c.Name[1:], fmt.Sprintf(`try "getent netgroup %s", and see the netgroup line of /etc/nsswitch.conf`, c.Name[1:]),
+				"netgroup %s is unknown or lists no host")
+		case isOption:
+			r.add(c.Position, Warning, "there is no host named "+c.Name, fmt.Sprintf("an option goes in parentheses, as in CLIENT(%s)", c.Name))
+		default:
+			r.warnOf(c.Position, c.Name, "correct the name, or write the address; if it is part of the path, put the path in double quotes", "there is no host named %s")
 		}
 	}
 	return r.sorted()
 }
 
-func (r *report) warnOfMissingHost(c *Client) {
-	if _, isOption := keywords[c.Name]; isOption {
-		r.add(c.Position, Warning, "there is no host named "+c.Name, fmt.Sprintf("an option goes in parentheses, as in CLIENT(%s)", c.Name))
-		return
-	}
-	r.warnOf(c.Position, c.Name, "correct the name, or write the address; if it is part of the path, put the path in double quotes", "there is no host named %s")
+// A nameLookup is the look-up of a host or a netgroup that an entry names.
+type nameLookup interface {
+	prefetch()
+	// check returns ErrNoSuchName, or why the name service has never answered.
+	check(context.Context) error
 }
 
-// wait returns the latest answer once no look-up is pending, or when ctx ends.
-func (c *cachedLookup[T]) wait(ctx context.Context, n *names) *answer[T] {
-	for _, v := c.get(n); v.done != nil && ctx.Err() == nil; _, v = c.get(n) {
-		select {
-		case <-v.done:
-		case <-ctx.Done():
-		}
-	}
-	return c.latest.Load()
-}
+func (c *cachedLookup[T]) prefetch() { c.get() }
 
-func (a *answer[T]) failure() error {
-	if a == nil {
-		return nil
+func (c *cachedLookup[T]) check(ctx context.Context) error {
+	if a := c.wait(ctx); a != nil && !a.found {
+		return cmp.Or(a.err, ErrNoSuchName)
 	}
-	return a.err
+	return nil
 }

@@ -27,11 +27,13 @@ func (b *builder) parseClient(c *Client) (mistake string) {
 	var cause, remedy string
 	switch name := c.Name; {
 	case name == "*":
-		c.kind, c.rule = kindAnyone, anyoneRule{}
+		c.kind, c.rule = kindAnyone, anyone
 	case strings.ContainsAny(name, "\"()\\\r\n\x00"):
 		cause, remedy = fmt.Sprintf("%q is not a client", name), "write a host, a network, a pattern or a netgroup"
 	case netgroupName.MatchString(name):
-		c.kind, c.rule = kindNetgroup, b.names.netgroupRule(name[1:])
+		n, group := b.names, b.names.groups.find(name[1:])
+		c.kind, c.lookup = kindNetgroup, group
+		c.rule = func(addr netip.Addr) verdict { return n.testNetgroup(group, addr) }
 	case strings.Contains(name, "/"):
 		cause, remedy = b.parseNetwork(c)
 	case strings.ContainsAny(name, "*?["):
@@ -54,9 +56,9 @@ func (b *builder) parseHost(c *Client) (cause, remedy string) {
 	}
 	switch {
 	case err == nil && addr.Zone() != "":
-		c.rule = linkRule(addr)
+		c.rule = func(a netip.Addr) verdict { return decided(a == addr) } // on that link only
 	case err == nil:
-		c.rule = newNetworkRule(netip.PrefixFrom(addr, addr.BitLen()))
+		c.setNetwork(netip.PrefixFrom(addr, addr.BitLen()))
 		if addr.IsUnspecified() {
 			b.add(c.Position, Warning, fmt.Sprintf("no client has the address %s", c.Name), "write * to admit everyone")
 		}
@@ -67,17 +69,15 @@ func (b *builder) parseHost(c *Client) (cause, remedy string) {
 	case !hostName.MatchString(c.Name):
 		return fmt.Sprintf("%+q is not a host name", c.Name), "use ASCII letters, digits, - and . only; if it is part of the path, put the path in double quotes"
 	default:
-		c.rule = b.names.hostRule(c.Name)
+		n, host := b.names, strings.ToLower(c.Name)
+		addrs := n.hosts.find(host)
+		c.rule, c.lookup = func(addr netip.Addr) verdict { return n.testHost(host, addrs, addr) }, addrs
 	}
 	return "", ""
 }
 
-// linkRule is a link-local address on one link.
-type linkRule netip.Addr
-
-func (r linkRule) test(addr netip.Addr) verdict { return decided(addr == netip.Addr(r)) }
-
 func (b *builder) parseNetwork(c *Client) (cause, remedy string) {
+	c.kind = kindNetwork
 	base, mask, _ := strings.Cut(c.Name, "/")
 	addr, err := netip.ParseAddr(base)
 	if err != nil {
@@ -85,42 +85,34 @@ func (b *builder) parseNetwork(c *Client) (cause, remedy string) {
 			"write it like 10.0.0.0/24 or 2001:db8::/64, without brackets; if it is part of the path, put the path in double quotes"
 	}
 	addr = addr.WithZone("")
-	bits, ok := maskLength(addr, mask)
-	if !ok {
-		if spelt, err := netip.ParseAddr(mask); err == nil && spelt.Is4() == addr.Is4() {
-			c.kind, c.rule = kindNetwork, maskRule{addr, spelt}
+	bits, err := strconv.ParseUint(mask, 10, 8)
+	if spelt, _ := netip.ParseAddr(mask); spelt.IsValid() && spelt.Is4() == addr.Is4() {
+		ones, size := net.IPMask(spelt.AsSlice()).Size()
+		if bits = uint64(ones); size == 0 {
+			c.rule = maskRule(addr, spelt)
 			return "", ""
 		}
+	} else if err != nil || int(bits) > addr.BitLen() {
 		return fmt.Sprintf("%q is not a netmask for %s", mask, base), fmt.Sprintf("give a length from 0 to %d", addr.BitLen())
 	}
-	p := netip.PrefixFrom(addr, bits)
+	p := netip.PrefixFrom(addr, int(bits))
 	if p != p.Masked() {
 		b.warnOf(c.Position, c.Name, fmt.Sprintf("write that, or %s for the one host", addr), "%s admits all of %s", p.Masked().String())
 	}
-	c.kind, c.rule = kindNetwork, newNetworkRule(p)
+	c.setNetwork(p)
 	return "", ""
 }
 
-// A maskRule is a network whose netmask has gaps.
-type maskRule struct{ base, mask netip.Addr }
-
-func (r maskRule) test(addr netip.Addr) verdict {
-	got, base, mask := addr.As16(), r.base.As16(), r.mask.As16()
-	for i := range mask {
-		if (got[i]^base[i])&mask[i] != 0 {
-			return decided(false)
+// maskRule is for a network whose netmask has gaps.
+func maskRule(base, mask netip.Addr) rule {
+	return func(addr netip.Addr) verdict {
+		for i, bits := range mask.As16() {
+			if (addr.As16()[i]^base.As16()[i])&bits != 0 {
+				return decided(false)
+			}
 		}
+		return decided(addr.Is4() == base.Is4())
 	}
-	return decided(addr.Is4() == r.base.Is4())
-}
-
-func maskLength(addr netip.Addr, mask string) (bits int, ok bool) {
-	if spelt, err := netip.ParseAddr(mask); err == nil && spelt.Is4() == addr.Is4() {
-		bits, size := net.IPMask(spelt.AsSlice()).Size()
-		return bits, size != 0
-	}
-	n, err := strconv.ParseUint(mask, 10, 8)
-	return int(n), err == nil && int(n) <= addr.BitLen()
 }
 
 func (b *builder) parseWildcard(c *Client) (cause, remedy string) {
@@ -128,7 +120,7 @@ func (b *builder) parseWildcard(c *Client) (cause, remedy string) {
 	if _, err := path.Match(pattern, ""); err != nil || !namePattern.MatchString(pattern) {
 		return fmt.Sprintf("%+q is not a pattern for host names", c.Name), "use *, ? and closed classes such as [0-9]"
 	}
-	c.kind, c.rule = kindWildcard, &wildcardRule{b.names, pattern}
+	c.kind, c.rule = kindWildcard, b.names.wildcardRule(pattern)
 
 	const byName = "%s is a pattern for host names, and matches no address"
 	inner := strings.Trim(c.Name, "[]")
@@ -152,13 +144,12 @@ func networkFor(pattern string) string {
 
 // identity is equal for two spellings of the same clients.
 func (c *Client) identity() string {
-	switch r := c.rule.(type) {
-	case networkRule:
-		if c.kind == kindHost {
-			return netip.Prefix(r).Addr().String()
-		}
-		return netip.Prefix(r).String()
-	case *netgroupRule:
+	switch {
+	case c.network.IsValid() && c.kind == kindHost:
+		return c.network.Addr().String()
+	case c.network.IsValid():
+		return c.network.String()
+	case c.kind == kindNetgroup:
 		return c.Name
 	}
 	return strings.ToLower(c.Name)
@@ -167,7 +158,5 @@ func (c *Client) identity() string {
 // overlaps reports whether two entries have a host in common, as far as that shows
 // without looking names up.
 func (c *Client) overlaps(other *Client) bool {
-	a, _ := c.rule.(networkRule)
-	b, _ := other.rule.(networkRule)
-	return c.kind == kindAnyone || other.kind == kindAnyone || c.identity() == other.identity() || netip.Prefix(a).Overlaps(netip.Prefix(b))
+	return c.kind == kindAnyone || other.kind == kindAnyone || c.identity() == other.identity() || c.network.Overlaps(other.network)
 }

@@ -1,22 +1,23 @@
 package exports
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"hash/maphash"
 	"log/slog"
+	"math"
 	"net"
 	"net/netip"
 	"path"
 	"slices"
 	"strings"
-	"sync/atomic"
+	"time"
 
 	"github.com/nfsrdma/nfsrdma/internal/rpc/lograte"
 )
 
 // ErrNoSuchName is a [Resolver]'s definite answer that there is no such host,
-// address or netgroup. Any other error is taken to be temporary.
+// address, netgroup or user. Any other error is taken to be temporary.
 var ErrNoSuchName = errors.New("no such name")
 
 // A Resolver answers questions about names. It must return when ctx ends.
@@ -30,7 +31,7 @@ type Resolver interface {
 }
 
 // systemResolver asks the name services that the host is configured with.
-type systemResolver struct{ netgroups }
+type systemResolver struct{ netgroupFile string }
 
 func (systemResolver) Addresses(ctx context.Context, host string) ([]netip.Addr, error) {
 	addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
@@ -52,197 +53,147 @@ func definite(err error) error {
 	return err
 }
 
-// maxPeerNames bounds the look-ups that one address's reverse zone can cause.
-const maxPeerNames = 16
+const (
+	// maxRunning is how many look-ups ask the name services at once.
+	maxRunning = 64
+	// maxPendingPeers bounds the look-ups that unknown addresses can cause, and maxPeers their answers.
+	maxPendingPeers, maxPeers = 4096, 32768
+	// maxPeerNames bounds the look-ups that one address's reverse zone can cause.
+	maxPeerNames = 16
+)
 
-// names holds one table's look-ups. The maps are fixed once the table is built.
+var (
+	foundLife   = lifetime{5 * time.Minute, 10 * time.Minute}
+	missingLife = lifetime{15 * time.Second, 30 * time.Second}
+	failedLife  = lifetime{5 * time.Second, time.Minute}
+)
+
+func newNameService(maxPending int32) *service {
+	return &service{
+		found: foundLife, missing: missingLife, stale: failedLife, failed: failedLife,
+		slow: 6 * time.Second, slowRetry: time.Second, // after five seconds a resolver turns to its second server
+		slots: make(chan struct{}, maxRunning), maxPending: maxPending,
+	}
+}
+
+// names holds the look-ups of a table. Those that replace it take them over, so that a
+// reload during an outage costs no client its rights.
 type names struct {
 	resolver Resolver
 	log      *lograte.Logger
 
-	hosts  map[string]*cachedLookup[[]netip.Addr]
-	groups map[string]*cachedLookup[members]
-	peers  peerCache
-
-	pendingPeers         atomic.Int32
-	fileSlots, peerSlots chan struct{}
+	hosts  lookupMap[string, []netip.Addr]
+	groups lookupMap[string, members]
+	peers  lookupMap[netip.Addr, []string]
 }
 
 func newNames(cfg Config) *names {
-	n := &names{
-		resolver:  cfg.Resolver,
-		log:       lograte.New(cfg.Logger),
-		hosts:     make(map[string]*cachedLookup[[]netip.Addr]),
-		groups:    make(map[string]*cachedLookup[members]),
-		fileSlots: make(chan struct{}, maxRunning),
-		peerSlots: make(chan struct{}, maxRunning),
+	if cfg.Previous != nil && cfg.Previous.names != nil {
+		return cfg.Previous.names
 	}
-	n.peers.seed = maphash.MakeSeed()
-	if n.resolver == nil {
-		n.resolver = systemResolver{systemNetgroups()}
-	}
+	n := &names{resolver: cmp.Or[Resolver](cfg.Resolver, systemResolver{"/etc/netgroup"}), log: lograte.New(cfg.Logger)}
+	// Callers' addresses are looked up apart, so that they cannot starve the names in the file.
+	ofFile, ofPeers := newNameService(math.MaxInt32), newNameService(maxPendingPeers)
+	n.hosts = lookupMap[string, []netip.Addr]{service: ofFile, limit: 2 * maxPeers, ask: n.addresses}
+	n.groups = lookupMap[string, members]{service: ofFile, limit: maxPeers, ask: n.members}
+	n.peers = lookupMap[netip.Addr, []string]{service: ofPeers, limit: maxPeers, ask: n.identify}
 	return n
 }
 
-// inherit takes over what an earlier table knew, so that a reload during an outage
-// costs no client its rights.
-func (n *names) inherit(old *names) {
-	for host, c := range n.hosts {
-		c.inherit(old.hosts[host])
-	}
-	for group, c := range n.groups {
-		c.inherit(old.groups[group])
-	}
-	for i := range peerSets * peerWays {
-		before := old.peers.sets[i/peerWays][i%peerWays].Load()
-		if before == nil {
-			continue
-		}
-		p := n.peers.find(before.addr, n.newPeer)
-		p.inherit(&before.cachedLookup)
-		if a := p.latest.Load(); a != nil {
-			a.value = slices.Clone(a.value)
-			for j, name := range a.value {
-				a.value[j].shortAddrs = n.newHost(name.short)
-				a.value[j].shortAddrs.inherit(name.shortAddrs)
-			}
-		}
-	}
+// expire has every question asked again. An answer stands only if the name service then fails.
+func (n *names) expire() {
+	n.hosts.service.epoch.Add(1) // the netgroups' too
+	n.peers.service.epoch.Add(1)
 }
 
-// settle sorts out a resolver's error, and logs a failure.
-func (n *names) settle(name string, err error) (found bool, failure error) {
-	if err == nil || errors.Is(err, ErrNoSuchName) {
-		return err == nil, nil
+// logged returns a resolver's error, and logs it if it is a failure.
+func (n *names) logged(name string, err error) error {
+	if err != nil && !errors.Is(err, ErrNoSuchName) {
+		n.log.Log(slog.LevelWarn, netip.Addr{}, "name look-up failed; clients that it has not yet identified wait, or get the lesser rights of another entry",
+			slog.String("name", name), slog.Any("error", err))
 	}
-	n.log.Log(slog.LevelWarn, netip.Addr{}, "name look-up failed; clients that it has not yet identified wait, or get the lesser rights of another entry",
-		slog.String("name", name), slog.Any("error", err))
-	return false, err
+	return err
 }
 
 func canonical(name string) string { return strings.ToLower(strings.TrimSuffix(name, ".")) }
 
-func (n *names) addresses(ctx context.Context, host string) ([]netip.Addr, bool, error) {
+func (n *names) addresses(ctx context.Context, host string) ([]netip.Addr, error) {
 	raw, err := n.resolver.Addresses(ctx, host)
 	addrs := make([]netip.Addr, len(raw))
 	for i, a := range raw {
 		addrs[i] = a.Unmap().WithZone("")
 	}
-	found, err := n.settle(host, err)
-	return addrs, found, err
+	return addrs, n.logged(host, err)
 }
 
-// peerNames are the names of an address that resolve back to it. Whoever owns an
+// short returns the first label of a name, which is how netgroups often list a host.
+func short(name string) string {
+	label, _, _ := strings.Cut(name, ".")
+	return label
+}
+
+func (n *names) peer(addr netip.Addr) (*answer[[]string], verdict) { return n.peers.find(addr).get() }
+
+// identify returns the names of an address that resolve back to it. Whoever owns an
 // address can make it claim any name.
-type peerNames []peerName
-
-type peerName struct {
-	full  string
-	short string // the first label, which is how netgroups often list a host
-	// shortAddrs tells whether short means the same host here, and not its
-	// namesake in another domain. It is asked only when a netgroup lists short.
-	shortAddrs *cachedLookup[[]netip.Addr]
-}
-
-func (n *names) peer(addr netip.Addr) (*answer[peerNames], verdict) {
-	return n.peers.find(addr, n.newPeer).get(n)
-}
-
-func (n *names) newPeer(addr netip.Addr) *peer {
-	p := &peer{addr: addr}
-	p.backlog = &n.pendingPeers
-	p.ask = func(ctx context.Context) (peerNames, bool, error) {
-		fresh, found, err := n.identify(ctx, addr)
-		if old := p.latest.Load(); old != nil {
-			for i := range fresh { // an unchanged name keeps what is known about it
-				if j := slices.IndexFunc(old.value, func(o peerName) bool { return o.full == fresh[i].full }); j >= 0 {
-					fresh[i] = old.value[j]
-				}
-			}
-		}
-		return fresh, found, err
-	}
-	return p
-}
-
-func (n *names) identify(ctx context.Context, addr netip.Addr) (pn peerNames, found bool, err error) {
+func (n *names) identify(ctx context.Context, addr netip.Addr) (proven []string, err error) {
 	claimed, err := n.resolver.Names(ctx, addr)
-	if found, err := n.settle(addr.String(), err); !found {
-		return pn, false, err
+	if err != nil {
+		return nil, n.logged(addr.String(), err)
 	}
 	for _, name := range claimed[:min(len(claimed), maxPeerNames)] {
 		if _, err := netip.ParseAddr(canonical(name)); err == nil {
 			continue // it would resolve to itself, and prove nothing
 		}
-		addrs, _, err := n.addresses(ctx, name)
-		if err != nil {
-			return nil, false, err
+		addrs, err := n.addresses(ctx, name)
+		if err != nil && !errors.Is(err, ErrNoSuchName) {
+			return nil, err
 		}
 		if slices.Contains(addrs, addr) {
-			short, _, _ := strings.Cut(canonical(name), ".")
-			pn = append(pn, peerName{canonical(name), short, n.newHost(short)})
+			proven = append(proven, canonical(name))
 		}
 	}
-	return pn, len(pn) > 0, nil
-}
-
-func (n *names) newHost(host string) *cachedLookup[[]netip.Addr] {
-	return &cachedLookup[[]netip.Addr]{ask: func(ctx context.Context) ([]netip.Addr, bool, error) {
-		return n.addresses(ctx, host)
-	}}
-}
-
-type hostRule struct {
-	names *names
-	short string // the first label of the host's name
-	addrs *cachedLookup[[]netip.Addr]
-}
-
-func (n *names) hostRule(host string) *hostRule {
-	key := strings.ToLower(host)
-	if n.hosts[key] == nil {
-		n.hosts[key] = n.newHost(key)
+	if len(proven) == 0 {
+		return nil, ErrNoSuchName
 	}
-	short, _, _ := strings.Cut(key, ".")
-	return &hostRule{n, short, n.hosts[key]}
+	return proven, nil
 }
 
-func (r *hostRule) test(addr netip.Addr) verdict {
+// testHost is the rule for a host name, in lower case, which addrs looks up.
+func (n *names) testHost(host string, addrs *cachedLookup[[]netip.Addr], addr netip.Addr) verdict {
 	addr = addr.WithZone("")
-	a, v := r.addrs.get(r.names)
+	a, v := addrs.get()
 	if a != nil {
 		return decided(slices.Contains(a.value, addr))
 	}
 	if v.outcome != failed {
 		return v
 	}
-	p, v := r.names.peer(addr)
+	p, v := n.peer(addr)
 	if p == nil {
 		if v.outcome == pending {
 			v.outcome = overdue // the name service has just failed
 		}
 		return v
 	}
-	if len(p.value) == 0 || slices.ContainsFunc(p.value, func(name peerName) bool { return name.short == r.short }) {
+	if len(p.value) == 0 || slices.ContainsFunc(p.value, func(name string) bool { return short(name) == short(host) }) {
 		return verdict{outcome: failed}
 	}
 	return verdict{outcome: unlikely}
 }
 
-type wildcardRule struct {
-	names   *names
-	pattern string // for path.Match, in lower case
-}
-
-func (r *wildcardRule) test(addr netip.Addr) verdict {
-	p, v := r.names.peer(addr.WithZone(""))
-	if p == nil {
-		return v
+// wildcardRule takes a pattern for path.Match, in lower case.
+func (n *names) wildcardRule(pattern string) rule {
+	return func(addr netip.Addr) verdict {
+		p, v := n.peer(addr.WithZone(""))
+		if p == nil {
+			return v
+		}
+		return decided(slices.ContainsFunc(p.value, func(name string) bool {
+			match, _ := path.Match(pattern, name) // a malformed pattern matches nothing
+			return match
+		}))
 	}
-	return decided(slices.ContainsFunc(p.value, func(name peerName) bool {
-		match, _ := path.Match(r.pattern, name.full) // a malformed pattern matches nothing
-		return match
-	}))
 }
 
 // members are the hosts of a netgroup.
@@ -251,21 +202,7 @@ type members struct {
 	addrs map[netip.Addr]bool
 }
 
-type netgroupRule struct {
-	names   *names
-	members *cachedLookup[members]
-}
-
-func (n *names) netgroupRule(group string) *netgroupRule {
-	if n.groups[group] == nil {
-		n.groups[group] = &cachedLookup[members]{ask: func(ctx context.Context) (members, bool, error) {
-			return n.members(ctx, group)
-		}}
-	}
-	return &netgroupRule{n, n.groups[group]}
-}
-
-func (n *names) members(ctx context.Context, group string) (members, bool, error) {
+func (n *names) members(ctx context.Context, group string) (members, error) {
 	hosts, err := n.resolver.Netgroup(ctx, group)
 	m := members{make(map[string]bool), make(map[netip.Addr]bool)}
 	for _, host := range hosts {
@@ -275,35 +212,38 @@ func (n *names) members(ctx context.Context, group string) (members, bool, error
 			m.names[canonical(host)] = true
 		}
 	}
-	found, err := n.settle("@"+group, err)
-	return m, found, err
+	if err == nil && len(m.names)+len(m.addrs) == 0 {
+		err = ErrNoSuchName
+	}
+	return m, n.logged("@"+group, err)
 }
 
-func (r *netgroupRule) test(addr netip.Addr) verdict {
+func (n *names) testNetgroup(group *cachedLookup[members], addr netip.Addr) verdict {
 	addr = addr.WithZone("")
-	m, v := r.members.get(r.names)
+	m, v := group.get()
 	if m == nil {
 		if v.outcome == pending {
-			r.names.peer(addr) // asked now, so that in an outage the two waits overlap
+			n.peer(addr) // asked now, so that in an outage the two waits overlap
 		}
 		return v
 	}
 	if listed := m.value.addrs[addr]; listed || len(m.value.names) == 0 {
 		return decided(listed)
 	}
-	p, v := r.names.peer(addr)
+	p, v := n.peer(addr)
 	if p == nil {
 		return v
 	}
 	result := decided(false)
 	for _, name := range p.value {
-		if m.value.names[name.full] {
+		if m.value.names[name] {
 			return decided(true)
 		}
-		if !m.value.names[name.short] {
+		if !m.value.names[short(name)] {
 			continue
 		}
-		if a, v := name.shortAddrs.get(r.names); a == nil {
+		// The short name may mean a namesake in another domain.
+		if a, v := n.hosts.find(short(name)).get(); a == nil {
 			result = v
 		} else if slices.Contains(a.value, addr) {
 			return decided(true)

@@ -96,11 +96,11 @@ func (w *world) createIn(dir, name string, mode os.FileMode) (handle string) {
 func (w *world) start() {
 	var err error
 	w.table = locks.New(locks.Config{Limit: w.limit, Grace: w.grace})
-	w.monitor, err = nsm.Open(nsm.Config{Store: w.store, Table: w.table, Dialer: w.dialer})
+	w.monitor, err = nsm.Open(nsm.Config{Store: w.store, Table: w.table, Dialer: w.dialer, MayNotify: w.Policy.MayAnnounceRestart})
 	must(w.tb, err)
 	w.manager = New(Config{Policy: w.Policy, Table: w.table, Monitor: w.monitor, Dialer: w.dialer, Lockd: w.lockd, Logger: w.logger})
 	w.manager.timing = w.timing
-	w.mux = oncrpc.MuxConfig{CacheEntries: 1, HungAfter: w.timing.stall}.NewMux(w.manager.Program())
+	w.mux = oncrpc.MuxConfig{CacheEntries: 1, HungAfter: w.timing.stall}.NewMux(w.manager.Program(), w.monitor.Program())
 	w.conn = nil
 	server := oncrpc.NewServer(w.mux, oncrpc.ServerConfig{})
 	l, err := net.ListenTCP("tcp", &net.TCPAddr{IP: listen.AsSlice()})
@@ -191,7 +191,7 @@ func (a *args) encode(procedure oncrpc.ProcedureNumber) []byte {
 	if procedure > procGranted && procedure <= procGranted+asMessage {
 		procedure -= asMessage
 	}
-	cookie, test := xdr.AppendOpaque(nil, a.cookie), a.appendTest(nil)
+	cookie, test := xdr.AppendOpaque(nil, a.cookie), xdr.Append(nil, a)
 	flag, lock := test[len(cookie):][:4], test[len(cookie)+4:]
 	switch procedure {
 	case procTest:
@@ -257,11 +257,10 @@ func (p *process) offered(procedure oncrpc.ProcedureNumber) (nsmtest.Call, strin
 	p.tb.Helper()
 	c := p.Expect(ProgramNumber, procedure)
 	var got args
-	d := xdr.NewDecoder(c.Args)
-	got.decodeTest(&d)
+	err := xdr.Parse(c.Args, &got)
 	want := p.args
 	want.cookie, want.block, want.state = got.cookie, false, 0
-	if d.Err() != nil || got != want || c.Peer.Addr() != listen {
+	if err != nil || got != want || c.Peer.Addr() != listen {
 		p.tb.Fatalf("%v offers %+v, want %+v", c.Peer, got, want)
 	}
 	return c, got.cookie
