@@ -142,49 +142,13 @@ func (c *Client) Route() Route {
 // Stats counts what a client has done.
 type Stats struct {
 	Reconnects, Retransmissions uint64
-	// RDMA is for the current connection alone.
-	RDMA rdma.Stats
+	// Jukeboxes counts the replies of that status, on the current connection alone.
+	Jukeboxes uint64
 }
 
 // Stats returns the client's counters.
 func (c *Client) Stats() Stats {
-	s := Stats{Reconnects: c.reconnects.Load(), Retransmissions: c.retransmissions.Load()}
-	if conn := c.conn.Load().rdma; conn != nil {
-		s.RDMA = conn.Stats()
-	}
-	return s
-}
-
-// A Buffer is memory for READ and WRITE. Data that starts at its first byte
-// crosses RDMA without a copy, until the client has to reconnect.
-type Buffer struct {
-	Bytes []byte
-
-	conn       *connection
-	registered *rdma.Buffer
-}
-
-// NewBuffer returns a buffer of size bytes, which the caller must free.
-func (c *Client) NewBuffer(size int) (*Buffer, error) {
-	l := c.conn.Load()
-	if l.rdma != nil && size > 0 {
-		registered, err := l.rdma.NewBuffer(size)
-		if err == nil {
-			return &Buffer{Bytes: registered.Bytes, conn: l, registered: registered}, nil
-		}
-		if !errors.Is(err, oncrpc.ErrClientClosed) {
-			return nil, explainMemory(err)
-		}
-	}
-	return &Buffer{Bytes: make([]byte, size), conn: l}, nil
-}
-
-// Free releases a buffer that no call is using.
-func (b *Buffer) Free() {
-	if b.registered != nil {
-		b.registered.Free()
-	}
-	*b = Buffer{}
+	return Stats{Reconnects: c.reconnects.Load(), Retransmissions: c.retransmissions.Load(), Jukeboxes: c.conn.Load().jukeboxes.Load()}
 }
 
 func explainMemory(err error) error {

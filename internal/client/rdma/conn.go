@@ -4,8 +4,8 @@
 // # Memory
 //
 // Each call in progress has a slot, which owns a send buffer and three chunk buffers:
-// the memory behind a Read, a Write and a Reply chunk. Bulk data in a [Buffer] is
-// offered where it lies; any other is copied through the slot's own memory.
+// the memory behind a Read, a Write and a Reply chunk. Bulk data in memory from
+// [Conn.Register] is offered where it lies; any other is copied through the slot's own.
 //
 // A call keeps its slot until the reply has come and its work requests have
 // completed, or until the connection has ended and the provider has let go of all
@@ -59,18 +59,6 @@ type Config struct {
 	Inline int
 }
 
-// Stats counts what a connection has done.
-type Stats struct {
-	Calls uint64
-	// ReadChunks and WriteChunks count chunks offered. LongCalls
-	// counts the Read chunks at position zero, and LongReplies the Reply chunks used.
-	ReadChunks, WriteChunks, LongCalls, LongReplies uint64
-	// RemoteInvalidations counts the regions that the server invalidated.
-	RemoteInvalidations uint64
-	// Unmatched counts messages that answered no call.
-	Unmatched uint64
-}
-
 // A Conn is a connection to a server. It is safe for concurrent use.
 type Conn struct {
 	qp     backend.QueuePair
@@ -85,17 +73,16 @@ type Conn struct {
 	credits    chan struct{} // a token for each call that may begin
 	ended      chan struct{} // closed when err is set
 	idlePoller chan *poller  // holds the poller while no caller polls
+	closing    sync.Once
 
 	mu      sync.Mutex
 	idle    []*slot // a stack, so that few slots come to own memory
 	pending map[oncrpc.XID]*slot
-	buffers map[*byte]*Buffer // by their first byte
-	grant   int               // the server's latest, within 1 to len(slots)
-	tokens  int               // in credits, or held by calls
-	users   int               // calls, buffers and the owner; the last one frees the queue pair
-	closed  bool              // the owner has left
-	err     error             // set once the connection has ended
-	stats   Stats
+	buffers map[*byte]*backend.Memory // by their first byte
+	grant   int                       // the server's latest, within 1 to len(slots)
+	tokens  int                       // in credits, or held by calls
+	users   int                       // calls, buffers and the owner; the last one frees the queue pair
+	err     error                     // set once the connection has ended
 
 	outbox      []backend.WorkRequest // queued for the one caller that is posting
 	sending     []backend.WorkRequest // what that caller is posting now
@@ -112,7 +99,7 @@ func Dial(ctx context.Context, provider backend.Provider, addr netip.AddrPort, c
 	limits := endpoint.Info().MaxQueues
 	depth := cmp.Or(max(config.Credits, 0), defaultCredits)
 	depth = max(1, min(depth, limits.Send/requestsPerCall, limits.Recv-spareReceives))
-	qp, err := endpoint.Open(backend.Queues{Send: depth * requestsPerCall, Recv: depth + spareReceives, AnyRecv: true})
+	qp, err := endpoint.Open(backend.Queues{Send: depth * requestsPerCall, Recv: depth + spareReceives})
 	if err != nil {
 		return nil, err
 	}
@@ -127,7 +114,7 @@ func Dial(ctx context.Context, provider backend.Provider, addr netip.AddrPort, c
 		ended:      make(chan struct{}),
 		idlePoller: make(chan *poller, 1),
 		pending:    make(map[oncrpc.XID]*slot, depth),
-		buffers:    make(map[*byte]*Buffer),
+		buffers:    make(map[*byte]*backend.Memory),
 		users:      1,
 	}
 	for i := range c.slots {
@@ -168,15 +155,8 @@ func (c *Conn) establish(ctx context.Context) (err error) {
 // Info describes this end of the connection.
 func (c *Conn) Info() backend.Info { return c.info }
 
-// Stats returns the connection's counters.
-func (c *Conn) Stats() Stats {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.stats
-}
-
 // Close ends the connection. Calls in progress fail with [oncrpc.ErrClientClosed].
-// Buffers stay valid until they are freed.
+// Memory from Register stays valid until it is freed.
 func (c *Conn) Close() error {
 	c.end(nil)
 	p := <-c.idlePoller
@@ -184,33 +164,22 @@ func (c *Conn) Close() error {
 		c.poll(p)
 	}
 	c.idlePoller <- p
-	c.mu.Lock()
-	again := c.closed
-	c.closed = true
-	c.mu.Unlock()
-	if !again {
-		c.leave()
-	}
+	c.closing.Do(c.leave)
 	return nil
 }
 
 // end disconnects. The first cause is the one that calls report.
 func (c *Conn) end(cause error) {
 	c.mu.Lock()
-	first := c.err == nil
-	if first {
+	if c.err == nil {
 		c.err = oncrpc.ErrClientClosed
 		if cause != nil {
 			c.err = fmt.Errorf("%w: %w", oncrpc.ErrClientClosed, cause)
 		}
-		c.users++
 		close(c.ended)
 	}
 	c.mu.Unlock()
-	if first {
-		c.qp.Disconnect()
-		c.leave()
-	}
+	c.qp.Disconnect()
 }
 
 // leave drops a user. The owner leaves only after polling has ended, so the last
@@ -220,21 +189,9 @@ func (c *Conn) leave() {
 	c.users--
 	last := c.users == 0
 	c.mu.Unlock()
-	if !last {
-		return
+	if last {
+		c.qp.Close() // which frees all that is left in its domain
 	}
-	// The domain may be shared, and then outlives this queue pair.
-	for i := range c.slots {
-		for j := range c.slots[i].chunks {
-			c.freeChunkBuffer(&c.slots[i].chunks[j])
-		}
-	}
-	for _, b := range c.buffers {
-		c.freeMemory(&b.memory)
-	}
-	c.freeMemory(&c.sendMemory)
-	c.freeMemory(&c.recvMemory)
-	c.qp.Close()
 }
 
 // acquire waits for a credit, and returns a slot to spend it with.

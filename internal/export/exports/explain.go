@@ -1,8 +1,10 @@
 package exports
 
 import (
+	"cmp"
 	"context"
 	"net/netip"
+	"slices"
 )
 
 // A Finding is what one entry says about an address.
@@ -23,16 +25,13 @@ func (e *Export) Explain(ctx context.Context, addr netip.Addr) []Finding {
 	// Giving up leaves Undecided where a look-up is pending, so the error adds nothing.
 	_, _ = await(ctx, func() (_ *Client, wait <-chan struct{}, _ error) {
 		for i, c := range e.Entries() {
-			switch v := c.rule.test(addr.Unmap()); v.outcome {
+			switch v := c.rule(addr.Unmap()); v.outcome {
 			case yes:
 				findings[i] = Includes
 			case no:
 				findings[i] = Excludes
-			case pending, overdue:
-				wait = v.done
-				fallthrough
 			default:
-				findings[i] = Undecided
+				findings[i], wait = Undecided, cmp.Or(v.done, wait)
 			}
 		}
 		return nil, wait, nil
@@ -46,12 +45,9 @@ func (t *Table) KnownNames(addr netip.Addr) (known []string, looked bool) {
 	if t.names == nil {
 		return nil, false
 	}
-	a := t.names.peers.find(addr.Unmap().WithZone(""), t.names.newPeer).latest.Load()
-	if a == nil || a.err != nil {
+	a := t.names.peers.find(addr.Unmap().WithZone("")).latest.Load()
+	if !a.succeeded() {
 		return nil, false
 	}
-	for _, name := range a.value {
-		known = append(known, name.full)
-	}
-	return known, true
+	return slices.Clone(a.value), true
 }

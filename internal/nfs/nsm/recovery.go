@@ -4,11 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
 	"time"
 
+	"github.com/nfsrdma/nfsrdma/internal/nfs/portmap"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
@@ -171,9 +171,6 @@ func (m *Monitor) Adopt(dead Store) (adopted, left []Peer, err error) {
 // isOwn does not try to bind addr. That always works under ip_nonlocal_bind, which
 // is common where addresses move.
 func isOwn(addr netip.Addr) bool {
-	own, _ := net.InterfaceAddrs() // if it fails, the clients stay on the other record
-	return addr.IsLoopback() || slices.ContainsFunc(own, func(a net.Addr) bool {
-		n, ok := a.(*net.IPNet)
-		return ok && n.IP.Equal(addr.AsSlice())
-	})
+	own, _ := portmap.HostAddresses() // if it fails, the clients stay on the other record
+	return addr.IsLoopback() || slices.Contains(own, addr.WithZone(""))
 }

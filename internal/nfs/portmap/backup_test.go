@@ -9,7 +9,6 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
-	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 const backupNLM = firstPrivateProgram + nlm
@@ -55,7 +54,7 @@ func TestDisplacesAndGivesBack(t *testing.T) {
 	crashed := h.start(t, h.services...)
 	h.wantPort(t, nlm, h.ours)
 	crashed.stop()
-	<-crashed.stopped
+	crashed.rechecking.Wait()
 
 	must(t, h.start(t, h.services...).Shutdown(t.Context()))
 	h.wantPort(t, nlm, h.kernel)
@@ -101,7 +100,7 @@ func TestDisplacingIsDeclined(t *testing.T) {
 	h, kernel := newHost(t), reserve(t)
 	serveNull(t, kernel, nlm)
 	programs := new(registry).programs()
-	programs[1].Procedures[procUnset].Handler = change(func(*xdr.Decoder, bool) bool { return false })
+	programs[1].Procedures[procUnset].Handler = change(func(binding, bool) bool { return false })
 	serve(t, h.addr(), programs)
 	h.set(t, nlm, kernel)
 	services := servicesAt(reserve(t))
