@@ -18,7 +18,7 @@ func Program(p *export.Policy) oncrpc.Program {
 		nfsproto.ProcGetattr:     Procedure(p, Op[nfsproto.HandleArgs]{Name: "GETATTR", Run: getattr, Results: nfsproto.MaxGetattrResult, Use: localfs.Inspecting, Cache: getattrCached}),
 		nfsproto.ProcSetattr:     Procedure(p, Op[nfsproto.SetattrArgs]{Name: "SETATTR", Run: setattr, Results: nfsproto.MaxWCCResult, Attrs: 2, Cached: true}),
 		nfsproto.ProcLookup:      Procedure(p, Op[nfsproto.DirOp]{Name: "LOOKUP", Run: lookup, Results: nfsproto.MaxLookupResult, Attrs: 1, Use: localfs.Searching}),
-		nfsproto.ProcAccess:      Procedure(p, Op[nfsproto.AccessArgs]{Name: "ACCESS", Run: access, Results: nfsproto.MaxAccessResult, Attrs: 1, Cache: accessCached}),
+		nfsproto.ProcAccess:      Procedure(p, Op[nfsproto.AccessArgs]{Name: "ACCESS", Run: access, Results: nfsproto.MaxAccessResult, Attrs: 1, Use: localfs.Asking, Cache: accessCached}),
 		nfsproto.ProcReadlink:    Procedure(p, Op[nfsproto.HandleArgs]{Name: "READLINK", Run: readlink, Results: nfsproto.MaxReadlinkResult, Attrs: 1, Use: localfs.Inspecting, Plan: planReadlink}),
 		nfsproto.ProcRead:        Procedure(p, Op[nfsproto.RangeArgs]{Name: "READ", Run: read, Results: nfsproto.MaxReadResult, Attrs: 1, Use: localfs.Reading, Plan: planRead, Cache: readCached}),
 		nfsproto.ProcWrite:       Procedure(p, Op[nfsproto.WriteArgs]{Name: "WRITE", Run: write, Results: nfsproto.MaxWriteResult, Attrs: 2, Use: localfs.Writing, Plan: planWrite, BulkArg: true, Cached: true}),

@@ -1,19 +1,24 @@
 package localfs
 
 import (
-	"slices"
-
 	"golang.org/x/sys/unix"
 )
 
 // A permission is a set of R_OK, W_OK and X_OK.
 type permission uint32
 
+// cachedRights is the kernel's answer to one caller or, on a volume that judges, what
+// it takes to answer any. Those parts are fetched once a caller needs them.
 type cachedRights struct {
 	stamp
-	allowed        permission
-	mode, uid, gid uint32
-	ctime          Time
+	ownership
+	ctime   Time
+	allowed permission
+
+	acl     []ACLEntry
+	aclRead bool
+	frozen  permission // W_OK if nobody may write, as on an immutable file
+	probed  bool       // frozen is known
 }
 
 // Access returns those of want that the caller has.
@@ -66,24 +71,66 @@ func (n *node) permitted(c *Call, attr *Attr, exact bool) (permission, error) {
 	if allowed, ok := n.knownRights(&c.Cred, attr, exact); ok {
 		return allowed, nil
 	}
-	return n.askRights(&c.Cred, *attr)
+	r := cachedRights{stamp: n.stamp(), ownership: ownershipOf(attr), ctime: attr.Ctime}
+	ask := n.askKernel
+	if n.vol.judges {
+		ask = n.readRules
+	}
+	r, err := ask(&c.Cred, r)
+	if err != nil {
+		return 0, err
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.stateOf(&c.Cred, now()).rights = r
+	return r.allowed, nil
 }
 
 func (n *node) knownRights(c *Cred, attr *Attr, exact bool) (permission, bool) {
-	var r cachedRights
 	at := now()
 	n.mu.Lock()
-	if g := n.stateOf(c); g != nil {
-		r, g.used = g.rights, at
-	}
-	n.mu.Unlock()
-	return r.allowed, n.trusts(r.stamp, at) && r.mode == attr.Mode && r.uid == attr.UID && r.gid == attr.GID && (!exact || r.ctime == attr.Ctime)
+	defer n.mu.Unlock()
+	r := &n.stateOf(c, at).rights
+	allowed, ok := n.rightsIn(r, c, at)
+	return allowed, ok && r.ownership == ownershipOf(attr) && (!exact || r.ctime == attr.Ctime)
 }
 
-func (n *node) askRights(c *Cred, attr Attr) (permission, error) {
-	r := cachedRights{stamp: n.stamp(), mode: attr.Mode, uid: attr.UID, gid: attr.GID, ctime: attr.Ctime}
+// rightsIn returns c's rights, if r tells them and is still trusted.
+func (n *node) rightsIn(r *cachedRights, c *Cred, at instant) (permission, bool) {
+	if !n.vol.judges {
+		return r.allowed, n.trusts(r.stamp, at)
+	}
+	allowed := r.allow(c, r.acl)
+	return allowed &^ r.frozen, n.trusts(r.stamp, at) && (r.aclRead || !r.consultsACL(c)) && (r.probed || allowed&unix.W_OK == 0)
+}
+
+// readRules fills in r as far as c needs it, and as far as it was filled in before, so
+// that callers who need different parts do not undo each other's work.
+func (n *node) readRules(c *Cred, r cachedRights) (_ cachedRights, err error) {
+	n.mu.Lock()
+	r.aclRead, r.probed = n.shared.rights.aclRead || r.consultsACL(c), n.shared.rights.probed
+	n.mu.Unlock()
+	if r.aclRead {
+		if r.acl, err = n.readACL(accessACL); err != nil {
+			return r, err
+		}
+	}
+	r.allowed = r.allow(c, r.acl)
+	if r.probed = r.probed || r.allowed&unix.W_OK != 0; r.probed {
+		if err := mayAccess(n.fd, unix.W_OK); transient(err) {
+			return r, err
+		} else if err != nil {
+			r.frozen = unix.W_OK
+		}
+	}
+	r.allowed &^= r.frozen
+	return r, nil
+}
+
+// askKernel fills in r for c.
+func (n *node) askKernel(c *Cred, r cachedRights) (cachedRights, error) {
 	err := n.vol.fs.as(c, func() error {
-		for bit, err := range [...]error{n.mayExecute(c, &attr), mayAccess(n.fd, unix.W_OK), mayAccess(n.fd, unix.R_OK)} {
+		for bit, err := range [...]error{n.mayExecute(c, r.ownership), mayAccess(n.fd, unix.W_OK), mayAccess(n.fd, unix.R_OK)} {
 			if transient(err) {
 				return err
 			} else if err == nil {
@@ -92,49 +139,21 @@ func (n *node) askRights(c *Cred, attr Attr) (permission, error) {
 		}
 		return nil
 	})
-	if err != nil {
-		return 0, err
-	}
-	n.updateState(c, func(g *callerState) { g.rights = r })
-	return r.allowed, nil
+	return r, err
 }
 
 // mayExecute runs as c. The kernel refuses everyone on a noexec mount, which
-// is no concern of a client's, so there the rules of acl(5) are applied here.
-func (n *node) mayExecute(c *Cred, attr *Attr) error {
-	if !n.vol.noExec || attr.Type != Regular {
+// is no concern of a client's, so there its rules are applied here.
+func (n *node) mayExecute(c *Cred, o ownership) error {
+	if !n.vol.noExec || o.typ != Regular {
 		return mayAccess(n.fd, unix.X_OK)
 	}
 	if self := &n.vol.fs.self; !self.impersonates {
 		c = &self.Cred
 	}
-	acl, err := n.accessACL(attr)
-	if err == nil && !executes(c, attr, acl) {
+	acl, err := n.readACL(accessACL)
+	if err == nil && o.allow(c, acl)&unix.X_OK == 0 {
 		return unix.EACCES
 	}
 	return err
-}
-
-// executes takes an ACL in the kernel's order, in which the first class that fits decides.
-func executes(c *Cred, attr *Attr, acl []ACLEntry) bool {
-	switch c.UID {
-	case 0:
-		return attr.Mode&0o111 != 0
-	case attr.UID:
-		return attr.Mode&unix.S_IXUSR != 0
-	}
-	member := func(gid uint32) bool { return c.GID == gid || slices.Contains(c.Groups, gid) }
-	mask, inGroup := attr.Mode&unix.S_IXGRP != 0, false // the mode shows the mask in the group's place
-	for _, e := range acl {
-		allows := e.Perm&unix.X_OK != 0
-		switch {
-		case e.Tag == ACLUser && e.ID == c.UID:
-			return allows && mask
-		case e.Tag == ACLGroupObj && member(attr.GID), e.Tag == ACLGroup && member(e.ID):
-			if inGroup = true; allows {
-				return mask
-			}
-		}
-	}
-	return !inGroup && attr.Mode&unix.S_IXOTH != 0
 }

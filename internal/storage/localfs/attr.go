@@ -105,7 +105,7 @@ func (n *node) truncate(c *Call, size int64) error {
 			return err
 		}
 	}
-	l, err := n.authorize(c, forWriting, 0, true)
+	l, err := n.authorize(c, forWriting, true)
 	if err != nil {
 		return err
 	}

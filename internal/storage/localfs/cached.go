@@ -53,7 +53,7 @@ func (fs *FS) CachedRead(c *Call, h *Handle, off uint64, buf []byte) (count int,
 		return 0, false, Attr{}, false
 	}
 	defer n.release()
-	l := n.acquireCached(&c.Cred, forReading, 0)
+	l := n.acquireCached(&c.Cred, forReading)
 	if l.Descriptor == nil {
 		return 0, false, Attr{}, false
 	}

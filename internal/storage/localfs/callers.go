@@ -1,14 +1,16 @@
 package localfs
 
-import "slices"
+import (
+	"encoding/binary"
+	"iter"
+	"maps"
 
-// maxCallers is how many callers a node remembers.
-const maxCallers = 32
+	"golang.org/x/sys/unix"
+)
 
-// A callerState is what the kernel has allowed one caller to do with one node, whose
-// mutex guards it.
+// A callerState is what a node remembers of one caller, or of all where they share
+// descriptors. The node's mutex guards it.
 type callerState struct {
-	cred   Cred
 	used   instant
 	rights cachedRights
 	opened [accessCount]opened
@@ -27,62 +29,67 @@ func (n *node) trusts(s stamp, at instant) bool {
 	return at < s.until && s.epoch == n.inode.epoch.Load()
 }
 
-// stateOf returns c's state, or nil. The caller holds n.mu.
-func (n *node) stateOf(c *Cred) *callerState {
-	for _, g := range n.callers {
-		if !n.vol.fs.self.impersonates || g.cred.equal(c) {
-			return g
+// sharesDescriptors reports whether the server opens files as itself, for all callers.
+func (v *volume) sharesDescriptors() bool { return v.judges || !v.fs.self.impersonates }
+
+// stateOf returns c's state, which it makes if need be. The caller holds n.mu.
+func (n *node) stateOf(c *Cred, at instant) *callerState {
+	if n.vol.sharesDescriptors() {
+		return &n.shared
+	}
+	key := make([]byte, 0, 256)
+	for _, ids := range [...][]uint32{{c.UID, c.GID}, c.Groups} {
+		for _, id := range ids {
+			key = binary.NativeEndian.AppendUint32(key, id)
 		}
 	}
-	return nil
-}
-
-// updateState runs update on c's state, which it makes if need be.
-func (n *node) updateState(c *Cred, update func(*callerState)) {
-	var dropped []*Descriptor
-	n.mu.Lock()
-	g := n.stateOf(c)
-	if g == nil {
-		if len(n.callers) == maxCallers {
-			oldest := slices.MinFunc(n.callers, func(a, b *callerState) int { return int(a.used - b.used) })
-			dropped = oldest.takeDescriptors(nil, forever)
-			n.callers = slices.DeleteFunc(n.callers, func(g *callerState) bool { return g == oldest })
+	s := n.callers[string(key)]
+	if s == nil {
+		if s = new(callerState); n.callers == nil {
+			n.callers = make(map[string]*callerState)
 		}
-		g = new(callerState)
-		g.cred.set(c)
-		n.callers = append(n.callers, g)
+		n.callers[string(key)] = s
 	}
-	g.used = now()
-	update(g)
-	n.mu.Unlock()
-	n.closeDescriptors(dropped)
+	s.used = at
+	return s
 }
 
-func (g *callerState) takeDescriptors(list []*Descriptor, before instant) []*Descriptor {
-	for i := range g.opened {
-		if o := &g.opened[i]; o.d != nil && o.used < before {
-			list, *o = append(list, o.d), opened{}
+// descriptors yields those that n keeps for a. The caller holds n.mu.
+func (n *node) descriptors(a access) iter.Seq[*opened] {
+	return func(yield func(*opened) bool) {
+		if o := &n.shared.opened[a]; o.d != nil && !yield(o) {
+			return
+		}
+		for _, s := range n.callers {
+			if o := &s.opened[a]; o.d != nil && !yield(o) {
+				return
+			}
 		}
 	}
-	return list
 }
 
-// takeDescriptors removes and returns those that were last used before the given time.
+// takeDescriptors removes and returns those that were last used before the given time,
+// and are not in use. It also forgets the callers that have nothing left.
 func (n *node) takeDescriptors(before instant) (list []*Descriptor) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	for _, g := range n.callers {
-		list = g.takeDescriptors(list, before)
+	for a := range accessCount {
+		for o := range n.descriptors(a) {
+			if o.used < before && o.d.users.Load() == 0 {
+				list, *o = append(list, o.d), opened{}
+			}
+		}
 	}
+	maps.DeleteFunc(n.callers, func(_ string, s *callerState) bool { return s.used < before && s.opened == [accessCount]opened{} })
 	return list
 }
 
-func (n *node) descriptorCount() (count int64) {
+func (n *node) descriptorCount() (count int) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	for _, g := range n.callers {
-		for i := range g.opened {
-			if g.opened[i].d != nil {
+	for a := range accessCount {
+		for o := range n.descriptors(a) {
+			if o.d.fd != n.fd {
 				count++
 			}
 		}
@@ -94,10 +101,14 @@ func (n *node) descriptorCount() (count int64) {
 // may forget a failed write-back once the file is closed, and a later COMMIT
 // would then vouch for data that is lost.
 func (n *node) closeDescriptors(list []*Descriptor) {
+	fs := n.vol.fs
 	for _, d := range list {
-		if d.orphan.Store(true); d.access == forWriting && n.inode.dirty.Load() && n.vol.fs.ctx.Err() == nil {
+		if d.access == forWriting && n.inode.dirty.Load() && fs.ctx.Err() == nil {
 			_ = n.flushThrough(d.fd, DataSync, n.inode.flusher.mark()) // a failure changes the verifier
 		}
-		d.drop()
+		if d.fd != n.fd {
+			unix.Close(d.fd)
+			fs.nodes.open.Add(-1)
+		}
 	}
 }

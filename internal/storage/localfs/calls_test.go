@@ -63,7 +63,7 @@ func (s *site) SetAttr(c *Call, h *Handle, ch *Change, guard *Time) (WCC, error)
 }
 
 func (s *site) Access(c *Call, h *Handle, want Rights) (Rights, Attr, error) {
-	return call2(s, c, h, Changing, func(c *Call, f File) (Rights, Attr, error) { return f.Access(c, want) })
+	return call2(s, c, h, Asking, func(c *Call, f File) (Rights, Attr, error) { return f.Access(c, want) })
 }
 
 func (s *site) Lookup(c *Call, h *Handle, name []byte) (Object, Attr, error) {

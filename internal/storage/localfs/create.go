@@ -144,10 +144,12 @@ func (f File) create(c *Call, name []byte, cr *creation) (Object, WCC, error) {
 		defer n.release()
 	}
 	// The directory's flush takes along a link or a special file that is as it was made.
-	if err == nil && (cr.typ == Regular || cr.typ == Directory || rest.Set != 0) {
+	// A journal records a file and its name as one change, so there the file's flush does for both.
+	canFlush := cr.typ == Regular || cr.typ == Directory
+	if err == nil && (canFlush || rest.Set != 0) {
 		err = n.flush(c, n.inode.flusher.mark())
 	}
-	if err == nil {
+	if err == nil && (!canFlush || f.vol.journal == noJournal) {
 		err = f.flush(c, since)
 	}
 	if err != nil {
@@ -210,30 +212,21 @@ func (n *node) adoptChild(c *Call, name []byte, t Type, reader int) (*node, erro
 	var f file
 	var err error
 	if reader >= 0 {
-		f, err = examine(n.vol.fs.proc.reopen(reader, unix.O_PATH))
+		f, err = examine(reader, nil)
+		f.readable = true
 	} else {
 		f, err = n.openChild(c, name, false)
 	}
-	var o Object
-	if err == nil {
-		if f.Type != t || f.mount != n.vol.top.mount {
-			err = unix.EEXIST // a program on the server has put something else there
-		} else {
-			o, err = n.describeChild(name, &f)
-		}
-		if err != nil {
-			f.close()
-		}
-	}
 	if err != nil {
-		if reader >= 0 {
-			unix.Close(reader)
-		}
 		return nil, err
 	}
-	child := n.vol.adopt(&o.Handle, f.fd, f.key, o.Attr.FSID)
-	if reader >= 0 {
-		child.keep(&c.Cred, forReading, 0, reader, &o.Attr, child.stamp()).Release()
+	o, err := Object{}, error(unix.EEXIST) // if a program on the server has put something else there
+	if f.Type == t && f.mount == n.vol.top.mount {
+		o, err = n.describeChild(name, &f)
 	}
-	return child, nil
+	if err != nil {
+		f.close()
+		return nil, err
+	}
+	return n.vol.adopt(&o.Handle, &f, o.Attr.FSID), nil
 }

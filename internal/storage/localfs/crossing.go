@@ -67,7 +67,7 @@ func (e *export) rootObject() (Object, error) {
 	if err != nil {
 		return Object{}, err
 	}
-	return v.describe(v.scope, &file{v.top.fd, top})
+	return v.describe(v.scope, &file{fd: v.top.fd, status: top})
 }
 
 // exported reports whether an export has its root at path, which has no symbolic links.

@@ -34,7 +34,7 @@ type volumeFlushes struct {
 
 // defersFlushes reports whether syncfs tells of failures. It has since Linux 5.8, which also brought that flag.
 func (v *volume) defersFlushes() bool {
-	return v.local && v.readable && v.top.knownFlags&unix.STATX_ATTR_MOUNT_ROOT != 0
+	return v.local && v.top.readable && v.top.knownFlags&unix.STATX_ATTR_MOUNT_ROOT != 0
 }
 
 // deferFlush lets n's descriptors close without a flush, if the volume can take over.

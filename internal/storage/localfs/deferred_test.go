@@ -12,9 +12,7 @@ import (
 // overflow writes to many more files than stay open, and returns the first with its verifier.
 func overflow(t *testing.T, syncAll func(int) error) (s *site, first *Handle, v Verifier) {
 	s = newSite(t, func(s *site) { s.cfg.MaxDescriptors = 32 })
-	root := s.open(s.root)
-	defer root.Close()
-	if !root.vol.defersFlushes() || root.vol.memory {
+	if v := s.volume(); !v.defersFlushes() || v.memory {
 		t.Skip("this filesystem flushes each file before it closes, or none")
 	}
 	s.syncAll = syncAll

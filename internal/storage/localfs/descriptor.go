@@ -1,8 +1,8 @@
 package localfs
 
 import (
+	"cmp"
 	"errors"
-	"math"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -17,128 +17,138 @@ const (
 	accessCount
 )
 
-// A Descriptor is an open file with a count of references.
+// A Descriptor is an open file, which its node closes once it is idle.
 type Descriptor struct {
-	fd     int
+	fd     int // may be the node's own
 	access access
-	refs   atomic.Int32
-	orphan atomic.Bool // no node holds it, so a write still running has to flush for itself
-	fs     *FS
+	users  atomic.Int32 // rises only under the node's mutex
 }
 
 // Fd returns the descriptor, for calls that take an offset.
 func (d *Descriptor) Fd() int { return d.fd }
 
-// Release gives up a reference. It never waits.
-func (d *Descriptor) Release() {
-	if d.refs.Add(-1) == 0 {
-		d.fs.background.Go(d.close)
-	}
-}
+// Release ends its use. That must come before the file is closed.
+func (d *Descriptor) Release() { d.users.Add(-1) }
 
-// drop is Release for those who may wait, and want the file closed when they go on.
-func (d *Descriptor) drop() {
-	if d.refs.Add(-1) == 0 {
-		d.close()
-	}
-}
-
-func (d *Descriptor) close() {
-	unix.Close(d.fd)
-	d.fs.nodes.open.Add(-1)
-}
-
-// opened is a descriptor that a node keeps for one caller.
+// opened is a descriptor that a node keeps, and the file as it was when that was last authorised.
 type opened struct {
 	d *Descriptor
 	stamp
-	used instant
-	// allowance is how many bytes may still be written without changing threads.
-	allowance int64
-	setID     bool
+	used  instant
+	owner uint32
+	setID bool // the file has a setuid or setgid bit
 }
 
-// A descriptorRef is a reference to a descriptor, and how to write to it.
+// A descriptorRef is a descriptor in use.
 type descriptorRef struct {
 	*Descriptor
-	anyThread bool
-	setID     bool // the file has a setuid or setgid bit
+	setID bool
 }
 
-// acquire returns c's descriptor of a regular file, for the caller to release.
-// size is how much is about to be written.
-func (n *node) acquire(c *Call, a access, size int) (descriptorRef, error) {
-	if l := n.acquireCached(&c.Cred, a, size); l.Descriptor != nil {
+func (o *opened) ref(at instant) descriptorRef {
+	o.d.users.Add(1)
+	o.used = at
+	return descriptorRef{o.d, o.setID}
+}
+
+// sufficient lists the permissions of which any one gives an access. Who may
+// execute may read, and the owner needs none (RFC 1813, 4.4).
+var sufficient = [accessCount]permission{forReading: unix.R_OK | unix.X_OK, forWriting: unix.W_OK}
+
+// acquire returns a descriptor of a regular file for c, which the caller releases.
+func (n *node) acquire(c *Call, a access) (descriptorRef, error) {
+	if l := n.acquireCached(&c.Cred, a); l.Descriptor != nil {
 		return l, nil
 	}
-	return n.authorize(c, a, size, false)
+	return n.authorize(c, a, false)
 }
 
-func (n *node) acquireCached(c *Cred, a access, size int) (l descriptorRef) {
+func (n *node) acquireCached(c *Cred, a access) descriptorRef {
 	at := now()
 	n.mu.Lock()
-	if g := n.stateOf(c); g != nil && g.opened[a].d != nil && n.trusts(g.opened[a].stamp, at) {
-		g.used = at
-		l = g.opened[a].ref(size, at)
+	defer n.mu.Unlock()
+	s := n.stateOf(c, at)
+	o := &s.opened[a]
+	if o.d == nil || !n.trusts(o.stamp, at) {
+		return descriptorRef{}
 	}
-	n.mu.Unlock()
-	return l
+	if n.vol.judges && c.UID != o.owner {
+		if allowed, ok := n.rightsIn(&s.rights, c, at); !ok || allowed&sufficient[a] == 0 {
+			return descriptorRef{}
+		}
+	}
+	return o.ref(at)
 }
 
-func (o *opened) ref(size int, at instant) descriptorRef {
-	o.d.refs.Add(1)
-	o.used, o.allowance = at, o.allowance-int64(size)
-	return descriptorRef{o.d, o.allowance > 0, o.setID}
-}
-
-// authorize asks the kernel. locked says that the caller holds the inode's lock.
+// authorize checks c's rights anew. locked says that the caller holds the inode's lock.
 //
-// A caller's descriptor for writing is opened only once, because programs that watch
-// the directory take each close of one for the end of the file.
-func (n *node) authorize(c *Call, a access, size int, locked bool) (descriptorRef, error) {
+// A descriptor for writing is opened only once, because programs that watch the
+// directory take each close of one for the end of the file.
+func (n *node) authorize(c *Call, a access, locked bool) (descriptorRef, error) {
 	if n.covered() {
 		return descriptorRef{}, unix.EACCES
 	}
-	asked := n.stamp()
+	if a == forWriting && !locked && !n.isOpen(&c.Cred, a) {
+		n.inode.change.Lock()
+		defer n.inode.change.Unlock()
+		locked = true
+	}
+	fs, opener, asked := n.vol.fs, &c.Cred, n.stamp()
 	attr, err := n.stat()
+	if err == nil && n.vol.judges {
+		opener, err = &fs.self.Cred, n.judge(c, a, &attr)
+	}
 	if err != nil {
 		return descriptorRef{}, err
 	}
-	if a == forWriting && n.isOpen(&c.Cred, a) {
-		if err := n.mayStillWrite(&c.Cred, &attr); err != nil {
+	terms := opened{stamp: asked, owner: attr.UID, setID: attr.Mode&setIDBits != 0}
+	if a == forReading && n.readable && n.vol.sharesDescriptors() {
+		return n.keep(opener, a, n.fd, terms), nil
+	}
+	if a == forWriting && n.isOpen(opener, a) {
+		if err := n.mayStillWrite(opener, &attr); err != nil {
 			return descriptorRef{}, err
 		}
-		if l := n.renew(&c.Cred, a, size, &attr, asked); l.Descriptor != nil {
+		if l := n.keep(opener, a, -1, terms); l.Descriptor != nil {
 			return l, nil
 		}
 	}
-	if a == forWriting && !locked {
-		n.inode.change.Lock()
-		defer n.inode.change.Unlock()
-		return n.authorize(c, a, size, true)
-	}
-	fd, err := n.open(&c.Cred, a, &attr)
-	if errors.Is(err, unix.EACCES) && attr.UID == n.vol.fs.self.actor(&c.Cred) {
-		if l := n.renew(&c.Cred, a, size, &attr, asked); l.Descriptor != nil {
+	fd, err := n.open(opener, a, &attr)
+	if errors.Is(err, unix.EACCES) && attr.UID == fs.self.actor(opener) {
+		if l := n.keep(opener, a, -1, terms); l.Descriptor != nil {
 			return l, nil
 		}
 		if !locked {
 			n.inode.change.Lock()
 			defer n.inode.change.Unlock()
 		}
-		fd, err = n.openWidened(&c.Cred, openFlags[a])
+		fd, err = n.openWidened(opener, openFlags[a])
 	}
 	if err != nil {
 		return descriptorRef{}, err
 	}
-	return n.keep(&c.Cred, a, size, fd, &attr, asked), nil
+	return n.keep(opener, a, fd, terms), nil
+}
+
+// judge gives the refusal that c would get from the kernel, before the server opens the file as itself.
+func (n *node) judge(c *Call, a access, attr *Attr) error {
+	if c.UID == attr.UID {
+		return nil
+	}
+	allowed, err := n.permitted(c, attr, false)
+	switch {
+	case err != nil || allowed&sufficient[a] != 0:
+		return err
+	case a == forWriting:
+		err = mayAccess(n.fd, unix.W_OK) // EROFS and EPERM come first
+	}
+	return cmp.Or(err, error(unix.EACCES))
 }
 
 func (n *node) isOpen(c *Cred, a access) bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	g := n.stateOf(c)
-	return g != nil && g.opened[a].d != nil
+	return n.stateOf(c, now()).opened[a].d != nil
 }
 
 // mayStillWrite gives the answer that opening the file again would.
@@ -157,69 +167,28 @@ func (n *node) mayStillWrite(c *Cred, attr *Attr) error {
 	})
 }
 
-// renew trusts the descriptor that c has for another while, if there is one.
-func (n *node) renew(c *Cred, a access, size int, attr *Attr, asked stamp) descriptorRef {
-	next := n.terms(c, a, attr, asked)
+// keep trusts c's descriptor on new terms, and returns it. If c has none, fd takes that
+// place, unless it is -1. An earlier one stays, since it is owed the errors of its writes.
+func (n *node) keep(c *Cred, a access, fd int, terms opened) (l descriptorRef) {
+	at := now()
 	n.mu.Lock()
-	defer n.mu.Unlock()
-	g := n.stateOf(c)
-	if g == nil || g.opened[a].d == nil {
-		return descriptorRef{}
+	o := &n.stateOf(c, at).opened[a]
+	if terms.d = o.d; terms.d == nil && fd >= 0 {
+		terms.d = &Descriptor{fd: fd, access: a}
 	}
-	next.d, g.used = g.opened[a].d, now()
-	g.opened[a] = next
-	return g.opened[a].ref(size, g.used)
-}
-
-// terms returns how c may use a descriptor, which the caller adds.
-func (n *node) terms(c *Cred, a access, attr *Attr, asked stamp) opened {
-	o := opened{stamp: asked, setID: attr.Mode&setIDBits != 0}
-	if a == forWriting {
-		o.allowance = n.allowance(c, o.setID)
+	if terms.d != nil {
+		*o = terms
+		l = o.ref(at)
 	}
-	return o
-}
-
-// keep takes over fd, which proves that c has the access. A descriptor that c has
-// already stays in its place, since it is owed the errors of its earlier writes.
-func (n *node) keep(c *Cred, a access, size, fd int, attr *Attr, asked stamp) (l descriptorRef) {
-	fs := n.vol.fs
-	next := n.terms(c, a, attr, asked)
-	next.d = &Descriptor{fd: fd, access: a, fs: fs}
-	next.d.refs.Store(1)
-	fs.nodes.opened()
-	var spare *Descriptor
-	n.updateState(c, func(g *callerState) {
-		if old := g.opened[a].d; old != nil {
-			spare, next.d = next.d, old
-		}
-		g.opened[a] = next
-		l = g.opened[a].ref(size, g.used)
-	})
-	if spare != nil {
-		spare.drop()
+	n.mu.Unlock()
+	switch {
+	case fd < 0 || fd == n.fd:
+	case fd == l.fd:
+		n.vol.fs.nodes.opened()
+	default:
+		unix.Close(fd)
 	}
 	return l
-}
-
-// allowance returns how much a thread of the server may write for c, in the next
-// second, with the same effect as if c had.
-func (n *node) allowance(c *Cred, setID bool) int64 {
-	switch self := &n.vol.fs.self; {
-	case self.is(c):
-		return math.MaxInt64
-	case !self.plainWrites || !n.vol.local || setID:
-		return 0
-	case !n.vol.reserve:
-		return math.MaxInt64
-	}
-	// Root's blocks must stay out of reach, also of many such writers at once.
-	const writers = 16
-	var s unix.Statfs_t
-	if unix.Fstatfs(n.fd, &s) != nil {
-		return 0
-	}
-	return int64(s.Bavail) * s.Bsize / writers
 }
 
 var openFlags = [accessCount]int{forReading: unix.O_RDONLY, forWriting: unix.O_WRONLY}
@@ -231,7 +200,7 @@ func (n *node) open(c *Cred, a access, attr *Attr) (fd int, err error) {
 	excepted := attr.UID == c.UID
 	err = fs.as(c, func() (err error) {
 		if fd, err = fs.proc.reopen(n.fd, openFlags[a]); errors.Is(err, unix.EACCES) && a == forReading {
-			excepted = excepted || n.mayExecute(c, attr) == nil
+			excepted = excepted || n.mayExecute(c, ownershipOf(attr)) == nil
 		}
 		return err
 	})

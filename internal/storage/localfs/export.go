@@ -258,6 +258,7 @@ func (e *export) install(child childID, v *volume) *volume {
 	if old != nil && v != nil && old.top.sameSpot(&v.top.status) && old.path == v.path {
 		old.refs++
 		old.seen.Store(v.seen.Load())
+		old.headroom.Store(v.headroom.Load())
 		e.mu.Unlock()
 		v.release()
 		return old

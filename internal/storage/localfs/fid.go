@@ -138,9 +138,9 @@ func (v *volume) kernelHandle(k kind, fd int, h *kernelHandle) error {
 	if v.subvolumes && v.uuidSuffix == nil {
 		return unix.EOPNOTSUPP
 	}
-	err := h.read(fd, 0)
+	err := h.read(fd, new(byte), 0)
 	if k == kindDigest && v.layered && errors.Is(err, unix.EOPNOTSUPP) {
-		return h.read(fd, atHandleFID)
+		return h.read(fd, new(byte), atHandleFID)
 	}
 	if err == nil {
 		h.size += uint32(copy(h.b[h.size:], v.uuidSuffix))
@@ -234,11 +234,15 @@ func (v *volume) describe(sc scope, f *file) (Object, error) {
 	if err != nil {
 		return Object{}, err
 	}
+	return v.object(sc, f, s, &id), nil
+}
+
+func (v *volume) object(sc scope, f *file, s subvolumeID, id *fid) Object {
 	id.border = v.isBorder(f, s)
-	o := Object{v.fs.signer.mint(sc, f.Type, s.number(f.FileID), &id), f.Attr}
+	o := Object{v.fs.signer.mint(sc, f.Type, s.number(f.FileID), id), f.Attr}
 	o.Attr.FSID = v.fsid ^ uint64(s)
 	o.Attr.FileID = o.Handle.fileID(o.Attr.FSID, f.FileID)
-	return o, nil
+	return o
 }
 
 // isBorder reports whether a client can reach f from a directory with another FSID.

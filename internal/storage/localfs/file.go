@@ -23,7 +23,7 @@ func (fs *FS) Open(c *Call, h *Handle) (File, error) {
 		n.evict()
 		n.drop()
 	}
-	n, err := fs.resolve(&c.Cred, h)
+	n, err := fs.resolve(c, h)
 	return File{node: n}, err
 }
 

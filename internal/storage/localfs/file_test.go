@@ -121,14 +121,15 @@ func TestRemoveClosesAtOnce(t *testing.T) {
 	equal(t, s.Stats().Syncs <= 1, true)
 }
 
-func TestBorrowedDescriptorOutlastsItsNode(t *testing.T) {
+func TestADescriptorInUseOutlastsItsName(t *testing.T) {
 	s := newSite(t)
 	f := s.open(s.file("f", "data", 0o644))
 	d, err := f.Reader(s.c)
 	must(t, err)
-	f.Close()
+	defer f.Close()
 	defer d.Release()
 	must(t, second(s.Remove(s.c, s.root, []byte("f"))))
+	s.sweep(forever, false)
 	buf := make([]byte, 4)
 	must(t, second(unix.Pread(d.Fd(), buf, 0)))
 	equal(t, string(buf), "data")

@@ -139,6 +139,9 @@ func (n *node) sync(c *Cred, how Stability) error {
 		defer d.Release()
 		return n.syncThrough(d.fd, how)
 	}
+	if n.readable {
+		return n.syncThrough(n.fd, how)
+	}
 	if t := n.handle.fileType(); t == Regular || t == Directory {
 		if fd, err := n.reopenFor(c, unix.O_RDONLY); err == nil {
 			defer unix.Close(fd)
@@ -158,11 +161,9 @@ func (n *node) anyDescriptor() *Descriptor {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for _, a := range [...]access{forWriting, forReading} {
-		for _, g := range n.callers {
-			if d := g.opened[a].d; d != nil {
-				d.refs.Add(1)
-				return d
-			}
+		for o := range n.descriptors(a) {
+			o.d.users.Add(1)
+			return o.d
 		}
 	}
 	return nil

@@ -34,6 +34,10 @@ func TestChangesAreStableBeforeTheReply(t *testing.T) {
 		s.c.Async = async
 		s.mkdirAll("b")
 		f, a, b, c := s.file("a/f", "", 0o644), s.find("a"), s.find("b"), s.c
+		parent := "a " // of a new file, unless a journal takes it along
+		if s.volume().journal != noJournal {
+			parent = ""
+		}
 		for _, step := range []struct {
 			want string
 			do   func() error
@@ -43,9 +47,9 @@ func TestChangesAreStableBeforeTheReply(t *testing.T) {
 			{"a/f", func() error { return second(s.Write(c, f, 0, []byte("x"), DataSync)) }},
 			{"a/f", func() error { return second(s.Write(c, f, 0, []byte("x"), FileSync)) }},
 			{"a/f", func() error { return s.chmod(c, f, 0o600) }},
+			{parent + "a/g", func() error { return third(s.Create(c, a, []byte("g"), &CreateHow{Mode: Exclusive})) }},
 			{"a a/g", func() error { return third(s.Create(c, a, []byte("g"), &CreateHow{Mode: Exclusive})) }},
-			{"a a/g", func() error { return third(s.Create(c, a, []byte("g"), &CreateHow{Mode: Exclusive})) }},
-			{"a a/d", func() error { return third(s.Mkdir(c, a, []byte("d"), &Change{})) }},
+			{parent + "a/d", func() error { return third(s.Mkdir(c, a, []byte("d"), &Change{})) }},
 			{"a", func() error { return third(s.Symlink(c, a, []byte("l"), []byte("f"), &Change{})) }},
 			{"a", func() error { return third(s.Mknod(c, a, []byte("p"), FIFO, Device{}, &Change{})) }},
 			{"a/f b", func() error { return third(s.Link(c, f, b, []byte("h"))) }},

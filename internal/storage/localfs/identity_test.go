@@ -205,7 +205,7 @@ func TestNoThreadKeepsACallersIdentity(t *testing.T) {
 	s := impersonating(t)
 	var calls sync.WaitGroup
 	shared := s.file("shared", "", 0o666)
-	for id := range uint32(2 * maxCallers) {
+	for id := range uint32(64) {
 		calls.Go(func() {
 			c := user(5000+id, 6000+id)
 			c.Async = true

@@ -20,16 +20,16 @@ type journal uint8
 const (
 	noJournal    journal = iota // or none that is known
 	xfsJournal                  // syncing one change syncs all before it
-	ext4Journal                 // likewise, but a filesystem may have been made without
+	ext4Journal                 // likewise
 	btrfsJournal                // only a whole transaction takes other files along
 )
 
 // syncMetadata makes all changes to the volume's inodes stable.
 func (v *volume) syncMetadata() error {
 	switch {
-	case v.journal == btrfsJournal && v.readable:
+	case v.journal == btrfsJournal && v.top.readable:
 		return commitTransaction(v.top.fd)
-	case v.journal == xfsJournal, v.journal == ext4Journal && hasExt4Journal(v.top.key.dev):
+	case v.journal == xfsJournal, v.journal == ext4Journal:
 		// A new file is the latest change. This one has no name, and its access mode is
 		// neither reading nor writing, so that watchers do not take it for a finished upload.
 		if fd, err := unix.Openat(v.top.fd, ".", unix.O_TMPFILE|unix.O_ACCMODE|unix.O_CLOEXEC, 0); err == nil {
@@ -41,7 +41,7 @@ func (v *volume) syncMetadata() error {
 }
 
 func (v *volume) syncEverything() error {
-	if !v.readable {
+	if !v.top.readable {
 		unix.Sync()
 		return nil
 	}

@@ -1,6 +1,10 @@
 package localfs
 
 import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+
 	"golang.org/x/sys/unix"
 )
 
@@ -47,7 +51,36 @@ func (n *node) openChild(c *Call, name []byte, mounting bool) (file, error) {
 	return examine(openAs(n.vol.fs, n.reader(c), n.fd, name, mounting))
 }
 
+// plainChild describes name without opening it, which halves the system calls. It reports
+// false for all but an ordinary entry of a local directory, or one that is missing.
+func (n *node) plainChild(name []byte) (_ Object, ok bool, err error) {
+	v := n.vol
+	if !v.posixRights || v.subvolumes || v.best != kindKernel || v.fs.denyHandle != nil {
+		return Object{}, false, nil
+	}
+	var path [maxName + 1]byte
+	copy(path[:maxName], name)
+	// If the name passes to another file between these two calls, the inode numbers differ.
+	// If the number passes on too, the handle is rightly stale.
+	var h kernelHandle
+	if err := h.read(n.fd, &path[0], 0); err != nil {
+		return Object{}, errors.Is(err, unix.ENOENT), err
+	}
+	s, filled, err := statx(n.fd, &path[0])
+	ino := binary.NativeEndian.AppendUint32(make([]byte, 0, 4), uint32(s.FileID))
+	if err != nil || filled&neededFields != neededFields || s.mount != v.top.mount || v.fs.secrets.has(s.key) ||
+		int(h.size) > v.scope.room() || !bytes.Contains(h.b[:h.size], ino) {
+		return Object{}, false, nil
+	}
+	id := fid{kind: kindKernel, kernelType: uint8(h.typ)}
+	id.size = uint8(copy(id.raw[:], h.b[:h.size]))
+	return n.found(name, v.object(n.handle.scope(), &file{status: s}, 0, &id)), true, nil
+}
+
 func (n *node) child(c *Call, name []byte) (Object, error) {
+	if o, ok, err := n.plainChild(name); ok {
+		return o, err
+	}
 	f, err := n.openChild(c, name, c.CrossMounts)
 	if err != nil {
 		return Object{}, err
@@ -62,13 +95,21 @@ func (n *node) child(c *Call, name []byte) (Object, error) {
 	return n.describeChild(name, &f)
 }
 
-// describeChild describes f, which is name in n, and remembers where it is.
+// describeChild describes f, which is name in n.
 func (n *node) describeChild(name []byte, f *file) (Object, error) {
 	o, err := n.vol.describe(n.handle.scope(), f)
-	if err == nil && n.vol.needsHint(&o.Handle) {
+	if err != nil {
+		return Object{}, err
+	}
+	return n.found(name, o), nil
+}
+
+// found remembers that o is name in n, if that is the only way to find it again.
+func (n *node) found(name []byte, o Object) Object {
+	if n.vol.needsHint(&o.Handle) {
 		n.vol.noteName(o.Handle.number(), n.handle.number(), name)
 	}
-	return o, err
+	return o
 }
 
 // parent returns the directory above n, whose attributes are attr, having proved

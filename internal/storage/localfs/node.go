@@ -10,11 +10,12 @@ import (
 
 // A node is a handle that was authenticated and opened.
 type node struct {
-	handle Handle
-	vol    *volume
-	inode  *inode
-	fd     int // O_PATH, or -1 for a covered mount point
-	fsid   uint64
+	handle   Handle
+	vol      *volume
+	inode    *inode
+	fd       int  // -1 for a covered mount point
+	readable bool // fd is open for reading, and not O_PATH
+	fsid     uint64
 
 	// The table has one reference, and each running call has one. New ones are
 	// taken under the shard's lock, and whoever drops the last closes the node.
@@ -24,7 +25,8 @@ type node struct {
 	left    chan struct{} // guarded by the inode's shard
 
 	mu      sync.Mutex // never held during a system call
-	callers []*callerState
+	shared  callerState
+	callers map[string]*callerState // by their ids, unless the volume shares descriptors
 }
 
 // stillInPlace reports whether the export still leads to n's volume. An open
@@ -41,7 +43,7 @@ func (n *node) stillInPlace() bool {
 	return v == n.vol
 }
 
-func (fs *FS) resolve(c *Cred, h *Handle) (*node, error) {
+func (fs *FS) resolve(c *Call, h *Handle) (*node, error) {
 	if !fs.signer.authentic(h) {
 		return nil, unix.ESTALE
 	}
@@ -55,7 +57,7 @@ func (fs *FS) resolve(c *Cred, h *Handle) (*node, error) {
 	}
 	defer v.release()
 	if h.kind() == kindCovered {
-		return v.adopt(h, -1, inodeKey{ino: uint64(h.number())}, v.coveredAttr(h).FSID), nil
+		return v.adopt(h, &file{fd: -1, status: status{key: inodeKey{ino: uint64(h.number())}}}, v.coveredAttr(h).FSID), nil
 	}
 	f, err := v.open(c, h)
 	if err != nil {
@@ -69,15 +71,15 @@ func (fs *FS) resolve(c *Cred, h *Handle) (*node, error) {
 		f.close()
 		return nil, err
 	}
-	return v.adopt(h, f.fd, f.key, v.fsid^uint64(s)), nil
+	return v.adopt(h, &f, v.fsid^uint64(s)), nil
 }
 
-// adopt takes over fd, and returns h's node for the caller to release.
-func (v *volume) adopt(h *Handle, fd int, key inodeKey, fsid uint64) *node {
+// adopt takes over f, and returns h's node for the caller to release.
+func (v *volume) adopt(h *Handle, f *file, fsid uint64) *node {
 	fs := v.fs
-	n := &node{handle: *h, vol: v.hold(), fd: fd, fsid: fsid}
+	n := &node{handle: *h, vol: v.hold(), fd: f.fd, readable: f.readable, fsid: fsid}
 	n.refs.Store(1)
-	fs.inodes.join(key, n)
+	fs.inodes.join(f.key, n)
 	fs.nodes.opened()
 	n, spare := fs.nodes.put(n)
 	if spare != nil {

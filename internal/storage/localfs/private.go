@@ -37,7 +37,7 @@ func (f File) MayLock(c *Call, write bool) error {
 	case write:
 		a = forWriting
 	}
-	l, err := f.acquire(c, a, 0)
+	l, err := f.acquire(c, a)
 	if err == nil {
 		l.Release()
 	}

@@ -40,7 +40,7 @@ func (f File) Reader(c *Call) (*Descriptor, error) {
 	if err := f.mustBe(Regular); err != nil {
 		return nil, err
 	}
-	l, err := f.acquire(c, forReading, 0)
+	l, err := f.acquire(c, forReading)
 	return l.Descriptor, err
 }
 

@@ -138,6 +138,9 @@ func (n *node) list(c *Call, attr *Attr, cookie int64, size int, plus bool, emit
 
 // listed returns the Object of an entry, or none if the client has to look it up.
 func (n *node) listed(c *Call, e *Entry) Object {
+	if o, ok, _ := n.plainChild(e.Name); ok && o.Attr.FileID == e.FileID {
+		return o
+	}
 	f, err := n.openChild(c, e.Name, false)
 	if err != nil {
 		return Object{}

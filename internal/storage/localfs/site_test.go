@@ -205,6 +205,13 @@ func (s *site) list(c *Call, dir *Handle) map[string]Entry {
 	return entries
 }
 
+// volume is good only for what never changes in it.
+func (s *site) volume() *volume {
+	root := s.open(s.root)
+	defer root.Close()
+	return root.vol
+}
+
 func (s *site) traits() traits {
 	var st unix.Statfs_t
 	must(s.t, unix.Statfs(s.path(""), &st))

@@ -99,7 +99,7 @@ func TestACallChangesThreadsOnce(t *testing.T) {
 	} {
 		before := s.Stats().Handoffs
 		must(t, step.call())
-		if n := s.Stats().Handoffs - before; n != 1 {
+		if n := s.Stats().Handoffs - before; n > 1 || n == 0 && !s.volume().judges {
 			t.Errorf("%s: %d changes of thread", step.name, n)
 		}
 	}

@@ -32,37 +32,44 @@ func (s *status) sameSpot(o *status) bool { return s.key == o.key && s.mount == 
 var alterStatx func(unix.Statx_t) unix.Statx_t
 
 // statusOf believes only the fields that statx says it has filled, and asks for the others in another way.
-func statusOf(fd int) (s status, err error) {
+func statusOf(fd int) (status, error) {
+	s, filled, err := statx(fd, new(byte))
+	if err == nil && filled&unix.STATX_BASIC_STATS != unix.STATX_BASIC_STATS {
+		s.Attr, err = attrOf(fd, 0)
+		s.key.ino = s.FileID
+	}
+	if err == nil && filled&unix.STATX_MNT_ID == 0 {
+		s.mount, err = mountInProc(fd)
+	}
+	return s, err
+}
+
+// neededFields are those of statx that a status cannot do without.
+const neededFields = unix.STATX_BASIC_STATS | unix.STATX_MNT_ID
+
+// statx examines name in dir, or dir itself if name is empty. It follows and mounts nothing.
+// filled says which fields count.
+func statx(dir int, name *byte) (s status, filled uint32, err error) {
 	var x unix.Statx_t
-	var empty byte
-	_, _, errno := unix.Syscall6(unix.SYS_STATX, uintptr(fd), uintptr(unsafe.Pointer(&empty)), unix.AT_EMPTY_PATH,
-		unix.STATX_BASIC_STATS|unix.STATX_BTIME|unix.STATX_MNT_ID, uintptr(unsafe.Pointer(&x)), 0)
+	_, _, errno := unix.Syscall6(unix.SYS_STATX, uintptr(dir), uintptr(unsafe.Pointer(name)),
+		unix.AT_EMPTY_PATH|unix.AT_SYMLINK_NOFOLLOW|unix.AT_NO_AUTOMOUNT, neededFields|unix.STATX_BTIME, uintptr(unsafe.Pointer(&x)), 0)
 	if errno != 0 {
-		return status{}, errno
+		return status{}, 0, errno
 	}
 	if alterStatx != nil {
 		x = alterStatx(x)
 	}
-	if x.Mask&unix.STATX_BASIC_STATS == unix.STATX_BASIC_STATS {
-		s.Attr = Attr{
-			Type: typeOf(uint32(x.Mode)), Mode: uint32(x.Mode) & modeBits, Nlink: x.Nlink, UID: x.Uid, GID: x.Gid,
-			Size: x.Size, Used: x.Blocks * 512, Rdev: Device{x.Rdev_major, x.Rdev_minor}, FileID: x.Ino,
-			Atime: Time{x.Atime.Sec, x.Atime.Nsec}, Mtime: Time{x.Mtime.Sec, x.Mtime.Nsec}, Ctime: Time{x.Ctime.Sec, x.Ctime.Nsec},
-		}
-	} else if s.Attr, err = attrOf(fd, 0); err != nil {
-		return status{}, err
-	}
-	if x.Mask&unix.STATX_MNT_ID != 0 {
-		s.mount = mountID(x.Mnt_id)
-	} else if s.mount, err = mountInProc(fd); err != nil {
-		return status{}, err
+	s.mount, s.Attr = mountID(x.Mnt_id), Attr{
+		Type: typeOf(uint32(x.Mode)), Mode: uint32(x.Mode) & modeBits, Nlink: x.Nlink, UID: x.Uid, GID: x.Gid,
+		Size: x.Size, Used: x.Blocks * 512, Rdev: Device{x.Rdev_major, x.Rdev_minor}, FileID: x.Ino,
+		Atime: Time{x.Atime.Sec, x.Atime.Nsec}, Mtime: Time{x.Mtime.Sec, x.Mtime.Nsec}, Ctime: Time{x.Ctime.Sec, x.Ctime.Nsec},
 	}
 	if x.Mask&unix.STATX_BTIME != 0 {
 		s.birth = Time{x.Btime.Sec, x.Btime.Nsec}
 	}
 	s.key = inodeKey{unix.Mkdev(x.Dev_major, x.Dev_minor), s.FileID}
 	s.knownFlags, s.flags = x.Attributes_mask, x.Attributes&x.Attributes_mask
-	return s, nil
+	return s, x.Mask, nil
 }
 
 // mountInProc is the way to a file's mount on a kernel whose statx lacks it, such as
@@ -99,7 +106,8 @@ func timeOf(t unix.Timespec) Time { return Time{t.Sec, uint32(t.Nsec)} }
 
 // A file is an open descriptor, and its status when it was opened.
 type file struct {
-	fd int
+	fd       int
+	readable bool // it is open for reading, and not O_PATH
 	status
 }
 
@@ -113,7 +121,7 @@ func examine(fd int, err error) (file, error) {
 		unix.Close(fd)
 		return file{}, err
 	}
-	return file{fd, s}, nil
+	return file{fd: fd, status: s}, nil
 }
 
 func (f *file) close() { unix.Close(f.fd) }

@@ -17,7 +17,7 @@ func TestASlowWriteIsFlushedBeforeItsFileCloses(t *testing.T) {
 	for name, meanwhile := range map[string]func(*site, *Handle){
 		"a sweep": func(s *site, _ *Handle) { s.sweep(forever, false) },
 		"many callers": func(s *site, h *Handle) {
-			for id := range uint32(maxCallers) {
+			for id := range uint32(64) {
 				s.rights(user(5000+id, 5000), h)
 			}
 		},
@@ -39,7 +39,7 @@ func TestASlowWriteIsFlushedBeforeItsFileCloses(t *testing.T) {
 			var writer sync.WaitGroup
 			n.inode.change.Lock()
 			writer.Go(func() { fails(t, s.write(s.c, h, "x"), nil) })
-			wait.Eventually(t, "the write has its descriptor", func() bool { return d.refs.Load() == 2 })
+			wait.Eventually(t, "the write has its descriptor", func() bool { return d.users.Load() == 1 })
 			meanwhile(s, h)
 			wait.Eventually(t, "the sweep ends", func() bool { return n.refs.Load() == 3 })
 			broken.Store(true)

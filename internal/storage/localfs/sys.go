@@ -106,20 +106,20 @@ type kernelHandle struct {
 	b    [128]byte
 }
 
-func (k *kernelHandle) read(fd, flags int) error {
+// read takes name in dir, or dir itself if name is empty.
+func (k *kernelHandle) read(dir int, name *byte, flags int) error {
 	var mount int32
-	var empty byte
 	k.size = uint32(len(k.b))
-	_, _, errno := unix.Syscall6(unix.SYS_NAME_TO_HANDLE_AT, uintptr(fd), uintptr(unsafe.Pointer(&empty)),
+	_, _, errno := unix.Syscall6(unix.SYS_NAME_TO_HANDLE_AT, uintptr(dir), uintptr(unsafe.Pointer(name)),
 		uintptr(unsafe.Pointer(k)), uintptr(unsafe.Pointer(&mount)), uintptr(unix.AT_EMPTY_PATH|flags), 0)
 	return errOf(errno)
 }
 
-func openByHandle(mount int, typ int32, raw []byte) (int, error) {
+func openByHandle(mount int, typ int32, raw []byte, flags int) (int, error) {
 	k := kernelHandle{size: uint32(len(raw)), typ: typ}
 	copy(k.b[:], raw)
 	return outwaitCreation(func() (int, error) {
-		fd, _, errno := unix.Syscall(unix.SYS_OPEN_BY_HANDLE_AT, uintptr(mount), uintptr(unsafe.Pointer(&k)), unix.O_PATH|unix.O_CLOEXEC)
+		fd, _, errno := unix.Syscall(unix.SYS_OPEN_BY_HANDLE_AT, uintptr(mount), uintptr(unsafe.Pointer(&k)), uintptr(flags|unix.O_CLOEXEC))
 		return int(fd), errOf(errno)
 	})
 }

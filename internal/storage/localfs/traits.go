@@ -12,6 +12,7 @@ type traits struct {
 	local           bool // fstat never waits, and a write depends on the thread's capabilities only
 	memory          bool // nothing waits, and there is nothing to sync
 	exclusiveWrites bool // a buffered write locks the whole file
+	posixRights     bool // the mode and the POSIX ACL alone decide who may read, write and search
 	reserve         bool // some blocks are kept for uid 0
 	subvolumes      bool // inode numbers repeat, under other device numbers
 	layered         bool // a file's birth time changes when it is copied up
@@ -39,21 +40,25 @@ const (
 func traitsOf(s *unix.Statfs_t) traits {
 	t := traits{limits: Limits{NameMax: uint32(min(s.Namelen, maxName)), LinkMax: math.MaxInt32, MaxFileSize: math.MaxInt64}}
 	switch s.Type {
+	case unix.EXT4_SUPER_MAGIC, unix.F2FS_SUPER_MAGIC, unix.XFS_SUPER_MAGIC, unix.BTRFS_SUPER_MAGIC, unix.TMPFS_MAGIC, unix.RAMFS_MAGIC:
+		t.local, t.exclusiveWrites, t.posixRights = true, true, true
+	}
+	switch s.Type {
 	case unix.EXT4_SUPER_MAGIC:
-		t.local, t.exclusiveWrites, t.reserve, t.journal = true, true, true, ext4Journal
+		t.reserve, t.journal = true, ext4Journal
 		t.limits.LinkMax, t.limits.MaxFileSize = 65000, math.MaxUint32*uint64(s.Bsize)
 	case unix.F2FS_SUPER_MAGIC:
-		t.local, t.exclusiveWrites, t.reserve = true, true, true
+		t.reserve = true
 	case unix.XFS_SUPER_MAGIC:
-		t.local, t.exclusiveWrites, t.journal = true, true, xfsJournal
+		t.journal = xfsJournal
 	case zfsMagic:
 		t.local, t.zfs = true, true
 	case unix.AUTOFS_SUPER_MAGIC:
 		t.autofs = true
 	case unix.BTRFS_SUPER_MAGIC:
-		t.local, t.exclusiveWrites, t.subvolumes, t.journal, t.limits.LinkMax = true, true, true, btrfsJournal, 65535
+		t.subvolumes, t.journal, t.limits.LinkMax = true, btrfsJournal, 65535
 	case unix.TMPFS_MAGIC, unix.RAMFS_MAGIC:
-		t.local, t.exclusiveWrites, t.memory = true, true, true
+		t.memory = true
 	case unix.OVERLAYFS_SUPER_MAGIC:
 		t.layered, t.looseEntries = true, true
 	case unix.FUSE_SUPER_MAGIC:

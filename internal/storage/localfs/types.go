@@ -47,6 +47,8 @@ type Call struct {
 	// Nested decides about mount points that are exports themselves. If it is
 	// nil they look empty.
 	Nested Admitter
+
+	use Use // as [FS.Go] was told
 }
 
 // An Admitter says whether a caller passes from one export into another.

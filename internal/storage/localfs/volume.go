@@ -17,8 +17,7 @@ type volume struct {
 	fs     *FS
 	export *export
 	traits
-	top        file // open for reading if readable, else O_PATH
-	readable   bool
+	top        file
 	path       string   // of top
 	scope      scope    // a child's lacks root and height
 	roots      []uint32 // the fingerprints of top
@@ -29,9 +28,11 @@ type volume struct {
 	topHandle  kernelHandle // zero if the kernel gives none
 	byHandle   bool         // open_by_handle_at works
 	noExec     bool
+	judges     bool // it applies the rules of rules.go, and opens files as the server
 
 	seen      atomic.Int64 // the instant at which its path last led to it
 	displaced atomic.Bool  // its path leads elsewhere now
+	headroom  atomic.Int64 // bytes that the server may write for callers until the next survey; see writesAsServer
 	flusher   flusher      // of the filesystem's metadata
 	deferred  volumeFlushes
 
@@ -41,15 +42,14 @@ type volume struct {
 // newVolume returns a volume with one reference. The caller keeps top.
 func (e *export) newVolume(child childID, top *file) (*volume, error) {
 	v := &volume{
-		fs: e.fs, export: e, top: *top, readable: true, refs: 1,
+		fs: e.fs, export: e, top: *top, refs: 1,
 		scope: scope{export: e.id, child: child}, fsid: fsidOf(e.id, child),
 	}
 	err := error(unix.EACCES) // a device or a FIFO is never opened
 	if top.Type == Directory || top.Type == Regular {
 		v.top.fd, err = e.fs.proc.reopen(top.fd, unix.O_RDONLY)
 	}
-	if errors.Is(err, unix.EACCES) {
-		v.readable = false
+	if v.top.readable = err == nil; errors.Is(err, unix.EACCES) {
 		v.top.fd, err = e.fs.proc.reopen(top.fd, unix.O_PATH)
 	}
 	if err != nil {
@@ -71,6 +71,11 @@ func (v *volume) survey() (err error) {
 	v.traits, v.kernelFSID, v.noExec = traitsOf(&s), packFSID(s.Fsid), s.Flags&unix.ST_NOEXEC != 0
 	if v.kernel {
 		return unix.EACCES
+	}
+	v.judges = v.posixRights && v.fs.self.impersonates && v.fs.self.opensHandles && v.fs.self.UID == 0
+	v.headroom.Store(int64(s.Bavail) * s.Bsize / 8) // other exports and programs write too
+	if v.journal == ext4Journal && !hasExt4Journal(v.top.key.dev) {
+		v.journal = noJournal
 	}
 	if v.path, err = pathOf(v.top.fd); err != nil {
 		return err
@@ -125,7 +130,7 @@ func (v *volume) tryByHandle() error {
 		return err
 	}
 	v.topHandle = h
-	fd, err := v.openKernelHandle(h.typ, h.b[:h.size])
+	fd, err := v.openKernelHandle(h.typ, h.b[:h.size], unix.O_PATH)
 	if err != nil {
 		return err
 	}
@@ -184,33 +189,41 @@ func (v *volume) warnOfWeakHandles() {
 }
 
 // openFID opens a file by a fid of kindKernel or kindPacked.
-func (v *volume) openFID(h *Handle) (int, error) {
+func (v *volume) openFID(h *Handle, flags int) (int, error) {
 	typ := int32(h.b[offKernelType])
 	if h.kind() == kindKernel {
-		return v.openKernelHandle(typ, h.fid())
+		return v.openKernelHandle(typ, h.fid(), flags)
 	}
 	var k kernelHandle
 	if err := k.unpack(h.fid(), &v.topHandle); err != nil {
 		return -1, err
 	}
-	return v.openKernelHandle(typ, k.b[:k.size])
+	return v.openKernelHandle(typ, k.b[:k.size], flags)
 }
 
 // openKernelHandle opens a file by what kernelHandle gave.
-func (v *volume) openKernelHandle(typ int32, suffixed []byte) (int, error) {
+func (v *volume) openKernelHandle(typ int32, suffixed []byte, flags int) (int, error) {
 	handle, ours := bytes.CutSuffix(suffixed, v.uuidSuffix)
 	if !ours {
 		return -1, unix.ESTALE
 	}
-	return openByHandle(v.top.fd, typ, handle)
+	return openByHandle(v.top.fd, typ, handle, flags)
 }
 
 // open returns the file that h names.
-func (v *volume) open(c *Cred, h *Handle) (file, error) {
+func (v *volume) open(c *Call, h *Handle) (f file, err error) {
 	if v.needsHint(h) {
-		return v.find(c, h)
+		return v.find(&c.Cred, h)
 	}
-	f, err := examine(v.openFID(h))
+	// O_PATH is all that most calls need, and no other program notices it. A read, or the
+	// flush of a directory, would have to open the file a second time.
+	if t := h.fileType(); v.judges && (t == Directory || t == Regular && c.use == Reading) {
+		f, err = examine(v.openFID(h, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY))
+		f.readable = err == nil
+	}
+	if !f.readable {
+		f, err = examine(v.openFID(h, unix.O_PATH))
+	}
 	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EINVAL) {
 		return file{}, unix.ESTALE
 	} else if err != nil {

@@ -9,6 +9,7 @@ type Use uint8
 const (
 	Changing        Use = iota // anything that the kernel must judge anew
 	Inspecting                 // reading its attributes, or flushing it
+	Asking                     // what the caller may do
 	Searching                  // looking into a directory
 	Reading                    // its data
 	Writing                    // its data, stably
@@ -19,7 +20,7 @@ const (
 // do. Otherwise it has run called on a thread that can act as c, or after the earlier
 // writes to the file. c then belongs to run, and must be made anew for another call.
 func (fs *FS) Go(c *Call, h *Handle, use Use, run func()) bool {
-	c.thread, c.home = nil, nil
+	c.thread, c.home, c.use = nil, nil, use
 	needsThread := !fs.self.is(&c.Cred)
 	if use != Changing && (needsThread || use == WritingUnstable) {
 		if n := fs.cached(c, h); n != nil {
@@ -30,6 +31,9 @@ func (fs *FS) Go(c *Call, h *Handle, use Use, run func()) bool {
 				return true
 			}
 			needsThread = needsThread && !authorized
+		} else if needsThread {
+			v := fs.peekVolume(h)
+			needsThread = v == nil || !v.judges || use >= Writing && !v.writesAsServer(&c.Cred, false, 0)
 		}
 	}
 	if needsThread {
@@ -38,23 +42,35 @@ func (fs *FS) Go(c *Call, h *Handle, use Use, run func()) bool {
 	return needsThread
 }
 
-// isAuthorized reports whether the kernel has lately allowed c the use, so that the server can do it.
+// peekVolume returns the volume of h if that is open, without a reference to it.
+func (fs *FS) peekVolume(h *Handle) *volume {
+	e, err := fs.export(h.Export())
+	if err != nil {
+		return nil
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.volumes[h.child()]
+}
+
+// isAuthorized reports whether the server can do the use for c: the volume judges, or the kernel has lately allowed it.
 func (n *node) isAuthorized(c *Cred, use Use) bool {
 	at := now()
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	switch g := n.stateOf(c); {
-	case use == Inspecting:
+	s := n.stateOf(c, at)
+	trusts := func(answer stamp) bool { return n.vol.judges || n.trusts(answer, at) }
+	switch use {
+	case Inspecting:
 		return true
-	case g == nil:
-		return false
-	case use == Searching:
-		return n.trusts(g.rights.stamp, at)
-	case use == Reading:
-		return n.trusts(g.opened[forReading].stamp, at)
-	default:
-		return n.trusts(g.opened[forWriting].stamp, at) && g.opened[forWriting].allowance > 0
+	case Asking:
+		return n.vol.judges
+	case Searching:
+		return trusts(s.rights.stamp)
+	case Reading:
+		return trusts(s.opened[forReading].stamp)
 	}
+	return trusts(s.opened[forWriting].stamp) && n.vol.writesAsServer(c, s.opened[forWriting].setID, 0)
 }
 
 // A serialQueue runs jobs in order on one goroutine. Where a write locks the whole

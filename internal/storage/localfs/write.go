@@ -62,7 +62,7 @@ func (n *node) write(c *Call, off uint64, data []byte, how Stability) (int, erro
 	case off > math.MaxInt64-uint64(len(data)):
 		return 0, unix.EFBIG
 	}
-	l, err := n.acquire(c, forWriting, len(data))
+	l, err := n.acquire(c, forWriting)
 	if err != nil {
 		return 0, err
 	}
@@ -86,16 +86,22 @@ func (n *node) write(c *Call, off uint64, data []byte, how Stability) (int, erro
 	return w.count, nil
 }
 
-// leaveUnstable sees to it that a write through d is flushed before d closes. It
-// and closeDescriptors each set their flag first, so one sees the other's. Where
-// closing takes a flush and has fallen behind, the writer flushes, and so slows down.
+// leaveUnstable sees to it that a write through d is flushed before d closes. Where
+// such flushes have fallen behind, the writer makes its own, and so slows down.
 func (n *node) leaveUnstable(d *Descriptor) {
 	if !n.inode.dirty.Load() {
 		n.inode.dirty.Store(true)
 	}
-	if d.orphan.Load() || !n.vol.defersFlushes() && n.vol.fs.nodes.overrun() {
+	if !n.vol.defersFlushes() && n.vol.fs.nodes.overrun() {
 		_ = n.flushThrough(d.fd, DataSync, n.inode.flusher.mark()) // a failure changes the verifier
 	}
+}
+
+// writesAsServer reports whether the server can write size bytes with the same effect as
+// if c had, and counts them. The blocks that are reserved for root must stay out of reach.
+func (v *volume) writesAsServer(c *Cred, setID bool, size int) bool {
+	self := &v.fs.self
+	return self.is(c) || self.plainWrites && v.local && !setID && (!v.reserve || v.headroom.Add(-int64(size)) > 0)
 }
 
 func (n *node) store(c *Call, l descriptorRef, w *writing) error {
@@ -107,7 +113,7 @@ func (n *node) store(c *Call, l descriptorRef, w *writing) error {
 	}
 	lock.RLock()
 	defer lock.RUnlock()
-	if l.anyThread {
+	if n.vol.writesAsServer(&c.Cred, l.setID, len(w.data)) {
 		return w.run()
 	}
 	if t := c.ownThread(); t != nil {
