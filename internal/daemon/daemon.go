@@ -54,7 +54,7 @@ type Server struct {
 	announcer *portmap.Announcer // nil with PortmapOff
 
 	cancel    context.CancelFunc // ends the work in the background
-	serving   sync.WaitGroup     // the transports
+	serving   sync.WaitGroup     // the transports, and the work that ends with cancel
 	stopping  atomic.Bool
 	reloading sync.Mutex
 }
@@ -81,6 +81,7 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 	ctx, d.cancel = context.WithCancel(ctx)
 	d.serving.Go(d.sockets.run)
 	d.serving.Go(func() { d.rdma.run(ctx) })
+	d.serving.Go(func() { d.retireThreadsUntil(ctx) })
 	d.announcer = d.announce(ctx)
 	return d, nil
 }
