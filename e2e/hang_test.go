@@ -16,7 +16,7 @@ import (
 // connection has credits. The other export, on the same connection, must go on.
 func (s *pairCheck) hungDisk(ctx context.Context) error {
 	const (
-		writes = 96 // the server grants 64 credits
+		writes = 160 // the server grants 128 credits
 		size   = 16 * kib
 	)
 	hungDir, healthyDir := s.dir+"/hung", s.dir+"/healthy"

@@ -115,18 +115,18 @@ func (j *workloadRun) fio(ctx context.Context) error {
 	return j.mounted(ctx, mountSpec{uses: writeChunks}, run("--verify_only"))
 }
 
-// window checks that the client's window, which starts small, opens to all 64
+// window checks that the client's window, which starts small, opens to all 128
 // credits. The client counts it in 256ths of a call.
 func (j *workloadRun) window(ctx context.Context) error {
 	return j.mounted(ctx, mountSpec{}, func(dir string) error {
 		const script = `
-			dd if=/dev/zero of="$1/file" bs=512 count=80 oflag=direct
+			dd if=/dev/zero of="$1/file" bs=512 count=180 oflag=direct
 			cat /sys/kernel/sunrpc/xprt-switches/*/xprt-*-rdma/xprt_info`
 		info, err := j.Client.Shell(ctx, script, dir)
 		if err != nil {
 			return err
 		}
-		return expect(strings.Contains(info, fmt.Sprintf("cong_win=%d\n", 64*256)), "the window is not full:\n%s", info)
+		return expect(strings.Contains(info, fmt.Sprintf("cong_win=%d\n", 128*256)), "the window is not full:\n%s", info)
 	})
 }
 

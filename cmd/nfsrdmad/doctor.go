@@ -160,10 +160,12 @@ func (o *doctorOptions) server(dir string) (doctor.Server, error) {
 	if err == nil && dir != "" {
 		dir, err = filepath.Abs(dir)
 	}
+	fitted := serve.Config
+	_ = fitted.FitSystem() // the check of limits reports a failure
 	return doctor.Server{
 		StateDir: stateDir, Dir: dir, ExportsFile: serve.ExportsFile, Backend: doctor.Backend(serve.Backend),
 		RDMAPort: serve.RDMAPort, TCPPort: serve.TCPPort, PortmapPort: o.portmapPort, Timeout: o.timeout,
-		LeastMemlock: daemon.LeastMemlock, AmpleMemlock: serve.AmpleMemlock(),
+		LeastMemlock: daemon.LeastMemlock, AmpleMemlock: fitted.AmpleMemlock(),
 		Limits: serve.FitSystem,
 	}, err
 }

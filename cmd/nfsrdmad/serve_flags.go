@@ -52,13 +52,13 @@ func (o *serveOptions) register(cmd *cobra.Command) {
 	f.IntVar(&o.Credits, "credits", o.Credits, "`N` calls at once on each connection")
 	f.IntVar(&o.InlineSize, "inline-size", o.InlineSize, "largest RDMA Send, in `BYTES`")
 
-	f.IntVar(&o.MaxConns, "max-connections", o.MaxConns, "at most `N` connections on each transport")
+	f.IntVar(&o.MaxConns, "max-connections", o.MaxConns, "at most `N` connections on each transport (default: from the memory and RLIMIT_NOFILE)")
 	f.IntVar(&o.MaxConnsPerAddress, "max-connections-per-address", o.MaxConnsPerAddress, "at most `N` of them from one address")
 	f.IntVar(&o.BulkMiB, "bulk-memory", o.BulkMiB, "`MIB` of memory for transfers on each transport; one address gets a quarter")
-	f.IntVar(&o.ReceiveMiB, "receive-memory", o.ReceiveMiB, "`MIB` of memory for the small messages of all RDMA connections")
+	f.IntVar(&o.ReceiveMiB, "receive-memory", o.ReceiveMiB, "`MIB` of memory for the small messages of all RDMA connections (default: from the memory)")
 	f.IntVar(&o.CacheEntries, "cache-entries", o.CacheEntries, "keep `N` replies for calls that are sent again")
 	f.IntVar(&o.MaxDescriptors, "max-descriptors", o.MaxDescriptors, "keep at most `N` files open (default: from RLIMIT_NOFILE)")
-	f.IntVar(&o.MaxHints, "max-path-hints", o.MaxHints, "without root: remember where `N` files are")
+	f.IntVar(&o.MaxHints, "max-path-hints", o.MaxHints, "without root: remember where `N` files are (default: from the memory)")
 	f.DurationVar(&o.StallTimeout, "stall-timeout", o.StallTimeout, "drop a client whose transfer stalls for `TIME`")
 	f.DurationVar(&o.IdleTimeout, "idle-timeout", o.IdleTimeout, "close a connection that has had no call for `TIME`")
 	f.IntVar(&o.Locks.Limit, "max-locks-per-address", o.Locks.Limit, "at most `N` file locks and waiters from one address")
@@ -95,11 +95,11 @@ func (o *serveOptions) check() error {
 		return fmt.Errorf("--credits must be from 1 to %d", svcrdma.MaxCredits)
 	case o.InlineSize < rpcrdma.MinInline || o.InlineSize > rpcrdma.MaxInline || o.InlineSize%rpcrdma.MinInline != 0:
 		return fmt.Errorf("--inline-size must be a multiple of %d, up to %d", rpcrdma.MinInline, rpcrdma.MaxInline)
-	case min(o.MaxConns, o.MaxConnsPerAddress) < 1:
+	case o.flags.Changed("max-connections") && o.MaxConns < 1, o.MaxConnsPerAddress < 1:
 		return errors.New("--max-connections and --max-connections-per-address must be at least 1")
-	case min(o.BulkMiB, o.ReceiveMiB) < 4 || max(o.BulkMiB, o.ReceiveMiB) > 1<<20:
+	case o.flags.Changed("receive-memory") && o.ReceiveMiB < 4, o.BulkMiB < 4, max(o.BulkMiB, o.ReceiveMiB) > 1<<20:
 		return fmt.Errorf("--bulk-memory and --receive-memory must be from 4 to %d MiB", 1<<20)
-	case min(o.CacheEntries, o.MaxHints) < 1:
+	case o.flags.Changed("max-path-hints") && o.MaxHints < 1, o.CacheEntries < 1:
 		return errors.New("--cache-entries and --max-path-hints must be at least 1")
 	case o.MaxDescriptors < 0:
 		return errors.New("--max-descriptors must not be negative")

@@ -8,12 +8,15 @@ import (
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/frmr"
 	"github.com/nfsrdma/nfsrdma/internal/export/exports"
-	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/svcrdma"
 )
 
 const mebibyte = 1 << 20
+
+// defaultCredits is all that a Linux client uses. One export gets half of them, which
+// is as many calls as the kernel's server runs for a connection.
+const defaultCredits = 128
 
 // A Backend says what provides RDMA.
 type Backend string
@@ -58,6 +61,7 @@ type Config struct {
 	StrictRegistration, OptionalCRC bool
 	Credits, InlineSize             int
 
+	// MaxConns, ReceiveMiB, MaxDescriptors and MaxHints grow with the system if they are zero.
 	MaxConns, MaxConnsPerAddress int
 	BulkMiB, ReceiveMiB          int
 	CacheEntries                 int
@@ -81,11 +85,11 @@ func Defaults() Config {
 	return Config{
 		Logger: slog.New(slog.DiscardHandler), Locks: defaultLocks,
 		RDMAPort: 20049, TCPPort: 2049, Portmap: PortmapAuto,
-		Backend: BackendAuto, Credits: svcrdma.DefaultCredits, InlineSize: svcrdma.DefaultInlineSize,
-		MaxConns: oncrpc.DefaultMaxConns, MaxConnsPerAddress: oncrpc.DefaultMaxConnsPerAddress,
-		BulkMiB: frmr.DefaultLimit / mebibyte, ReceiveMiB: svcrdma.DefaultReceiveMemory / mebibyte,
-		CacheEntries: oncrpc.DefaultCacheEntries, MaxHints: localfs.DefaultMaxHints,
-		StallTimeout: oncrpc.DefaultStallTimeout, IdleTimeout: oncrpc.DefaultIdleTimeout,
+		Backend: BackendAuto, Credits: defaultCredits, InlineSize: svcrdma.DefaultInlineSize,
+		MaxConnsPerAddress: oncrpc.DefaultMaxConnsPerAddress,
+		BulkMiB:            frmr.DefaultLimit / mebibyte,
+		CacheEntries:       oncrpc.DefaultCacheEntries,
+		StallTimeout:       oncrpc.DefaultStallTimeout, IdleTimeout: oncrpc.DefaultIdleTimeout,
 	}
 }
 

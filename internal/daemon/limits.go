@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"fmt"
 	"io/fs"
 	"math"
@@ -13,7 +14,9 @@ import (
 	"github.com/KimMachineGun/automemlimit/memlimit"
 	"golang.org/x/sys/unix"
 
+	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
+	"github.com/nfsrdma/nfsrdma/svcrdma"
 )
 
 const (
@@ -21,12 +24,14 @@ const (
 	// spareDescriptors are for listeners, logs and running calls.
 	spareDescriptors = 32
 
+	mostConns = 1 << 16
+
 	leastMemoryMiB = 64
 	// entriesPerMiB lets the reply cache and the path hints take a tenth of the memory.
 	entriesPerMiB = 100
 )
 
-// FitSystem lowers the server's limits to what the system grants, so that a
+// FitSystem fits the server's limits to what the system grants, so that a
 // shortage refuses a connection or slows clients down, and never fails a call.
 // It also sets the Go runtime's limits, and fails if no server could run.
 func (c *Config) FitSystem() error {
@@ -35,18 +40,19 @@ func (c *Config) FitSystem() error {
 		return fmt.Errorf("reading RLIMIT_NOFILE: %w", err)
 	}
 	descriptors := int(min(files.Cur, math.MaxInt32))
-	if err := c.fitDescriptors(descriptors); err != nil {
-		return err
-	}
-	c.fitCalls(descriptors, threadLimit())
-	// Go ends a process with 10,000 threads, and closing files can hang one for each.
-	debug.SetMaxThreads(math.MaxInt32)
 	memory := uint64(math.MaxInt64)
 	for _, limit := range []memlimit.Provider{memlimit.FromCgroup, memlimit.FromSystem} {
 		if size, err := limit(); err == nil {
 			memory = min(memory, size)
 		}
 	}
+	c.grow(descriptors, int(memory/mebibyte))
+	if err := c.fitDescriptors(descriptors); err != nil {
+		return err
+	}
+	c.fitCalls(descriptors, threadLimit())
+	// Go ends a process with 10,000 threads, and closing files can hang one for each.
+	debug.SetMaxThreads(math.MaxInt32)
 	if err := c.fitMemory(int(memory / mebibyte)); err != nil {
 		return err
 	}
@@ -55,6 +61,16 @@ func (c *Config) FitSystem() error {
 	}
 	return nil
 }
+
+// grow sets the limits that are left to the system: what it has room for, and at least
+// the library's defaults. On a small system the fitting lowers those, and says so.
+func (c *Config) grow(descriptors, memoryMiB int) {
+	c.MaxConns = cmp.Or(c.MaxConns, max(oncrpc.DefaultMaxConns, min(connsFor(descriptors), memoryMiB, mostConns)))
+	c.ReceiveMiB = cmp.Or(c.ReceiveMiB, max(svcrdma.DefaultReceiveMemory/mebibyte, min(memoryMiB/8, 2*c.MaxConns)))
+	c.MaxHints = cmp.Or(c.MaxHints, max(localfs.DefaultMaxHints, memoryMiB*entriesPerMiB))
+}
+
+func connsFor(descriptors int) int { return (descriptors/2 - spareDescriptors) / 4 }
 
 // fitDescriptors leaves half of the limit to files. A TCP connection takes one
 // descriptor, and an RDMA connection up to two.
@@ -66,7 +82,7 @@ func (c *Config) fitDescriptors(limit int) error {
 	if c.MaxDescriptors > limit/2 {
 		return fmt.Errorf("--max-descriptors may be half of RLIMIT_NOFILE, which is %d; %s", limit, remedy)
 	}
-	if conns := (limit/2 - spareDescriptors) / 4; conns < c.MaxConns {
+	if conns := connsFor(limit); conns < c.MaxConns {
 		c.MaxConns, c.MaxConnsPerAddress = conns, min(c.MaxConnsPerAddress, conns/2)
 		c.shortages = append(c.shortages, fmt.Sprintf("RLIMIT_NOFILE limits the connections to %d on each transport; %s", conns, remedy))
 	}

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"errors"
 	"math"
 	"strings"
 	"testing"
@@ -51,6 +52,7 @@ func FuzzCgroupTasks(f *testing.F) {
 func TestFitMemory(t *testing.T) {
 	fit := func(limitMiB int) (o Config, err error) {
 		o = Defaults()
+		o.grow(0, min(limitMiB, 1024))
 		err = o.fitMemory(limitMiB)
 		return o, err
 	}
@@ -64,5 +66,26 @@ func TestFitMemory(t *testing.T) {
 		if o, err := fit(limit); err != nil || [5]int{o.BulkMiB, o.ReceiveMiB, o.CacheEntries, o.MaxConns, o.MaxConnsPerAddress} != want {
 			t.Errorf("%d MiB gave %+v, %v", limit, o, err)
 		}
+	}
+}
+
+func TestLimitsGrowWithTheSystem(t *testing.T) {
+	const descriptors, memoryMiB, conns = 1 << 19, 128 << 10, 500 * 16
+	fit := func(o Config) Config {
+		o.grow(descriptors, memoryMiB)
+		if err := errors.Join(o.fitDescriptors(descriptors), o.fitMemory(memoryMiB)); err != nil || len(o.shortages) > 0 {
+			t.Fatal(err, o.shortages)
+		}
+		return o
+	}
+	// A connection has two receives and a send buffer for each credit, and grants shrink in the last quarter.
+	o := fit(Defaults())
+	if needed := conns * 3 * o.Credits * o.InlineSize; o.MaxConns < conns || o.ReceiveMiB*mebibyte*3/4 < needed || o.MaxHints < 2_000_000 {
+		t.Errorf("500 hosts with nconnect=16, or 2,000,000 files, do not fit %+v", o)
+	}
+	given := Defaults()
+	given.MaxConns, given.ReceiveMiB, given.MaxHints = 5, 6, 7
+	if o := fit(given); [3]int{o.MaxConns, o.ReceiveMiB, o.MaxHints} != [3]int{5, 6, 7} {
+		t.Errorf("limits that were given became %+v", o)
 	}
 }
