@@ -104,8 +104,10 @@ func finalChanges() []finalChange {
 
 // TestPowerCut cuts the power of the server's guest, which loses its page cache.
 func TestPowerCut(t *testing.T) {
-	filesystems := []struct{ name, mkfs, options string }{{"ext4", rig.Ext4, "commit=3600"}, {"xfs", mkfsXFS, "defaults"}}
-	for _, fs := range filesystems[:scale(1, 2)] {
+	filesystems := []struct{ name, mkfs, options string }{
+		{"ext4", rig.Ext4, "commit=3600"}, {"xfs", mkfsXFS, "defaults"}, {"btrfs", mkfsBtrfs, "commit=3600"},
+	}
+	for _, fs := range filesystems[:scale(1, 3)] {
 		t.Run(fs.name, func(t *testing.T) {
 			s := newSession(t, false, func(ctx context.Context, r *rig.Rig) (_ *rig.Pair, err error) {
 				disks := make([]string, len(finalChanges()))

@@ -20,6 +20,7 @@ import (
 
 const (
 	mkfsXFS      = "mkfs.xfs -qf"
+	mkfsBtrfs    = "mkfs.btrfs -qf"
 	smallDiskMiB = 300 // the least that XFS takes
 )
 
@@ -35,7 +36,7 @@ const (
 var storageDisks = []string{
 	ext4Disk:  rig.Ext4,
 	xfsDisk:   mkfsXFS,
-	btrfsDisk: "mkfs.btrfs -qf",
+	btrfsDisk: mkfsBtrfs,
 	quotaDisk: rig.Ext4 + " -O quota",
 	// A failed write to a journal would end the filesystem, and with it the
 	// chance of a second sync that succeeds.
