@@ -42,7 +42,7 @@ var costRoutes = []route{overTCP, overSoft, overIdealCard}
 var portGbps = []figure{100, 200, 400}
 
 func measureCosts(ctx context.Context, r *rig.Rig, o *options, report func(finding)) error {
-	return inMemory(ctx, r, func(dir string) error {
+	return onDisk(ctx, r, xfs, func(dir string) error {
 		for _, via := range costRoutes {
 			for _, j := range costJobs {
 				name := via.job(j)

@@ -8,13 +8,14 @@ import (
 	"strconv"
 )
 
-// A finding is what one job of one row measured. It has one of the pointers.
+// A finding is what one job of one row measured. It has one of the fields after Rounds.
 type finding struct {
 	Row    string `json:"row"`
 	Job    string `json:"job"`
 	Rounds int    `json:"rounds,omitempty"`
 
 	Ratio      *ratio      `json:"ratio,omitempty"`
+	Syscalls   figure      `json:"syscalls,omitempty"` // for one call
 	Sharing    *sharing    `json:"sharing,omitempty"`
 	Profile    *profile    `json:"profile,omitempty"`
 	Cost       *cost       `json:"cost,omitempty"`

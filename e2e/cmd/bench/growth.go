@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"path/filepath"
 	"strconv"
 	"time"
 
@@ -37,7 +36,7 @@ type growthJob struct {
 func againstATenth(ctx context.Context, r *rig.Rig, o *options, report func(finding)) error {
 	for _, j := range []growthJob{
 		{"files", overTCP, o.files, nil, liveFiles},
-		{"handles", overTCP, o.files, makeFiles, holdHandles},
+		{"handles", overTCP, o.files, func(dir string, n int) error { return makeFiles(dir, n, []byte{1}) }, holdHandles},
 		{"tcp-connections", overTCP, idleConnections / 10, nil, connectAndLeave},
 		{"soft-connections", overSoft, idleConnections / 10, nil, connectAndLeave},
 	} {
@@ -57,7 +56,7 @@ func againstATenth(ctx context.Context, r *rig.Rig, o *options, report func(find
 
 // turn counts each thing as a call.
 func (j growthJob) turn(ctx context.Context, r *rig.Rig, o *options, n int) (got sample, err error) {
-	err = inMemory(ctx, r, func(dir string) error {
+	err = onDisk(ctx, r, xfs, func(dir string) error {
 		if j.prepare != nil {
 			if err := j.prepare(dir, n); err != nil {
 				return err
@@ -84,12 +83,12 @@ func (j growthJob) turn(ctx context.Context, r *rig.Rig, o *options, n int) (got
 	return got, err
 }
 
-// forEach runs do on the numbers below n.
-func forEach(n int, do func(i int) error) error {
+// forEach runs do on the numbers below n, depth at a time.
+func forEach(n, depth int, do func(i int) error) error {
 	var group errgroup.Group
-	for first := range growthDepth {
+	for first := range depth {
 		group.Go(func() (err error) {
-			for i := first; i < n && err == nil; i += growthDepth {
+			for i := first; i < n && err == nil; i += depth {
 				err = do(i)
 			}
 			return err
@@ -98,14 +97,14 @@ func forEach(n int, do func(i int) error) error {
 	return group.Wait()
 }
 
-func nthFile(v *client.Volume, i int) nfsproto.DirOp {
-	return nfsproto.DirOp{Dir: v.Root.Handle, Name: nfsproto.Name(strconv.Itoa(i))}
+func nthFile(dir nfsproto.Handle, i int) nfsproto.DirOp {
+	return nfsproto.DirOp{Dir: dir, Name: nfsproto.Name(strconv.Itoa(i))}
 }
 
 // liveFiles creates, lists and removes the files of one directory.
 func liveFiles(ctx context.Context, v *client.Volume, n int) error {
-	if err := forEach(n, func(i int) error {
-		_, err := v.Create(ctx, nfsproto.CreateArgs{Where: nthFile(v, i), How: nfsproto.Guarded})
+	if err := forEach(n, growthDepth, func(i int) error {
+		_, err := v.Create(ctx, nfsproto.CreateArgs{Where: nthFile(v.Root.Handle, i), How: nfsproto.Guarded})
 		return err
 	}); err != nil {
 		return err
@@ -117,26 +116,22 @@ func liveFiles(ctx context.Context, v *client.Volume, n int) error {
 	if len(entries) != n {
 		return fmt.Errorf("%d of %d files are listed", len(entries), n)
 	}
-	return forEach(n, func(i int) error {
-		_, err := v.Remove(ctx, nthFile(v, i))
+	return forEach(n, growthDepth, func(i int) error {
+		_, err := v.Remove(ctx, nthFile(v.Root.Handle, i))
 		return err
 	})
-}
-
-func makeFiles(dir string, n int) error {
-	return forEach(n, func(i int) error { return os.WriteFile(filepath.Join(dir, strconv.Itoa(i)), []byte{1}, 0o644) })
 }
 
 // holdHandles gets every file's handle, and then reads through each.
 func holdHandles(ctx context.Context, v *client.Volume, n int) error {
 	files := make([]client.File, n)
-	if err := forEach(n, func(i int) (err error) {
-		files[i], err = v.Stat(ctx, nthFile(v, i))
+	if err := forEach(n, growthDepth, func(i int) (err error) {
+		files[i], err = v.Stat(ctx, nthFile(v.Root.Handle, i))
 		return err
 	}); err != nil {
 		return err
 	}
-	return forEach(n, func(i int) error {
+	return forEach(n, growthDepth, func(i int) error {
 		_, err := v.Read(ctx, files[i].Handle, 0, make([]byte, 1))
 		return err
 	})

@@ -31,7 +31,7 @@ func againstLoopback(ctx context.Context, r *rig.Rig, o *options, report func(fi
 		return err
 	}
 	seconds := fmt.Sprint(max(int(o.turn/time.Second), 1))
-	return inMemory(ctx, r, func(dir string) error {
+	return onDisk(ctx, r, xfs, func(dir string) error {
 		for _, j := range loopbackJobs {
 			if !o.jobs.MatchString(j.String()) {
 				continue

@@ -46,6 +46,7 @@ var rows = []row{
 	{name: "loopback", heading: "soft against bare TCP", pace: nativePace, needsPeers: true, run: againstLoopback, claims: loopbackClaims},
 	{name: "scale", heading: "256 connections against 4", pace: pace{30, time.Second}, run: againstFewConnections, claims: scaleClaims, more: []tableMaker{sharingTable}},
 	{name: "growth", pace: pace{5, time.Second}, run: againstATenth, claims: growthClaims},
+	{name: "calls", run: countCalls, more: []tableMaker{callsTable}},
 	{name: "cost", pace: pace{3, time.Second}, run: measureCosts, more: []tableMaker{costTable, coresTable, contentionTable}},
 }
 
@@ -144,13 +145,16 @@ func (row row) measure(o options, report func(finding)) error {
 	ctx, cancel := context.WithTimeoutCause(r.Context(), limit, fmt.Errorf("still running after %v", limit))
 	defer cancel()
 
-	fmt.Printf("\nRow %s, in %d rounds with turns of %v\n\n", row.name, o.rounds, o.turn)
+	fmt.Printf("\nRow %s\n\n", row.name)
 	start := time.Now()
 	err = row.run(ctx, r, &o, func(f finding) {
 		f.Row = row.name
 		fmt.Printf("%5.0fs  %s", time.Since(start).Seconds(), f.Job)
 		if f.Ratio != nil {
 			fmt.Print("  ", target{}.interval(f.Ratio))
+		}
+		if f.Syscalls > 0 {
+			fmt.Print("  ", f.Syscalls)
 		}
 		fmt.Println()
 		report(f)

@@ -11,11 +11,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/nfsrdma/nfsrdma/e2e/internal/sandbox"
 )
 
 // A meter reads what a server on the host has used, all its threads together.
@@ -109,52 +106,17 @@ func (m *meter) memoryKiB(field memoryField) (kib int, err error) {
 	return kib, err
 }
 
-// counting runs f with system calls counted, which slows the server down.
-func (m *meter) counting(f func() error) error {
-	id, err := syscallTracepoint()
-	if err != nil {
-		return fmt.Errorf("count system calls: %w", err)
-	}
-	threads, err := os.ReadDir(fmt.Sprintf("/proc/%d/task", m.pid))
-	if err != nil {
-		return err
-	}
-	defer func() {
-		for _, counter := range m.counters {
-			counter.Close()
-		}
-		m.counters = nil
-	}()
-	event := unix.PerfEventAttr{Type: unix.PERF_TYPE_TRACEPOINT, Config: id, Bits: unix.PerfBitInherit}
-	event.Size = uint32(unsafe.Sizeof(event))
-	for _, thread := range threads {
-		tid, err := strconv.Atoi(thread.Name())
-		if err != nil {
-			return err
-		}
-		fd, err := unix.PerfEventOpen(&event, tid, -1, -1, unix.PERF_FLAG_FD_CLOEXEC)
-		if errors.Is(err, unix.ESRCH) {
-			continue // it has just ended
-		}
-		if err != nil {
-			return fmt.Errorf("count system calls: perf_event_open: %w", err)
-		}
-		m.counters = append(m.counters, os.NewFile(uintptr(fd), "counter"))
-	}
-	return f()
-}
-
-func syscallTracepoint() (uint64, error) {
-	dir, err := os.MkdirTemp(sandbox.Dir(), "tracefs-")
-	if err != nil {
+// openFiles counts the server's descriptors of regular files on dir's filesystem.
+func (m *meter) openFiles(dir string) (n int, err error) {
+	var home, file unix.Stat_t
+	if err := unix.Stat(dir, &home); err != nil {
 		return 0, err
 	}
-	if err := unix.Mount("tracefs", dir, "tracefs", 0, ""); err != nil {
-		return 0, fmt.Errorf("mount tracefs: %w", err)
+	links, err := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", m.pid))
+	for _, link := range links {
+		if unix.Stat(link, &file) == nil && file.Dev == home.Dev && file.Mode&unix.S_IFMT == unix.S_IFREG {
+			n++
+		}
 	}
-	text, err := os.ReadFile(filepath.Join(dir, "events/raw_syscalls/sys_enter/id"))
-	if err := errors.Join(err, unix.Unmount(dir, 0)); err != nil {
-		return 0, err
-	}
-	return strconv.ParseUint(strings.TrimSpace(string(text)), 10, 64)
+	return n, err
 }

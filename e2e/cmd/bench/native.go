@@ -104,7 +104,7 @@ type nativeServer struct {
 
 // withNativeServer serves dir while f runs. A profile covers all of that.
 func withNativeServer(ctx context.Context, r *rig.Rig, o *options, name, dir string, f func(*nativeServer) error) (err error) {
-	s := &nativeServer{Daemon: rig.Daemon{Node: r.Host, Dir: dir, Backend: "soft", Flags: slices.Concat([]string{"--portmap", "off"}, o.serveFlags)}}
+	s := &nativeServer{Daemon: rig.Daemon{Node: r.Host, Dir: dir, Backend: "soft", SquashRoot: true, Flags: slices.Concat([]string{"--portmap", "off"}, o.serveFlags)}}
 	if o.profiles != "" {
 		if err := r.Host.Mkdir(ctx, o.profiles); err != nil {
 			return err
@@ -121,17 +121,6 @@ func withNativeServer(ctx context.Context, r *rig.Rig, o *options, name, dir str
 		return fmt.Errorf("%s: %w", name, err)
 	}
 	return s.Stop(ctx)
-}
-
-// inMemory mounts a tmpfs while f runs.
-func inMemory(ctx context.Context, r *rig.Rig, f func(dir string) error) error {
-	dir := filepath.Join(r.Host.Dir, "memory")
-	if err := r.Host.MountLocal(ctx, "tmpfs", "tmpfs", dir); err != nil {
-		return err
-	}
-	err := f(dir)
-	_, unmountErr := r.Host.Run(ctx, "umount", "--lazy", dir)
-	return errors.Join(err, unmountErr)
 }
 
 // A route is a way for our own client to reach a nativeServer.
@@ -172,7 +161,7 @@ func (s *nativeServer) open(ctx context.Context, via route) (*client.Volume, err
 	if err != nil {
 		return nil, err
 	}
-	return client.Open(ctx, u, client.Config{Providers: []backend.Provider{soft.New(soft.Config{})}})
+	return client.Open(ctx, u, client.Config{Credential: asUser, Providers: []backend.Provider{soft.New(soft.Config{})}})
 }
 
 // turn loads the server from our own client. The sample runs from the first

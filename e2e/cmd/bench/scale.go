@@ -50,7 +50,7 @@ var crowds = []crowd{
 
 // againstFewConnections has the server as its own peer.
 func againstFewConnections(ctx context.Context, r *rig.Rig, o *options, report func(finding)) error {
-	return inMemory(ctx, r, func(dir string) error {
+	return onDisk(ctx, r, xfs, func(dir string) error {
 		for _, c := range crowds {
 			if !o.jobs.MatchString(c.job) {
 				continue

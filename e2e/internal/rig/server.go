@@ -88,6 +88,8 @@ type Daemon struct {
 	Flags    []string // further flags of serve
 	User     uint32   // 0 is root
 	Program  string   // the path of a copy of Binary, to run instead
+	// SquashRoot gives Dir the server's default, which most tests turn off.
+	SquashRoot bool
 
 	Process *agent.Process // of the latest Start
 }
@@ -103,7 +105,10 @@ func (d *Daemon) Start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	what := []string{d.Dir, "--allow", sandbox.Subnet.String(), "--no-root-squash"}
+	what := []string{d.Dir, "--allow", sandbox.Subnet.String()}
+	if !d.SquashRoot {
+		what = append(what, "--no-root-squash")
+	}
 	if d.Exports != "" {
 		what = []string{"--exports", d.Exports}
 	}
