@@ -4,8 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
-	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -39,7 +39,8 @@ var overIdealCard = route{name: "card", label: "an ideal card"}
 
 var costRoutes = []route{overTCP, overSoft, overIdealCard}
 
-var portGbps = []figure{100, 200, 400}
+// portGbps is the rate for which cores are projected.
+const portGbps = 400
 
 func measureCosts(ctx context.Context, r *rig.Rig, o *options, report func(finding)) error {
 	return onDisk(ctx, r, xfs, func(dir string) error {
@@ -104,6 +105,9 @@ func withIdealCard(ctx context.Context, host *rig.Node, dir string, j nativeJob,
 	if _, err := host.Run(ctx, "dd", "if=/dev/urandom", "of="+file, "bs=1M", fmt.Sprint("count=", scratchMiB), "status=none"); err != nil {
 		return err
 	}
+	if err := os.Chown(file, user, user); err != nil {
+		return err
+	}
 	p, err := host.Start(ctx, agent.Command{Args: []string{program, file, string(j.op), strconv.Itoa(j.size), strconv.Itoa(j.depth)}})
 	if err != nil {
 		return err
@@ -143,7 +147,7 @@ func withIdealCard(ctx context.Context, host *rig.Node, dir string, j nativeJob,
 }
 
 func costTable(get func(job string) finding) table {
-	t := table{name: "cost", head: []string{"Call", "User µs", "System µs", "System calls", "CPU s per GiB", "System calls per GiB"}}
+	t := table{name: "cost", head: []string{"Call", "User µs", "System µs", "System calls", "CPU s per GiB", fmt.Sprintf("Cores for %d Gb/s, projected", portGbps)}}
 	for _, via := range costRoutes {
 		for _, j := range costJobs {
 			var cells []string
@@ -151,26 +155,7 @@ func costTable(get func(job string) finding) table {
 				cells = []string{c.UserMicros.String(), c.SystemMicros.String(), c.Syscalls.String()}
 				if j.size > 0 {
 					calls := figure(1<<30) / figure(j.size)
-					cells = append(cells, (c.seconds() * calls).String(), (c.Syscalls * calls).String())
-				}
-			}
-			t.add(via.describe(j), cells...)
-		}
-	}
-	return t
-}
-
-func coresTable(get func(job string) finding) table {
-	t := table{name: "cores", head: []string{"Projected cores"}}
-	for _, gbps := range portGbps {
-		t.head = append(t.head, gbps.String()+" Gb/s")
-	}
-	for _, via := range costRoutes {
-		for _, j := range slices.DeleteFunc(slices.Clone(costJobs), func(j nativeJob) bool { return j.size == 0 }) {
-			var cells []string
-			if c := get(via.job(j)).Cost; c != nil {
-				for _, gbps := range portGbps {
-					cells = append(cells, fmt.Sprintf("%.1f", c.seconds()*gbps*1e9/8/figure(j.size)))
+					cells = append(cells, (c.seconds() * calls).String(), (c.seconds() * portGbps * 1e9 / 8 / figure(j.size)).String())
 				}
 			}
 			t.add(via.describe(j), cells...)

@@ -17,7 +17,6 @@ type finding struct {
 	Ratio      *ratio      `json:"ratio,omitempty"`
 	Syscalls   figure      `json:"syscalls,omitempty"` // for one call
 	Sharing    *sharing    `json:"sharing,omitempty"`
-	Profile    *profile    `json:"profile,omitempty"`
 	Cost       *cost       `json:"cost,omitempty"`
 	Contention *contention `json:"contention,omitempty"`
 }

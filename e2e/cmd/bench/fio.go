@@ -6,6 +6,9 @@ import (
 	"fmt"
 	"path/filepath"
 	"strings"
+
+	"github.com/nfsrdma/nfsrdma/e2e/internal/agent"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
 )
 
 // Each side's directory has this file.
@@ -18,44 +21,50 @@ type fioRate struct {
 	IOPS float64 `json:"iops"`
 }
 
+// runFio runs fio as the user, and returns the calls per second of each job that made any.
+func runFio(ctx context.Context, n *rig.Node, args []string) (rates []float64, err error) {
+	out, err := n.Exec(ctx, agent.Command{Args: append([]string{"fio", "--output-format=json", "--thread"}, args...), User: user})
+	if err != nil {
+		return nil, err
+	}
+	var report struct {
+		Jobs []struct{ Read, Write fioRate }
+	}
+	if err := json.Unmarshal([]byte(out[max(0, strings.IndexByte(out, '{')):]), &report); err != nil {
+		return nil, fmt.Errorf("fio's report: %w", err)
+	}
+	for _, job := range report.Jobs {
+		if rate := job.Read.IOPS + job.Write.IOPS; rate > 0 {
+			rates = append(rates, rate)
+		}
+	}
+	return rates, nil
+}
+
 // fioJob is direct I/O with depth calls in flight.
 func fioJob(rw, size string, depth int) mountJob {
-	job, unit := mountJob{name: fmt.Sprintf("%s-%s-%d", rw, size, depth), procedure: strings.ToUpper(strings.TrimPrefix(rw, "rand"))}, "op/s"
+	job, unit := mountJob{name: fmt.Sprintf("%s-%s-%d", rw, size, depth)}, "op/s"
 	if size == "1M" {
 		unit = "MiB/s"
 	}
 	job.run = func(ctx context.Context, c *contest, dirs [2]string) ([]result, error) {
 		args := []string{
-			"fio", "--output-format=json", "--thread", "--direct=1", "--ioengine=libaio", "--time_based",
+			"--direct=1", "--ioengine=libaio", "--time_based",
 			fmt.Sprintf("--size=%dM", fioMiB), fmt.Sprintf("--runtime=%dms", c.turn.Milliseconds()),
 			"--rw=" + rw, "--bs=" + size, fmt.Sprint("--iodepth=", depth),
 		}
-		// The emulator translates code when it first runs, so each side has a
-		// turn that does not count.
-		turns := append(order(1), order(c.rounds)...)
+		turns := afterWarmUp(c.rounds)
 		for i, side := range turns {
 			args = append(args, fmt.Sprint("--name=turn", i), "--filename="+filepath.Join(dirs[side], fioFile), "--stonewall")
 		}
-		out, err := c.client.Run(ctx, args...)
+		rates, err := runFio(ctx, c.client, args)
 		if err != nil {
 			return nil, err
-		}
-		var report struct {
-			Jobs []struct{ Read, Write fioRate }
-		}
-		if err := json.Unmarshal([]byte(out[max(0, strings.IndexByte(out, '{')):]), &report); err != nil {
-			return nil, fmt.Errorf("fio's report: %w", err)
-		}
-		var rates []float64
-		for _, turn := range report.Jobs {
-			if rate := turn.Read.IOPS + turn.Write.IOPS; rate > 0 {
-				rates = append(rates, rate)
-			}
 		}
 		if len(rates) != len(turns) {
 			return nil, fmt.Errorf("fio did I/O in %d of %d turns", len(rates), len(turns))
 		}
-		return []result{resultByTurn(job.name, unit, rates[2:])}, nil
+		return []result{resultByTurn(job.name, unit, rates[warmUpTurns:])}, nil
 	}
 	return job
 }

@@ -28,7 +28,7 @@ const (
 	ganeshaConfig                 = `
 NFS_CORE_PARAM { Protocols = 3; NFS_Port = %d; MNT_Port = %d; Enable_NLM = false; Enable_RQUOTA = false; }
 NFSV4 { Graceless = true; RecoveryRoot = %q; }
-EXPORT { Export_Id = 1; Path = %q; Protocols = 3; Access_Type = RW; Squash = None; SecType = sys; FSAL { Name = VFS; } }
+EXPORT { Export_Id = 1; Path = %q; Protocols = 3; Access_Type = RW; Squash = Root_Squash; SecType = sys; FSAL { Name = VFS; } }
 `
 	libnfsFile = "load.dat"
 )
@@ -39,16 +39,24 @@ type libnfsTarget struct {
 	*meter
 }
 
-// againstGanesha serves a directory each, on the disk that holds TMPDIR.
+// againstGanesha serves a directory each, on one ext4.
 func againstGanesha(ctx context.Context, r *rig.Rig, o *options, report func(finding)) error {
+	return onDisk(ctx, r, ext4, func(dir string) error { return loadWithLibnfs(ctx, r, o, sidesOf(dir), report) })
+}
+
+func sidesOf(dir string) [2]string {
+	return [2]string{filepath.Join(dir, "ours"), filepath.Join(dir, "peer")}
+}
+
+func loadWithLibnfs(ctx context.Context, r *rig.Rig, o *options, dirs [2]string, report func(finding)) error {
 	host := r.Host
-	program, dirs := filepath.Join(host.Dir, "load"), [2]string{filepath.Join(host.Dir, "ours"), filepath.Join(host.Dir, "peer")}
+	program := filepath.Join(host.Dir, "load")
 	if err := host.WriteFile(ctx, program+".c", libnfsLoad); err != nil {
 		return err
 	}
 	if _, err := host.Shell(ctx, `cc -O2 -o "$1" "$1.c" -lnfs; mkdir "$2" "$3"
-		for dir in "$2" "$3"; do dd if=/dev/zero of="$dir/$4" bs=1M count=256 conv=fsync status=none; done`,
-		program, dirs[ours], dirs[peer], libnfsFile); err != nil {
+		for dir in "$2" "$3"; do dd if=/dev/zero of="$dir/$4" bs=1M count=256 conv=fsync status=none; done; chown -R "$5:$5" "$2" "$3"`,
+		program, dirs[ours], dirs[peer], libnfsFile, fmt.Sprint(user)); err != nil {
 		return err
 	}
 	ganesha, err := startGanesha(ctx, host, dirs[peer])
@@ -111,7 +119,9 @@ func (t libnfsTarget) turn(ctx context.Context, host *rig.Node, program string, 
 	if err != nil {
 		return s, err
 	}
-	out, err := host.Run(ctx, program, url, string(j.op), fmt.Sprint(j.size), fmt.Sprint(j.depth), fmt.Sprint(o.turn.Milliseconds()))
+	out, err := host.Exec(ctx, agent.Command{
+		Args: []string{program, url, string(j.op), fmt.Sprint(j.size), fmt.Sprint(j.depth), fmt.Sprint(o.turn.Milliseconds())}, User: user,
+	})
 	if err != nil {
 		return s, err
 	}

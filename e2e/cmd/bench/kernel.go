@@ -19,20 +19,23 @@ import (
 // A mountJob is work for Linux's client.
 type mountJob struct {
 	name string
-	// procedure is called once for each thing that the job's first result counts.
-	procedure string
 	// run takes the turns of order. dirs has each side's mount.
 	run func(ctx context.Context, c *contest, dirs [2]string) ([]result, error)
 }
 
-var (
-	loneReads, smallWrites = fioJob("randread", "4k", 1), fioJob("randwrite", "4k", 32)
+var fioJobs = []mountJob{
+	fioJob("write", "1M", 8), fioJob("read", "1M", 8), fioJob("randread", "4k", 1), fioJob("randread", "4k", 32), fioJob("randwrite", "4k", 32),
+}
 
-	fioJobs = []mountJob{fioJob("write", "1M", 8), fioJob("read", "1M", 8), loneReads, fioJob("randread", "4k", 32), smallWrites}
-)
+// Each side has an ext4 of its own, so that neither waits for the other's journal.
+var served, devices = [2]string{"/mnt/ours", "/mnt/peer"}, [2]string{"/dev/vda", "/dev/vdb"}
 
-// served has each side's directory, a tmpfs.
-var served = [2]string{"/mnt/ours", "/mnt/peer"}
+const guestDiskMiB = 2048
+
+// The emulator translates code when it first runs, so each side has a turn that does not count.
+const warmUpTurns = 2
+
+func afterWarmUp(rounds int) []side { return append(order(warmUpTurns/2), order(rounds)...) }
 
 // A contest is both servers in one guest, and a client in another.
 type contest struct {
@@ -73,18 +76,25 @@ func (c *contest) boot(ctx context.Context, r *rig.Rig) error {
 		return err
 	})
 	group.Go(func() (err error) {
+		disks := make([]string, len(devices))
+		for i := range disks {
+			if disks[i], err = r.NewDisk(guestDiskMiB, string(ext4)); err != nil {
+				return err
+			}
+		}
 		// The kernel's server needs the client's kind of device, even beside soft.
-		if c.server, err = r.Boot(ctx, vm.Config{Name: "server", Kernel: kernel.Linux612}, c.fabric.Client); err != nil {
+		if c.server, err = r.Boot(ctx, vm.Config{Name: "server", Kernel: kernel.Linux612, Disks: disks}, c.fabric.Client); err != nil {
 			return err
 		}
 		var exports string
 		for i, dir := range served {
-			_, err := c.server.Shell(ctx, `mkdir $1; mount -t tmpfs tmpfs $1; dd if=/dev/zero of=$1/$2 bs=1M count=$3 status=none`,
-				dir, fioFile, fmt.Sprint(fioMiB))
+			_, err := c.server.Shell(ctx, `mkdir $1; mount -t ext4 $2 $1
+				dd if=/dev/zero of=$1/$3 bs=1M count=$4 conv=fsync status=none; chown $5:$5 $1 $1/$3`,
+				dir, devices[i], fioFile, fmt.Sprint(fioMiB), fmt.Sprint(user))
 			if err != nil {
 				return err
 			}
-			exports += rig.Line(dir, fmt.Sprint("rw,sync,no_root_squash,fsid=", i+1))
+			exports += rig.Line(dir, fmt.Sprint("rw,sync,root_squash,fsid=", i+1))
 		}
 		c.knfsd = rig.KernelBeside(c.server, served[peer])
 		c.knfsd.Exports = "/tmp/exports"
@@ -102,8 +112,11 @@ func (c *contest) measure(ctx context.Context, job mountJob) ([]result, error) {
 		return c.takeTurns(ctx, job, c.knfsd.Export().At(served[ours]))
 	}
 	const profile = "/tmp/cpu.pprof"
-	// The kernel's server on siw uses no CRC either.
-	d := &rig.Daemon{Node: c.server, Dir: served[ours], Backend: c.fabric.Backend, Flags: append([]string{"--portmap", "off", "--optional-crc"}, c.serveFlags...)}
+	d := &rig.Daemon{Node: c.server, Dir: served[ours], Backend: c.fabric.Backend, SquashRoot: true, Flags: []string{"--portmap", "off"}}
+	if c.fabric == rig.OverSoft {
+		d.Flags = append(d.Flags, "--optional-crc") // the kernel's server on siw uses no CRC either
+	}
+	d.Flags = append(d.Flags, c.serveFlags...)
 	if c.profiles != "" {
 		d.Flags = append(d.Flags, "--cpu-profile", profile)
 	}

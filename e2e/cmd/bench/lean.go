@@ -30,7 +30,7 @@ func (s *nativeServer) leanTurn(ctx context.Context, o offer) (sample, load.Resu
 	provider, addr := soft.New(soft.Config{}), netip.AddrPortFrom(s.Node.Addr, rig.RDMAPort)
 	conns, begin := make([]*lean.Conn, o.connections), make(chan struct{})
 	for i := range conns {
-		if conns[i], err = lean.Dial(ctx, provider, addr, v.Root.Handle, o.depth); err != nil {
+		if conns[i], err = lean.Dial(ctx, provider, addr, *asUser, v.Root.Handle, o.depth); err != nil {
 			break
 		}
 		running.Go(func() error { <-begin; return conns[i].Run(ctx) })

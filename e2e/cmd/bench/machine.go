@@ -19,6 +19,7 @@ type machine struct {
 	Host   string `json:"host"`
 	Guests string `json:"guests"`
 	Tools  string `json:"tools"`
+	Commit string `json:"commit"` // of the latest run that saved a job
 }
 
 var cpuModel = regexp.MustCompile(`model name\s*: (.*)`)
@@ -42,9 +43,10 @@ func thisMachine() (machine, error) {
 	}
 	return machine{
 		CPU:    fmt.Sprintf("%s, %d cores", model, runtime.NumCPU()),
-		Host:   fmt.Sprintf("Linux %s, with %s on disk", upstream(firstLine("uname", "-r")), firstLine("findmnt", "-no", "FSTYPE", "-T", sandbox.Dir())),
+		Host:   fmt.Sprintf("Linux %s, with disk images on %s", upstream(firstLine("uname", "-r")), firstLine("findmnt", "-no", "FSTYPE", "-T", sandbox.Dir())),
 		Guests: fmt.Sprintf("Linux %s on one CPU each, in QEMU %s without KVM", upstream(k.Release), packageVersion("qemu-system-x86")),
 		Tools:  strings.Join(tools, ", "),
+		Commit: firstLine("git", "describe", "--always", "--dirty"),
 	}, nil
 }
 
@@ -54,6 +56,7 @@ func (m machine) table() table {
 	t.add("Host", m.Host)
 	t.add("Guests", m.Guests)
 	t.add("Tools", m.Tools)
+	t.add("Commit", m.Commit)
 	return t
 }
 
@@ -69,7 +72,7 @@ func describeRun() (string, error) {
 		if err != nil {
 			return "", err
 		}
-		subject = firstLine(binary, "version") + ", in checkout " + firstLine("git", "describe", "--always", "--dirty")
+		subject = firstLine(binary, "version")
 	}
 	return fmt.Sprintf("The server is %s. The load is %s.", subject, strings.Fields(string(load))[0]), nil
 }

@@ -33,21 +33,26 @@ type row struct {
 // A tableMaker lays out those of a row's findings that are no ratios.
 type tableMaker func(get func(job string) finding) table
 
-var guestPace, nativePace = pace{12, 1500 * time.Millisecond}, pace{12, time.Second}
+var guestPace = pace{12, time.Second}
 
 var rows = []row{
 	{
 		name: "rxe", heading: "verbs against the kernel's server, both on rdma_rxe", pace: guestPace,
-		run: againstKernel(rig.OverRXE, append(fioJobs, filesJob)...), claims: slices.Concat(fioClaims, filesClaims),
+		run:    againstKernel(rig.OverRXE, slices.Concat(fioJobs, everydayJobs)...),
+		claims: slices.Concat(fioClaims(aheadOfKernel), everydayClaims()),
 	},
-	{name: "profile", pace: pace{6, time.Second}, needsPeers: true, run: againstKernel(rig.OverRXE, profiledJobs()...), more: []tableMaker{profileTable}},
-	{name: "soft", heading: "soft against the kernel's server on siw", pace: guestPace, run: againstKernel(rig.OverSoft, fioJobs...), claims: fioClaims},
-	{name: "ganesha", heading: "TCP against NFS-Ganesha", pace: nativePace, needsPeers: true, run: againstGanesha, claims: ganeshaClaims},
-	{name: "loopback", heading: "soft against bare TCP", pace: nativePace, needsPeers: true, run: againstLoopback, claims: loopbackClaims},
-	{name: "scale", heading: "256 connections against 4", pace: pace{30, time.Second}, run: againstFewConnections, claims: scaleClaims, more: []tableMaker{sharingTable}},
+	{
+		name: "soft", heading: "soft --optional-crc against the kernel's server on siw", pace: guestPace,
+		run: againstKernel(rig.OverSoft, fioJobs...), claims: fioClaims(levelWithKernel),
+	},
+	{name: "ganesha", heading: "TCP against NFS-Ganesha", pace: pace{10, time.Second}, needsPeers: true, run: againstGanesha, claims: ganeshaClaims},
+	{name: "loader", heading: "a data loader, for the same server CPU", pace: pace{rounds: 6}, needsPeers: true, run: measureLoader, claims: loaderClaims},
+	{name: "disk", heading: "TCP against local fio", pace: pace{6, time.Second}, run: againstLocalFio, claims: diskClaims()},
+	{name: "loopback", heading: "soft against bare TCP", pace: pace{6, time.Second}, needsPeers: true, run: againstLoopback, claims: loopbackClaims},
+	{name: "scale", heading: "256 connections against 4", pace: pace{10, time.Second}, run: againstFewConnections, claims: scaleClaims, more: []tableMaker{sharingTable}},
 	{name: "growth", pace: pace{5, time.Second}, run: againstATenth, claims: growthClaims},
 	{name: "calls", run: countCalls, more: []tableMaker{callsTable}},
-	{name: "cost", pace: pace{3, time.Second}, run: measureCosts, more: []tableMaker{costTable, coresTable, contentionTable}},
+	{name: "cost", pace: pace{2, time.Second}, run: measureCosts, more: []tableMaker{costTable, contentionTable}},
 }
 
 func main() {
@@ -141,7 +146,7 @@ func (row row) measure(o options, report func(finding)) error {
 		return err
 	}
 	// This only ends a hang.
-	limit := 15*time.Minute + 50*time.Duration(o.rounds)*o.turn
+	limit := 10*time.Minute + 25*time.Duration(o.rounds)*o.turn
 	ctx, cancel := context.WithTimeoutCause(r.Context(), limit, fmt.Errorf("still running after %v", limit))
 	defer cancel()
 

@@ -17,6 +17,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
 	"github.com/nfsrdma/nfsrdma/internal/client"
 	"github.com/nfsrdma/nfsrdma/internal/client/load"
+	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
 // The native rows need no guest: servers and load run on the host, at full speed.
@@ -157,11 +158,15 @@ func (s *nativeServer) contender(ctx context.Context, o offer) contender {
 }
 
 func (s *nativeServer) open(ctx context.Context, via route) (*client.Volume, error) {
-	u, err := client.ParseURL(fmt.Sprintf("%s://%s%s", via.scheme, s.Node.Addr, s.Dir))
+	return openVolume(ctx, fmt.Sprintf("%s://%s%s", via.scheme, s.Node.Addr, s.Dir), asUser)
+}
+
+func openVolume(ctx context.Context, url string, caller *oncrpc.Credential) (*client.Volume, error) {
+	u, err := client.ParseURL(url)
 	if err != nil {
 		return nil, err
 	}
-	return client.Open(ctx, u, client.Config{Credential: asUser, Providers: []backend.Provider{soft.New(soft.Config{})}})
+	return client.Open(ctx, u, client.Config{Credential: caller, Providers: []backend.Provider{soft.New(soft.Config{})}})
 }
 
 // turn loads the server from our own client. The sample runs from the first

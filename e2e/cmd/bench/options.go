@@ -46,7 +46,7 @@ func parseFlags() (*options, error) {
 	serveFlags := flag.String("serve-flags", "", "further `flags` of nfsrdmad serve, separated by spaces")
 	flag.IntVar(&o.rounds, "rounds", 0, "turns of each server at each job (default: the row's)")
 	flag.DurationVar(&o.turn, "turn", 0, "length of a turn (default: the row's)")
-	flag.IntVar(&o.files, "files", defaultFiles, "how many files the rows calls and growth work on")
+	flag.IntVar(&o.files, "files", defaultFiles, "how many files the rows calls and growth work on; loader has 75 times as many")
 	flag.StringVar(&o.profiles, "profiles", "", "write a profile of nfsrdmad for each job to this `directory`; that slows it down")
 	flag.BoolVar(&o.save, "save", false, "put each job's figures in "+docsDir+"/"+dataFile+", the page and the chart")
 	flag.BoolVar(&o.draw, "draw", false, "measure nothing, and make the page's tables and the chart anew from the saved figures")

@@ -48,9 +48,11 @@ func TestSavingAJobLeavesTheOthers(t *testing.T) {
 	page := readDoc(t, docsFromHere, pageFile)
 	must(t, os.WriteFile(filepath.Join(dir, pageFile), []byte(page), 0o644))
 	for _, f := range []finding{
-		{Row: "rxe", Job: "files", Ratio: &ratio{Middle: 3.33, Low: 3, High: 4}},
+		{Row: "rxe", Job: "everyday-1/create", Ratio: &ratio{Middle: 3.33, Low: 3, High: 4}},
 		{Row: "soft", Job: "read-1M-8", Ratio: &ratio{Middle: 2.22, Low: 2, High: 3}},
-		{Row: "rxe", Job: "files", Ratio: &ratio{Middle: 0.9, Low: 0.8, High: 0.99712}},
+		{Row: "rxe", Job: "everyday-1/create", Ratio: &ratio{Middle: 0.9, Low: 0.8, High: 0.99712}},
+		{Row: "calls", Job: "create", Syscalls: 11.5},
+		{Row: "calls", Job: "commit", Syscalls: 4},
 		{Row: "cost", Job: "card-read-1M-depth-8", Cost: &cost{UserMicros: 4.8576, SystemMicros: 100, Syscalls: 2}},
 	} {
 		must(t, publish(dir, func(all *findings) { all.put(f) }))
@@ -59,7 +61,7 @@ func TestSavingAJobLeavesTheOthers(t *testing.T) {
 		chartFile: {"2.22 (2.00–3.00)", ">faster<", "0.90 (0.80–0.9971)", ">missed<"},
 		pageFile: {
 			"2.22 (2.00–3.00) | reaches 1.0 | faster", "0.90 (0.80–0.9971) | reaches 1.0 | **missed**", "depth 32 | not measured",
-			"READ 1 MiB on an ideal card | 4.86 | 100 | 2.00 | 0.11 | 2,050 |", "READ 1 MiB on an ideal card | 1.3 | 2.5 | 5.0 |",
+			"READ 1 MiB on an ideal card | 4.86 | 100 | 2.00 | 0.11 | 5.00 |", "CREATE | 11.5 | ≤ 11 | **missed**", "COMMIT | 4.00 | ≤ 4 | met",
 		},
 	} {
 		text := readDoc(t, dir, name)

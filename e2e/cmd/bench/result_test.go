@@ -3,7 +3,6 @@ package main
 import (
 	"maps"
 	"math"
-	"reflect"
 	"slices"
 	"testing"
 )
@@ -28,22 +27,6 @@ func TestResult(t *testing.T) {
 	got := r.finding().Ratio
 	if got, want := linear.interval(got)+" "+got.rates(), "4.00 (0.71–22.38) 46.7 : 10.0 op/s"; got != want {
 		t.Errorf("got  %s\nwant %s", got, want)
-	}
-}
-
-func TestSmallFiles(t *testing.T) {
-	// The turns are ours, the peer's, the peer's and ours.
-	got, err := filesResults("create 0.25 0.5 0.5 0.125\nremove 0.25 0.5 1.5 0.125\n", 2)
-	want := []result{
-		{"files", "files/s", [2][]float64{{2, 4}, {1, 0.5}}},
-		{"files/create", "files/s", [2][]float64{{4, 8}, {2, 2}}},
-		{"files/remove", "files/s", [2][]float64{{4, 8}, {2, 1 / 1.5}}},
-	}
-	if err != nil || !reflect.DeepEqual(got, want) {
-		t.Errorf("got %v, %v", got, err)
-	}
-	if _, err := filesResults("create 1 1 1\n", 2); err == nil {
-		t.Error("a turn is missing, without an error")
 	}
 }
 

@@ -49,12 +49,12 @@ func (r row) tables(all *findings) []table {
 }
 
 func (r row) ratioTable(all *findings) table {
-	t := table{name: r.name, head: []string{"Job", "Ratio (95% interval)", "Target", "Verdict", "Rates", "Rounds"}}
+	t := table{name: r.name, head: []string{"Job", "Ratio (95% interval)", "Target", "Verdict", "Rates"}}
 	for _, c := range r.claims {
 		if f := all.get(r.name, c.job); f.Ratio == nil {
 			t.add(c.label)
 		} else {
-			t.add(c.label, c.interval(f.Ratio), c.String(), c.judge(f.Ratio).markdown(), f.Ratio.rates(), strconv.Itoa(f.Rounds))
+			t.add(c.label, c.interval(f.Ratio), c.String(), c.judge(f.Ratio).markdown(), f.Ratio.rates())
 		}
 	}
 	return t

@@ -24,6 +24,7 @@ type target struct {
 
 var (
 	levelWithKernel = target{1, true, faster}
+	aheadOfKernel   = target{1.1, true, met}
 	linear          = target{1, true, holds}
 )
 
@@ -68,20 +69,21 @@ type claim struct {
 	target
 }
 
-var fioClaims = []claim{
-	{"write-1M-8", "write 1 MiB, depth 8", levelWithKernel},
-	{"read-1M-8", "read 1 MiB, depth 8", levelWithKernel},
-	{"randread-4k-1", "random read 4 KiB, depth 1", levelWithKernel},
-	{"randread-4k-32", "random read 4 KiB, depth 32", levelWithKernel},
-	{"randwrite-4k-32", "random write 4 KiB, depth 32", levelWithKernel},
+// fioClaims has the target large for transfers of 1 MiB.
+func fioClaims(large target) []claim {
+	return []claim{
+		{"write-1M-8", "write 1 MiB, depth 8", large},
+		{"read-1M-8", "read 1 MiB, depth 8", large},
+		{"randread-4k-1", "random read 4 KiB, depth 1", levelWithKernel},
+		{"randread-4k-32", "random read 4 KiB, depth 32", levelWithKernel},
+		{"randwrite-4k-32", "random write 4 KiB, depth 32", levelWithKernel},
+	}
 }
 
-var filesClaims = []claim{
-	{"files", "create, stat, list and remove 2,000 files", levelWithKernel},
-	{job: "files/create", label: "… create alone"},
-	{job: "files/stat", label: "… stat alone"},
-	{job: "files/list", label: "… list alone"},
-	{job: "files/remove", label: "… remove alone"},
+// A file may cost 0.4 of Ganesha's CPU time, and 1.2 of what it costs for root.
+var loaderClaims = []claim{
+	{loaderGanesha, "against NFS-Ganesha", atLeast(1 / 0.4)},
+	{loaderRoot, "an ordinary user, against root", atLeast(1 / 1.2)},
 }
 
 const forSameCPU = "… for the same server CPU"

@@ -11,9 +11,6 @@ import (
 	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
-// Root is the credential of every call.
-var Root = oncrpc.Credential{Flavor: oncrpc.AuthSys}
-
 // A Caller goes through a file in order, with each call's data in one segment.
 type Caller struct {
 	file                   nfsproto.Handle
@@ -24,10 +21,10 @@ type Caller struct {
 }
 
 // NewCaller returns a caller of GETATTR, or of READ or WRITE with size bytes.
-func NewCaller(procedure oncrpc.ProcedureNumber, file nfsproto.LookupResult, size int) *Caller {
+func NewCaller(cred oncrpc.Credential, procedure oncrpc.ProcedureNumber, file nfsproto.LookupResult, size int) *Caller {
 	c := &Caller{
 		file: file.File, size: uint64(size), fileSize: file.Attr.Size,
-		rpc:  oncrpc.CallHeader{Program: nfsproto.Program, Version: nfsproto.Version, Procedure: procedure, Cred: Root},
+		rpc:  oncrpc.CallHeader{Program: nfsproto.Program, Version: nfsproto.Version, Procedure: procedure, Cred: cred},
 		call: rpcrdma.Header{Version: rpcrdma.Version1, Credits: 128},
 	}
 	data := chunk.Chunk{{Key: 1 << 8, Length: uint32(size)}}

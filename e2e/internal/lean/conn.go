@@ -11,6 +11,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
+	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
 )
 
@@ -33,12 +34,12 @@ type Conn struct {
 }
 
 // Dial connects to a server, to ask it for the attributes of file.
-func Dial(ctx context.Context, provider backend.Provider, addr netip.AddrPort, file nfsproto.Handle, depth int) (*Conn, error) {
+func Dial(ctx context.Context, provider backend.Provider, addr netip.AddrPort, cred oncrpc.Credential, file nfsproto.Handle, depth int) (*Conn, error) {
 	endpoint, err := provider.Dial(ctx, addr)
 	if err != nil {
 		return nil, err
 	}
-	c := &Conn{caller: NewCaller(nfsproto.ProcGetattr, nfsproto.LookupResult{File: file}, 0), depth: depth, granted: 1}
+	c := &Conn{caller: NewCaller(cred, nfsproto.ProcGetattr, nfsproto.LookupResult{File: file}, 0), depth: depth, granted: 1}
 	if c.qp, err = endpoint.Open(backend.Queues{Send: depth, Recv: depth}); err != nil {
 		return nil, err
 	}

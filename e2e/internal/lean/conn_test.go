@@ -20,7 +20,7 @@ func connect(t *testing.T) (*servertest.Server, *Conn) {
 	s := servertest.New(t, oncrpc.RDMA)
 	u := s.URL("")
 	addr := netip.AddrPortFrom(netip.MustParseAddr(u.Host), u.Port)
-	c, err := Dial(t.Context(), soft.New(soft.Config{}), addr, s.Open(client.Config{}).Root.Handle, depth)
+	c, err := Dial(t.Context(), soft.New(soft.Config{}), addr, oncrpc.Credential{Flavor: oncrpc.AuthSys}, s.Open(client.Config{}).Root.Handle, depth)
 	servertest.Must(t, err)
 	return s, c
 }

@@ -4,9 +4,9 @@
 //
 //	idealcard FILE getattr|read|write SIZE DEPTH
 //
-// At each SIGUSR1 the card starts making calls, as a Linux client would, and at
-// the next it stops and prints how many were answered. The server keeps its state
-// in FILE.state.
+// At each SIGUSR1 the card starts making calls, as a Linux client would for the
+// file's owner, and at the next it stops and prints how many were answered. The
+// server keeps its state in FILE.state.
 package main
 
 import (
@@ -49,7 +49,7 @@ func run(path string, procedure oncrpc.ProcedureNumber, size, depth int) error {
 	c := newCard(depth)
 	cfg := daemon.Defaults()
 	cfg.Dir, cfg.StateDir = filepath.Dir(path), path+".state"
-	cfg.Directory = exports.DirectoryOptions{Allow: []netip.Prefix{netip.PrefixFrom(address.Addr(), 32)}, NoRootSquash: true}
+	cfg.Directory = exports.DirectoryOptions{Allow: []netip.Prefix{netip.PrefixFrom(address.Addr(), 32)}}
 	cfg.Listen, cfg.TCPPort, cfg.Portmap = []netip.Addr{address.Addr()}, 0, daemon.PortmapOff
 	cfg.Backend, cfg.Provider = daemon.BackendSoft, c
 	server, err := daemon.Start(context.Background(), cfg)
@@ -60,7 +60,8 @@ func run(path string, procedure oncrpc.ProcedureNumber, size, depth int) error {
 	if err != nil {
 		return err
 	}
-	caller := lean.NewCaller(procedure, file, size)
+	owner := oncrpc.Credential{Flavor: oncrpc.AuthSys, UID: file.Attr.UID, GID: file.Attr.GID}
+	caller := lean.NewCaller(owner, procedure, file, size)
 
 	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, syscall.SIGUSR1)

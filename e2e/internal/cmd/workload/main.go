@@ -40,6 +40,7 @@ var commands = map[string]func(path string, numbers []int) error{
 	"fill":           fill,
 	"lock":           lock,
 	"fsx":            fsx,
+	"everyday":       everyday,
 	"dice":           dice,
 }
 
