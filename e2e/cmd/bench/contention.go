@@ -167,6 +167,9 @@ func contentionTable(get func(job string) finding) table {
 			var cells []string
 			if c := get(contentionPrefix + via.job(j)).Contention; c != nil {
 				cells = []string{c.CPUMicros.String(), c.WaitMicros.String()}
+				if c.WaitMicros >= mostWaiting*c.CPUMicros {
+					cells[1] += ", " + missed.markdown()
+				}
 				if c.Holder != "" {
 					cells = append(cells, fmt.Sprintf("%s, %.0f%%", c.Holder, 100*c.Share))
 				}

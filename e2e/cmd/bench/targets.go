@@ -132,6 +132,9 @@ var growthClaims = []claim{
 	{"soft-connections/memory", forSameMemory, linear},
 }
 
+// mostWaiting is the target of a [contention], as a part of the CPU time.
+const mostWaiting = 0.1
+
 // The targets of a [sharing].
 const (
 	leastShare           = 0.5
