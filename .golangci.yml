@@ -86,6 +86,7 @@ linters:
             - $gostd
             - golang.org/x
             - github.com/hashicorp/golang-lru/v2
+            - github.com/moby/sys/mountinfo
             - github.com/nfsrdma/nfsrdma/internal/rpc/lograte
             - github.com/nfsrdma/nfsrdma/internal/storage
         export:

@@ -124,7 +124,7 @@ type GetACLResult struct {
 
 // XDR implements [xdr.Value].
 func (r *GetACLResult) XDR(c *xdr.Codec) {
-	xdr.Uint32(c, &r.Status)
+	r.Status.pass(c)
 	r.Attr.pass(c)
 	if r.Status == OK {
 		r.pass(c)
@@ -151,6 +151,6 @@ type SetACLResult struct {
 
 // XDR implements [xdr.Value].
 func (r *SetACLResult) XDR(c *xdr.Codec) {
-	xdr.Uint32(c, &r.Status)
+	r.Status.pass(c)
 	r.Attr.pass(c)
 }

@@ -40,7 +40,7 @@ type ReadResult struct {
 
 // XDR implements [xdr.Value].
 func (r *ReadResult) XDR(c *xdr.Codec) {
-	xdr.Uint32(c, &r.Status)
+	r.Status.pass(c)
 	r.Attr.pass(c)
 	if r.Status == OK {
 		xdr.Uint32(c, &r.Count)
@@ -86,7 +86,7 @@ type WriteResult struct {
 
 // XDR implements [xdr.Value].
 func (r *WriteResult) XDR(c *xdr.Codec) {
-	xdr.Uint32(c, &r.Status)
+	r.Status.pass(c)
 	r.WCC.pass(c)
 	if r.Status == OK {
 		xdr.Uint32(c, &r.Count)
@@ -104,7 +104,7 @@ type CommitResult struct {
 
 // XDR implements [xdr.Value].
 func (r *CommitResult) XDR(c *xdr.Codec) {
-	xdr.Uint32(c, &r.Status)
+	r.Status.pass(c)
 	r.WCC.pass(c)
 	if r.Status == OK {
 		xdr.Uint64(c, &r.Verifier)

@@ -70,7 +70,7 @@ type WCCResult struct {
 
 // XDR implements [xdr.Value].
 func (r *WCCResult) XDR(c *xdr.Codec) {
-	xdr.Uint32(c, &r.Status)
+	r.Status.pass(c)
 	r.WCC.pass(c)
 }
 
@@ -108,7 +108,7 @@ type AccessResult struct {
 
 // XDR implements [xdr.Value].
 func (r *AccessResult) XDR(c *xdr.Codec) {
-	xdr.Uint32(c, &r.Status)
+	r.Status.pass(c)
 	r.Attr.pass(c)
 	if r.Status == OK {
 		xdr.Uint32(c, &r.Access)
@@ -124,7 +124,7 @@ type ReadlinkResult struct {
 
 // XDR implements [xdr.Value].
 func (r *ReadlinkResult) XDR(c *xdr.Codec) {
-	xdr.Uint32(c, &r.Status)
+	r.Status.pass(c)
 	r.Attr.pass(c)
 	if r.Status == OK {
 		xdr.Uint32(c, &r.TargetLen)

@@ -15,7 +15,7 @@ type FsstatResult struct {
 
 // XDR implements [xdr.Value].
 func (r *FsstatResult) XDR(c *xdr.Codec) {
-	xdr.Uint32(c, &r.Status)
+	r.Status.pass(c)
 	r.Attr.pass(c)
 	if r.Status == OK {
 		for _, v := range [...]*uint64{&r.TotalBytes, &r.FreeBytes, &r.AvailBytes, &r.TotalFiles, &r.FreeFiles, &r.AvailFiles} {
@@ -61,7 +61,7 @@ type FsinfoResult struct {
 
 // XDR implements [xdr.Value].
 func (r *FsinfoResult) XDR(c *xdr.Codec) {
-	xdr.Uint32(c, &r.Status)
+	r.Status.pass(c)
 	r.Attr.pass(c)
 	if r.Status == OK {
 		r.Read.pass(c)
@@ -84,7 +84,7 @@ type PathconfResult struct {
 
 // XDR implements [xdr.Value].
 func (r *PathconfResult) XDR(c *xdr.Codec) {
-	xdr.Uint32(c, &r.Status)
+	r.Status.pass(c)
 	r.Attr.pass(c)
 	if r.Status == OK {
 		xdr.Uint32(c, &r.LinkMax)

@@ -62,7 +62,7 @@ type RenameResult struct {
 
 // XDR implements [xdr.Value].
 func (r *RenameResult) XDR(c *xdr.Codec) {
-	xdr.Uint32(c, &r.Status)
+	r.Status.pass(c)
 	r.FromWCC.pass(c)
 	r.ToWCC.pass(c)
 }
@@ -88,7 +88,7 @@ type LinkResult struct {
 
 // XDR implements [xdr.Value].
 func (r *LinkResult) XDR(c *xdr.Codec) {
-	xdr.Uint32(c, &r.Status)
+	r.Status.pass(c)
 	r.Attr.pass(c)
 	r.DirWCC.pass(c)
 }

@@ -101,7 +101,7 @@ const (
 
 // XDR implements [xdr.Value]. After a failure the results are then complete.
 func (h *ListingHead) XDR(c *xdr.Codec) {
-	xdr.Uint32(c, &h.Status)
+	h.Status.pass(c)
 	h.DirAttr.pass(c)
 	if h.Status == OK {
 		xdr.Uint64(c, &h.Verifier)

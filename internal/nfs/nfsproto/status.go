@@ -3,6 +3,8 @@ package nfsproto
 import (
 	"io/fs"
 	"strconv"
+
+	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
 // A Status is the outcome of an NFS procedure. Any but OK is an error.
@@ -72,6 +74,8 @@ var statusText = map[Status]string{
 	ErrBadType:     "file type not supported",
 	ErrJukebox:     "server is not ready, try again later",
 }
+
+func (s *Status) pass(c *xdr.Codec) { _ = xdr.Uint32(c, s) }
 
 func (s Status) Error() string {
 	if text, ok := statusText[s]; ok {

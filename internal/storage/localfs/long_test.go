@@ -8,8 +8,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// overlay mounts one with lasting handles, which hold 24 bytes and then the handle of a layer's file.
-func (s *site) overlay(name, lower, upper string) {
+// overlay mounts one at "m" with lasting handles, which hold 24 bytes and then the handle of a layer's file.
+func (s *site) overlay(lower, upper string) {
+	const name = "m"
 	s.t.Helper()
 	s.mkdirAll(upper + "/upper")
 	s.mkdirAll(upper + "/work")
@@ -24,7 +25,7 @@ func TestMountedLongHandlesOpenWithoutAScan(t *testing.T) {
 				s := mounter(t)
 				s.attach(fstype, 0, "../layers")
 				s.put("../layers/lower/d/f", "data", 0o644)
-				s.overlay("m", "../layers", "../layers")
+				s.overlay("../layers", "../layers")
 				s.exports, s.c.CrossMounts = []Export{{Path: s.path(export)}}, true
 				s.restart()
 				s.root = s.mount(0)
@@ -55,11 +56,11 @@ func TestMountedLongHandlesOfAReplacedChildAreStale(t *testing.T) {
 	s.attach("btrfs", 1, "../second")
 	s.put("../first/lower/f", "first", 0o644)
 	s.put("../second/lower/f", "second", 0o644)
-	s.overlay("m", "../first", "../first")
+	s.overlay("../first", "../first")
 	h := s.find("m/f")
 	equal(t, h.kind(), kindPacked)
 	s.unmount("m")
-	s.overlay("m", "../second", "../second")
+	s.overlay("../second", "../second")
 	s.restart()
 	s.is(h, unix.ESTALE)
 }
@@ -70,7 +71,7 @@ func TestMountedHandlesThatCannotFitAreReported(t *testing.T) {
 	s.attach("ext4", 0, "../first")
 	s.attach("ext4", 1, "../second")
 	s.put("../first/lower/f", "data", 0o644)
-	s.overlay("m", "../first", "../second")
+	s.overlay("../first", "../second")
 	s.c.CrossMounts = true
 	h := s.find("m/f")
 	equal(t, s.logged.has("give this directory an export of its own"), true)
