@@ -51,6 +51,8 @@ type cachedLookup[T any] struct {
 	service *service
 	// ask returns [ErrNoSuchName] for a definite "there is none".
 	ask func(ctx context.Context) (T, error)
+	// answered, if set, hears the value of each answer before that is stored.
+	answered func(T)
 
 	latest  atomic.Pointer[answer[T]]
 	running atomic.Pointer[lookup]
@@ -158,6 +160,9 @@ func (c *cachedLookup[T]) fetch(old *answer[T]) *answer[T] {
 	default:
 		a.life, a.lastFailed = s.failed, true
 	}
+	if c.answered != nil && a.err == nil {
+		c.answered(a.value)
+	}
 	a.at, a.epoch = time.Now(), epoch
 	return a
 }
@@ -167,6 +172,8 @@ type lookupMap[K comparable, T any] struct {
 	service *service
 	limit   int
 	ask     func(context.Context, K) (T, error)
+	// prepare, if set, sees each new look-up before anyone else does.
+	prepare func(K, *cachedLookup[T])
 
 	entries sync.Map
 	adding  sync.Mutex
@@ -183,7 +190,11 @@ func (m *lookupMap[K, T]) find(key K) *cachedLookup[T] {
 			m.shrink()
 		}
 		ask := func(ctx context.Context) (T, error) { return m.ask(ctx, key) }
-		c, _ = m.entries.LoadOrStore(key, &cachedLookup[T]{service: m.service, ask: ask})
+		added := &cachedLookup[T]{service: m.service, ask: ask}
+		if m.prepare != nil {
+			m.prepare(key, added)
+		}
+		c, _ = m.entries.LoadOrStore(key, added)
 	}
 	return c.(*cachedLookup[T])
 }

@@ -57,6 +57,7 @@ func (b *builder) parseHost(c *Client) (cause, remedy string) {
 	switch {
 	case err == nil && addr.Zone() != "":
 		c.rule = func(a netip.Addr) verdict { return decided(a == addr) } // on that link only
+		c.bounds = netip.PrefixFrom(addr, addr.BitLen())
 	case err == nil:
 		c.setNetwork(netip.PrefixFrom(addr, addr.BitLen()))
 		if addr.IsUnspecified() {
@@ -71,6 +72,7 @@ func (b *builder) parseHost(c *Client) (cause, remedy string) {
 	default:
 		n, host := b.names, strings.ToLower(c.Name)
 		addrs := n.hosts.find(host)
+		c.host, c.addrs = host, addrs
 		c.rule, c.lookup = func(addr netip.Addr) verdict { return n.testHost(host, addrs, addr) }, addrs
 	}
 	return "", ""
@@ -153,10 +155,4 @@ func (c *Client) identity() string {
 		return c.Name
 	}
 	return strings.ToLower(c.Name)
-}
-
-// overlaps reports whether two entries have a host in common, as far as that shows
-// without looking names up.
-func (c *Client) overlaps(other *Client) bool {
-	return c.kind == kindAnyone || other.kind == kindAnyone || c.identity() == other.identity() || c.network.Overlaps(other.network)
 }

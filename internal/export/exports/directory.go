@@ -64,7 +64,7 @@ func ForDirectory(dir string, opt DirectoryOptions) (*Table, error) {
 		e.Local, e.Clients = ByOwner, []*Client{{Name: "localhost", Options: options, kind: kindHost, rule: thisHost.test}}
 	}
 	e.entries = e.Clients
-	return &Table{exports: []*Export{e}}, nil
+	return newTable([]*Export{e}, nil), nil
 }
 
 // AdmitsOtherHosts reports whether Allow reaches beyond loopback.

@@ -7,6 +7,7 @@ import (
 	"io"
 	"io/fs"
 	"log/slog"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
@@ -110,16 +111,20 @@ func isDirectory(name string) bool {
 // finish makes the checks that need every entry, and then the table.
 func (b *builder) finish(file string) (*Table, []Diagnostic, error) {
 	b.assignFSIDs()
-	t := &Table{names: b.names, lost: b.lost, incomplete: b.incomplete}
+	var exports []*Export
 	for _, d := range b.pending {
-		slices.SortStableFunc(d.entries, func(a, b *Client) int { return cmp.Compare(a.kind, b.kind) })
+		slices.SortStableFunc(d.entries, byKind)
 		d.Clients = slices.DeleteFunc(slices.Clone(d.entries), func(c *Client) bool { return !c.served() })
+		exports = append(exports, d.Export)
+	}
+	t := newTable(exports, b.names)
+	t.lost, t.incomplete = b.lost, b.incomplete
+	for _, d := range b.pending {
 		if len(d.Clients) > 0 {
 			b.checkDirectory(d)
 			b.checkShadows(d)
 		}
-		b.checkOuterExports(d)
-		t.exports = append(t.exports, d.Export)
+		b.checkOuterExports(t, d)
 	}
 	if len(b.findings) == 0 && len(t.exports) == 0 {
 		b.add(Position{File: file}, Warning, "nothing is exported", "add a line such as: /data 10.0.0.0/24(rw)")
@@ -159,7 +164,7 @@ func (b *builder) assignFSIDs() {
 			for _, c := range d.entries {
 				c.LeftOut = cmp.Or(c.LeftOut, cause)
 			}
-		case b.previous != nil && slices.ContainsFunc(b.previous.exports, func(e *Export) bool { return e.Path == d.Path && e.FSID == owner.FSID }):
+		case b.previous != nil && slices.ContainsFunc(b.previous.above(d.Path), func(e *Export) bool { return e.Path == d.Path && e.FSID == owner.FSID }):
 			b.add(d.at, Error, cause+", and its mounted clients would lose it", remedy)
 		default:
 			b.warnOf(d.at, d.Path, remedy, "%s is known by its path in file handles, because %s has its fsid", owner.Path)
@@ -169,19 +174,46 @@ func (b *builder) assignFSIDs() {
 
 func (d *pendingExport) served() bool { return slices.ContainsFunc(d.entries, (*Client).served) }
 
+// sharesClientWith reports whether two exports that are served have a host in common, as
+// far as that shows without looking names up.
 func (d *pendingExport) sharesClientWith(other *pendingExport) bool {
-	return slices.ContainsFunc(d.entries, func(a *Client) bool {
-		return a.served() && slices.ContainsFunc(other.entries, func(b *Client) bool { return b.served() && a.overlaps(b) })
+	return d.hasClientWithin(other) || other.hasClientWithin(d)
+}
+
+func (d *pendingExport) hasClientWithin(other *pendingExport) bool {
+	networks := make(map[netip.Prefix]int)
+	for i, c := range other.entries {
+		if c.served() && c.kind == kindAnyone {
+			return true
+		}
+		if c.served() {
+			networks[c.network] = i
+		}
+	}
+	return slices.ContainsFunc(d.entries, func(c *Client) bool {
+		return c.served() && (other.listed[c.identity()] != nil || firstAround(networks, c.network) >= 0)
 	})
 }
 
+// firstAround returns the least position of a network that holds all of p, or -1.
+func firstAround(positions map[netip.Prefix]int, p netip.Prefix) int {
+	first := -1
+	for bits := range p.Bits() + 1 {
+		if i, ok := positions[netip.PrefixFrom(p.Addr(), bits).Masked()]; ok && (first < 0 || i < first) {
+			first = i
+		}
+	}
+	return first
+}
+
 // checkOuterExports looks for a way around a restriction that cannot be honoured.
-func (b *builder) checkOuterExports(d *pendingExport) {
+func (b *builder) checkOuterExports(t *Table, d *pendingExport) {
 	if !slices.ContainsFunc(d.entries, func(c *Client) bool { return c.unsupported }) {
 		return
 	}
-	for _, outer := range b.pending {
-		if _, inside := beneath(outer.RealPath, d.RealPath); inside && outer != d && outer.served() {
+	for _, e := range t.above(d.RealPath) {
+		outer := b.byPath[e.RealPath]
+		if _, inside := beneath(outer.RealPath, d.RealPath); inside && outer != d && len(outer.Clients) > 0 {
 			b.warnOf(d.at, d.Path, "move it out of that export if they must not",
 				"the clients of %[2]s (%[3]s) still reach %[1]s, unless it is a filesystem of its own", outer.Path, outer.at.String())
 		}
@@ -208,17 +240,14 @@ func (b *builder) checkDirectory(d *pendingExport) {
 // checkShadows finds networks that an earlier one covers: the first listed wins,
 // not the longest prefix.
 func (b *builder) checkShadows(d *pendingExport) {
-	var earlier []*Client
-	for _, c := range d.Clients {
+	earlier := make(map[netip.Prefix]int) // no two that are served have the same network
+	for at, c := range d.Clients {
 		if !c.network.IsValid() || c.kind != kindNetwork {
 			continue
 		}
-		i := slices.IndexFunc(earlier, func(e *Client) bool {
-			return e.network.Bits() <= c.network.Bits() && e.network.Contains(c.network.Addr())
-		})
-		if i >= 0 {
-			b.warnOf(c.Position, c.Name, "list the smaller network first", "%s never matches, because %s comes first and covers it", earlier[i].Name)
+		if i := firstAround(earlier, c.network); i >= 0 {
+			b.warnOf(c.Position, c.Name, "list the smaller network first", "%s never matches, because %s comes first and covers it", d.Clients[i].Name)
 		}
-		earlier = append(earlier, c)
+		earlier[c.network] = at
 	}
 }

@@ -142,6 +142,7 @@ func TestOwnAddressesAreFollowed(t *testing.T) {
 		e := &Export{entries: []*Client{{Name: "own", rule: (&thisHostRule{list: func() (map[netip.Addr]bool, error) {
 			return map[netip.Addr]bool{netip.MustParseAddr(own): true}, failure
 		}}).test}}}
+		e.index = newIndex(e.entries, nil)
 		wantMatch(t, e, "10.0.0.1", ErrLookup)
 		failure = nil
 		wantMatch(t, e, "10.0.0.1", "own")

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"slices"
 	"time"
 )
 
@@ -27,6 +26,13 @@ var (
 
 // maxLookupWait is the longest that a call waits for look-ups, which go on without it.
 const maxLookupWait = 10 * time.Second
+
+// eagerTries is how often a call tries again as soon as an answer comes. Then it pauses
+// in between, or it would try once for each of thousands of names.
+const eagerTries = 4
+
+// maxKeyed is how many entries may name one address before matching allocates.
+const maxKeyed = 32
 
 // A kind is a way to name clients. Lower kinds are tried first.
 type kind uint8
@@ -93,24 +99,75 @@ func (t *Table) AdmitsNow(addr netip.Addr) error {
 	return err
 }
 
+// match asks only the exports that list a client that addr may be. The others would refuse it.
 func (t *Table) match(addr netip.Addr) (*Client, <-chan struct{}, error) {
-	var wait <-chan struct{}
-	failure := ErrRefused
-	for _, e := range t.exports {
-		c, done, err := e.match(addr, nil)
-		switch {
-		case c != nil:
-			return c, nil, nil
-		case done != nil:
-			wait = done
-		case !errors.Is(err, ErrRefused):
-			failure = err
+	if !addr.IsValid() {
+		return nil, nil, ErrRefused
+	}
+	var room [maxKeyed]int
+	p := poll{table: t, addr: addr.Unmap(), failure: ErrRefused}
+	s := t.clients.selectFor(p.addr, room[:0])
+	for i := s.next(); i >= 0 && !p.over; i = s.next() {
+		p.askListersOf(i)
+	}
+	for _, group := range s.unsettled {
+		for _, i := range group.positions {
+			if p.over {
+				break
+			}
+			p.askListersOf(i)
 		}
 	}
-	if wait != nil {
-		return nil, wait, ErrWouldBlock
+	switch {
+	case p.found != nil:
+		return p.found, nil, nil
+	case p.wait != nil:
+		return nil, p.wait, ErrWouldBlock
 	}
-	return nil, nil, failure
+	return nil, nil, p.failure
+}
+
+// A poll asks exports about an address, in any order.
+type poll struct {
+	table *Table
+	addr  netip.Addr
+	asked int
+	over  bool
+
+	found    *Client
+	wait     <-chan struct{}
+	failure  error
+	failedAt int // the last export's failure counts
+}
+
+func (p *poll) askListersOf(client int) {
+	t := p.table
+	if t.clients.entries[client].rule(p.addr).outcome == no {
+		return
+	}
+	if listers := t.listedBy[client]; p.asked+len(listers) <= len(t.exports) {
+		for n := 0; n < len(listers) && !p.over; n++ {
+			p.ask(listers[n])
+		}
+		return
+	}
+	// The same exports keep coming up, so it is cheaper to ask each once.
+	for i := 0; i < len(t.exports) && !p.over; i++ {
+		p.ask(i)
+	}
+	p.over = true
+}
+
+func (p *poll) ask(export int) {
+	p.asked++
+	switch c, done, err := p.table.exports[export].match(p.addr, nil); {
+	case c != nil:
+		p.found, p.over = c, true
+	case done != nil:
+		p.wait = done
+	case !errors.Is(err, ErrRefused) && export >= p.failedAt:
+		p.failure, p.failedAt = err, export
+	}
 }
 
 // Choose returns the export through which addr mounts a path, and the entry that
@@ -150,7 +207,8 @@ func choose(places []Place, addr netip.Addr) (Place, *Client, <-chan struct{}, e
 // A candidate is an entry that may be meant for an address, but cannot be
 // used: it is left out, or its look-up has no answer.
 type candidate struct {
-	entry *Client
+	entry    *Client
+	position int
 	verdict
 }
 
@@ -181,40 +239,95 @@ func (e *Export) match(addr netip.Addr, fallback *Client) (*Client, <-chan struc
 		return nil, nil, ErrRefused
 	}
 	addr = addr.Unmap()
-	found, failure, candidates := fallback, ErrRefused, make([]candidate, 0, 4)
-entries:
-	for _, c := range e.Entries() {
-		switch v := c.rule(addr); {
-		case v.outcome == no:
-		case v.outcome == yes && c.served():
-			found = c
-			break entries
-		case v.outcome == unlikely:
-			failure = ErrLookup
-		default:
-			candidates = append(candidates, candidate{c, v})
+	var room [maxKeyed]int
+	s := e.index.selectFor(addr, room[:0])
+	r := ruling{found: fallback, end: len(e.entries), blockedAt: -1, failure: ErrRefused}
+	candidates := make([]candidate, 0, 4)
+	for i := s.next(); i >= 0; i = s.next() {
+		c := e.entries[i]
+		if v := c.rule(addr); v.outcome == yes && c.served() {
+			r.found, r.end = c, i
+			break
+		} else if v.outcome != no {
+			candidates = append(candidates, candidate{c, i, v})
 		}
 	}
-	blocked := found == nil
 	for _, d := range candidates {
-		switch {
-		case found != nil && !d.blocks(found):
-		case d.done != nil:
-			return nil, d.done, ErrWouldBlock
-		default:
-			blocked, failure = true, d.failure()
+		if done := r.weigh(d); done != nil {
+			return nil, done, ErrWouldBlock
+		}
+	}
+	for _, group := range s.unsettled {
+		if done := r.weighNames(e.entries, group, addr); done != nil {
+			return nil, done, ErrWouldBlock
 		}
 	}
 	switch {
-	case blocked:
-		return nil, nil, failure
-	case found.Async && slices.ContainsFunc(candidates, func(d candidate) bool { return !d.entry.Async }):
-		synced := *found // the caller may be one that was promised sync
+	case r.found == nil || r.blockedAt >= 0:
+		return nil, nil, r.failure
+	case r.found.Async && r.promisedSync:
+		synced := *r.found
 		synced.Async = false
 		return &synced, nil, nil
 	}
-	return found, nil, nil
+	return r.found, nil, nil
 }
+
+// A ruling weighs the candidates that come before the entry that was found, in any order.
+type ruling struct {
+	found *Client // or nil
+	end   int     // its position, or one after all
+
+	blockedAt    int // the last candidate in the way, or -1
+	failure      error
+	promisedSync bool // the caller may be a host that was
+}
+
+// weigh returns what to wait for, if there can be no ruling without that.
+func (r *ruling) weigh(d candidate) <-chan struct{} {
+	if d.outcome == unlikely {
+		if r.blockedAt < 0 {
+			r.failure = ErrLookup
+		}
+		return nil
+	}
+	r.promisedSync = r.promisedSync || !d.entry.Async
+	if r.found != nil && !d.blocks(r.found) {
+		return nil
+	}
+	if d.position > r.blockedAt {
+		r.blockedAt, r.failure = d.position, d.failure()
+	}
+	return d.done
+}
+
+func (r *ruling) weighNames(entries []*Client, group cohort, addr netip.Addr) <-chan struct{} {
+	if r.found != nil && group.rights != nil && *group.rights == r.found.Options {
+		return nil // whatever they turn out to be, they change nothing
+	}
+	for _, i := range group.positions {
+		if i >= r.end {
+			break
+		}
+		c := entries[i]
+		switch v := c.rule(addr); {
+		case v.outcome == no:
+		case v.outcome == yes && c.served():
+			return atOnce // it has been answered during this match
+		default:
+			if done := r.weigh(candidate{c, i, v}); done != nil {
+				return done
+			}
+		}
+	}
+	return nil
+}
+
+var atOnce = func() <-chan struct{} {
+	done := make(chan struct{})
+	close(done)
+	return done
+}()
 
 // await repeats try for as long as it names a look-up to wait for.
 func await(ctx context.Context, try func() (*Client, <-chan struct{}, error)) (*Client, error) {
@@ -224,7 +337,11 @@ func await(ctx context.Context, try func() (*Client, <-chan struct{}, error)) (*
 	}
 	ctx, cancel := context.WithTimeout(ctx, maxLookupWait)
 	defer cancel()
-	for done != nil {
+	for tries, pause := 1, time.Millisecond; done != nil; tries++ {
+		if tries > eagerTries {
+			time.Sleep(pause)
+			pause = min(2*pause, surveyStep)
+		}
 		select {
 		case <-done:
 		case <-ctx.Done():
@@ -242,7 +359,7 @@ func (c *Client) setNetwork(p netip.Prefix) {
 	if p.Addr().Is4In6() && p.Bits() >= mappedBits {
 		p = netip.PrefixFrom(p.Addr().Unmap(), p.Bits()-mappedBits)
 	}
-	c.network = p.Masked()
+	c.network, c.bounds = p.Masked(), p.Masked()
 	c.rule = func(addr netip.Addr) verdict { return decided(p.Contains(addr.WithZone(""))) }
 }
 

@@ -85,6 +85,7 @@ type names struct {
 	hosts  lookupMap[string, []netip.Addr]
 	groups lookupMap[string, members]
 	peers  lookupMap[netip.Addr, []string]
+	book   *addressBook // of hosts
 }
 
 func newNames(cfg Config) *names {
@@ -94,7 +95,8 @@ func newNames(cfg Config) *names {
 	n := &names{resolver: cmp.Or[Resolver](cfg.Resolver, systemResolver{"/etc/netgroup"}), log: lograte.New(cfg.Logger)}
 	// Callers' addresses are looked up apart, so that they cannot starve the names in the file.
 	ofFile, ofPeers := newNameService(math.MaxInt32), newNameService(maxPendingPeers)
-	n.hosts = lookupMap[string, []netip.Addr]{service: ofFile, limit: 2 * maxPeers, ask: n.addresses}
+	n.book = new(addressBook)
+	n.hosts = lookupMap[string, []netip.Addr]{service: ofFile, limit: 2 * maxPeers, ask: n.addresses, prepare: n.book.follow}
 	n.groups = lookupMap[string, members]{service: ofFile, limit: maxPeers, ask: n.members}
 	n.peers = lookupMap[netip.Addr, []string]{service: ofPeers, limit: maxPeers, ask: n.identify}
 	return n

@@ -49,7 +49,7 @@ func (t *Table) Resolve(name string, read LinkReader) string {
 		var step string
 		step, rest, _ = strings.Cut(rest, "/")
 		next := path.Join(dir, step)
-		if step == "" || step == "." || step == ".." || t.leadsToExport(next) {
+		if step == "" || step == "." || step == ".." || t.onTheWay[next] {
 			dir = next
 			continue
 		}
@@ -65,14 +65,6 @@ func (t *Table) Resolve(name string, read LinkReader) string {
 		}
 	}
 	return dir
-}
-
-// leadsToExport reports whether name is an export's directory, or one above it.
-func (t *Table) leadsToExport(name string) bool {
-	return slices.ContainsFunc(t.exports, func(e *Export) bool {
-		_, ok := beneath(name, e.RealPath)
-		return ok
-	})
 }
 
 // stepsBack reports whether target has ".." after a name.

@@ -18,6 +18,7 @@ package exports
 
 import (
 	"cmp"
+	"iter"
 	"net/netip"
 	"os"
 	"path"
@@ -32,6 +33,70 @@ type Table struct {
 
 	lost       []Omission // text that could not be read at all
 	incomplete bool
+
+	// clients has each client of any export once, and listedBy the positions of its exports.
+	clients  *index
+	listedBy [][]int
+	// byPath has the positions of the exports by Path and by RealPath.
+	byPath map[string][]int
+	// onTheWay has each RealPath, and every directory above one.
+	onTheWay map[string]bool
+}
+
+// newTable indexes exports, whose entries are final.
+func newTable(exports []*Export, n *names) *Table {
+	t := &Table{exports: exports, names: n, byPath: make(map[string][]int), onTheWay: make(map[string]bool)}
+	var clients []*Client
+	listedBy, byName := make(map[*Client][]int), make(map[string]*Client)
+	for i, e := range exports {
+		e.index = newIndex(e.entries, n)
+		t.byPath[e.Path] = append(t.byPath[e.Path], i)
+		t.byPath[e.RealPath] = append(t.byPath[e.RealPath], i)
+		for dir := range upwards(e.RealPath) {
+			t.onTheWay[dir] = true
+		}
+		for _, c := range e.entries {
+			if c.served() { // then its rule follows from its name
+				c = cmp.Or(byName[c.Name], c)
+				byName[c.Name] = c
+			}
+			if listedBy[c] == nil {
+				clients = append(clients, c)
+			}
+			listedBy[c] = append(listedBy[c], i)
+		}
+	}
+	slices.SortStableFunc(clients, byKind)
+	for _, c := range clients {
+		t.listedBy = append(t.listedBy, listedBy[c])
+	}
+	t.clients = newIndex(clients, n)
+	return t
+}
+
+func byKind(a, b *Client) int { return cmp.Compare(a.kind, b.kind) }
+
+// upwards yields a clean path, and each directory above it.
+func upwards(name string) iter.Seq[string] {
+	return func(yield func(string) bool) {
+		for dir := name; yield(dir) && dir != "/" && path.IsAbs(dir); {
+			dir = dir[:max(1, strings.LastIndexByte(dir, '/'))]
+		}
+	}
+}
+
+// above lists the exports that contain a clean path by either of their names, in their order.
+func (t *Table) above(name string) []*Export {
+	var positions []int
+	for dir := range upwards(name) {
+		positions = append(positions, t.byPath[dir]...)
+	}
+	slices.Sort(positions)
+	var exports []*Export
+	for _, i := range slices.Compact(positions) {
+		exports = append(exports, t.exports[i])
+	}
+	return exports
 }
 
 // An Export is a directory and the clients that may use it.
@@ -57,6 +122,7 @@ type Export struct {
 	Clients []*Client
 
 	entries []*Client
+	index   *index // of entries
 }
 
 // Entries is like Clients, but includes the entries that are left out.
@@ -76,6 +142,11 @@ type Client struct {
 	rule    rule
 	network netip.Prefix // valid if it is an address, or a network with a length
 	lookup  nameLookup   // nil unless it is a host name or a netgroup
+	// For the index: bounds, if valid, holds all that rule admits. A host name has its
+	// spelling in lower case, and its look-up.
+	bounds netip.Prefix
+	host   string
+	addrs  *cachedLookup[[]netip.Addr]
 	// Of an entry that is left out, unknownRights says that Options may allow more
 	// than was meant, and unsupported that it has no mistake.
 	unknownRights, unsupported bool
@@ -134,7 +205,7 @@ type Place struct {
 func (t *Table) Covering(name string) []Place {
 	var places []Place
 	name = path.Clean(name)
-	for _, e := range t.exports {
+	for _, e := range t.above(name) {
 		rest, ok := beneath(e.Path, name)
 		if !ok {
 			rest, ok = beneath(e.RealPath, name)
