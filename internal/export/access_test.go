@@ -129,9 +129,9 @@ func TestManagedGroups(t *testing.T) {
 	for i := range many {
 		many[i] = oncrpc.GID(i)
 	}
-	s := exporttest.NewSite(t, "$D/a *(rw)", export.Config{Groups: func(_ context.Context, uid oncrpc.UID) ([]oncrpc.GID, error) {
-		if uid == 5 {
-			return many, nil
+	s := exporttest.NewSite(t, "$D/a *(rw)", export.Config{Groups: func(_ context.Context, uids []oncrpc.UID) (map[oncrpc.UID][]oncrpc.GID, error) {
+		if slices.Equal(uids, []oncrpc.UID{5}) {
+			return map[oncrpc.UID][]oncrpc.GID{5: many}, nil
 		}
 		return nil, errors.New("down")
 	}})

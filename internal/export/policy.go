@@ -70,7 +70,7 @@ func New(cfg Config) (*Policy, error) {
 }
 
 // SetTable replaces the exports, for every call that starts after it returns, and
-// forgets the groups that were looked up. On failure nothing has changed.
+// the groups that were looked up, which may take five seconds. On failure nothing has changed.
 func (p *Policy) SetTable(table *exports.Table) error {
 	p.reload.Lock()
 	defer p.reload.Unlock()
@@ -90,7 +90,7 @@ func (p *Policy) SetTable(table *exports.Table) error {
 	}
 	p.current.Store(next)
 	if p.groups != nil {
-		p.groups.Clear()
+		p.groups.Renew()
 	}
 	return nil
 }

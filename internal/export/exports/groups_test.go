@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -20,6 +21,7 @@ type nameService struct {
 	err     error
 	delay   time.Duration
 	lookups int
+	broken  oncrpc.UID // unless 0, it fails every question that names it
 }
 
 func (n *nameService) set(delay time.Duration, err error, groups ...oncrpc.GID) {
@@ -29,13 +31,20 @@ func (n *nameService) set(delay time.Duration, err error, groups ...oncrpc.GID) 
 	n.delay, n.err, n.groups = delay, err, groups
 }
 
-func (n *nameService) lookUp(context.Context, oncrpc.UID) ([]oncrpc.GID, error) {
+func (n *nameService) lookUp(_ context.Context, uids []oncrpc.UID) (map[oncrpc.UID][]oncrpc.GID, error) {
 	n.mu.Lock()
 	n.lookups++
 	groups, delay, err := n.groups, n.delay, n.err
 	n.mu.Unlock()
 	time.Sleep(delay)
-	return groups, err
+	if n.broken != 0 && slices.Contains(uids, n.broken) {
+		return nil, errOutage
+	}
+	all := make(map[oncrpc.UID][]oncrpc.GID)
+	for _, uid := range uids {
+		all[uid] = groups
+	}
+	return all, err
 }
 
 func withGroupCache(t *testing.T, test func(*testing.T, *nameService, *GroupCache)) {
@@ -43,7 +52,7 @@ func withGroupCache(t *testing.T, test func(*testing.T, *nameService, *GroupCach
 	synctest.Test(t, func(t *testing.T) {
 		var n nameService
 		test(t, &n, NewGroupCache(n.lookUp, lograte.New(nil)))
-		time.Sleep(time.Hour) // look-ups end
+		time.Sleep(24 * time.Hour) // look-ups end
 	})
 }
 
@@ -120,9 +129,84 @@ func TestSlowNameServiceIsBounded(t *testing.T) {
 				t.Fatal("got groups before the look-up ended")
 			}
 		}
+		waited := time.Since(start)
+		time.Sleep(time.Second)
 		synctest.Wait()
-		if waited := time.Since(start); waited != groupsPatience || n.lookups != maxLookups {
+		if waited != groupsPatience || n.lookups != maxBatches {
 			t.Errorf("waited %v and started %d look-ups", waited, n.lookups)
 		}
+	})
+}
+
+const crowd = 1000
+
+// callTogether returns how many of a crowd of users were turned away.
+func callTogether(c *GroupCache) int32 {
+	var calls sync.WaitGroup
+	var failures atomic.Int32
+	for uid := range oncrpc.UID(crowd) {
+		calls.Go(func() {
+			if _, err := c.Get(callBy(uid), true); err != nil {
+				failures.Add(1)
+			}
+		})
+	}
+	calls.Wait()
+	return failures.Load()
+}
+
+func TestCrowdQueuesInBatches(t *testing.T) {
+	for _, delay := range []time.Duration{time.Millisecond, 2 * time.Second} {
+		withGroupCache(t, func(t *testing.T, n *nameService, c *GroupCache) {
+			n.set(delay, nil, 1)
+			if failures := callTogether(c); failures > 0 || n.lookups > crowd/maxBatch+2 {
+				t.Errorf("%d users were turned away, after %d look-ups", failures, n.lookups)
+			}
+		})
+	}
+}
+
+func TestBrokenUserFailsAlone(t *testing.T) {
+	withGroupCache(t, func(t *testing.T, n *nameService, c *GroupCache) {
+		n.broken = crowd / 2
+		n.set(time.Millisecond, nil, 1)
+		if failures := callTogether(c); failures != 1 {
+			t.Errorf("%d users were turned away", failures)
+		}
+	})
+}
+
+func TestNoCallWaitsForARenewal(t *testing.T) {
+	withGroupCache(t, func(t *testing.T, n *nameService, c *GroupCache) {
+		expectAll := func(want oncrpc.GID) {
+			t.Helper()
+			for uid := range oncrpc.UID(crowd) {
+				if got, err := c.Get(callBy(uid), false); err != nil || got[0] != want {
+					t.Fatalf("user %d has %v, %v; want %d", uid, got, err, want)
+				}
+			}
+		}
+		n.set(time.Second, nil, 1)
+		callTogether(c)
+		n.set(time.Second, nil, 2)
+		var reload sync.WaitGroup
+		reload.Go(c.Renew)
+		synctest.Wait()
+		expectAll(1)
+		reload.Wait()
+		expectAll(2)
+	})
+}
+
+func TestNoAnswerOutlivesARenewal(t *testing.T) {
+	withGroupCache(t, func(t *testing.T, n *nameService, c *GroupCache) {
+		n.set(0, nil, 1)
+		expectGroups(t, c, nil, 1)
+		n.set(time.Minute, nil, 2)
+		start := time.Now()
+		if c.Renew(); time.Since(start) != groupsPatience {
+			t.Errorf("waited %v", time.Since(start))
+		}
+		expectGroups(t, c, ErrGroups)
 	})
 }

@@ -14,9 +14,10 @@ import (
 
 // Getent asks getent(1), which reaches NIS, LDAP and SSSD without cgo. It fails with
 // [errors.ErrUnsupported] if the program is absent, or its C library lacks the database.
-func Getent(ctx context.Context, database, key string) (string, error) {
+// If a key is unknown, [ErrNoSuchName] comes with what was printed for the others.
+func Getent(ctx context.Context, database string, keys ...string) (string, error) {
 	const unknownDatabase, unknownKey = 1, 2
-	cmd := exec.CommandContext(ctx, "getent", "--", database, key)
+	cmd := exec.CommandContext(ctx, "getent", append([]string{"--", database}, keys...)...)
 	cmd.WaitDelay = time.Second
 	out, err := cmd.Output()
 	exit, exited := errors.AsType[*exec.ExitError](err)
@@ -26,9 +27,9 @@ func Getent(ctx context.Context, database, key string) (string, error) {
 	case errors.Is(err, exec.ErrNotFound), exited && exit.ExitCode() == unknownDatabase:
 		return "", errors.ErrUnsupported
 	case exited && exit.ExitCode() == unknownKey:
-		return "", ErrNoSuchName
+		return string(out), ErrNoSuchName
 	}
-	return "", fmt.Errorf("getent %s %q: %w", database, key, err)
+	return "", fmt.Errorf("getent %s %q: %w", database, strings.Join(keys, " "), err)
 }
 
 // Netgroup reads the file directly where getent is of no use.
