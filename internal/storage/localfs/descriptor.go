@@ -34,10 +34,11 @@ func (d *Descriptor) Release() { d.users.Add(-1) }
 type opened struct {
 	d *Descriptor
 	stamp
-	used  instant
-	owner uint32
-	setID bool // the file has a setuid or setgid bit
+	used instant
+	file ownership
 }
+
+func (o *opened) setID() bool { return o.file.mode&setIDBits != 0 }
 
 // A descriptorRef is a descriptor in use.
 type descriptorRef struct {
@@ -48,7 +49,7 @@ type descriptorRef struct {
 func (o *opened) ref(at instant) descriptorRef {
 	o.d.users.Add(1)
 	o.used = at
-	return descriptorRef{o.d, o.setID}
+	return descriptorRef{o.d, o.setID()}
 }
 
 // sufficient lists the permissions of which any one gives an access. Who may
@@ -72,8 +73,9 @@ func (n *node) acquireCached(c *Cred, a access) descriptorRef {
 	if o.d == nil || !n.trusts(o.stamp, at) {
 		return descriptorRef{}
 	}
-	if n.vol.judges && c.UID != o.owner {
-		if allowed, ok := n.rightsIn(&s.rights, c, at); !ok || allowed&sufficient[a] == 0 {
+	if n.vol.judges && c.UID != o.file.uid {
+		// The rights may follow from attributes that are older than their stamp.
+		if allowed, ok := n.rightsIn(&s.rights, c, at); !ok || s.rights.ownership != o.file || allowed&sufficient[a] == 0 {
 			return descriptorRef{}
 		}
 	}
@@ -101,7 +103,7 @@ func (n *node) authorize(c *Call, a access, locked bool) (descriptorRef, error) 
 	if err != nil {
 		return descriptorRef{}, err
 	}
-	terms := opened{stamp: asked, owner: attr.UID, setID: attr.Mode&setIDBits != 0}
+	terms := opened{stamp: asked, file: ownershipOf(&attr)}
 	if a == forReading && n.readable && n.vol.sharesDescriptors() {
 		return n.keep(opener, a, n.fd, terms), nil
 	}

@@ -78,3 +78,14 @@ func TestManyUsersShareAFileWithoutThreads(t *testing.T) {
 		t.Errorf("%+v", got)
 	}
 }
+
+// A call may read the attributes before a chmod, and note the rights that follow from them after it.
+func TestRightsFromBeforeAChmodOpenNoDescriptor(t *testing.T) {
+	s := judging(t)
+	h := s.file("f", "data", 0o644)
+	f := s.open(h)
+	defer f.Close()
+	before, err := f.stat()
+	must(t, errors.Join(err, s.chmod(s.c, h, 0o600), second(f.permitted(bob, &before, false)), second(s.read(s.c, h))))
+	fails(t, second(s.read(bob, h)), unix.EACCES)
+}

@@ -70,7 +70,7 @@ func (n *node) isAuthorized(c *Cred, use Use) bool {
 	case Reading:
 		return trusts(s.opened[forReading].stamp)
 	}
-	return trusts(s.opened[forWriting].stamp) && n.vol.writesAsServer(c, s.opened[forWriting].setID, 0)
+	return trusts(s.opened[forWriting].stamp) && n.vol.writesAsServer(c, s.opened[forWriting].setID(), 0)
 }
 
 // A serialQueue runs jobs in order on one goroutine. Where a write locks the whole
