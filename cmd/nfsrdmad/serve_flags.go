@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -38,6 +39,7 @@ func (o *serveOptions) register(cmd *cobra.Command) {
 	f.BoolVar(&o.Directory.NoRootSquash, "no-root-squash", false, "with DIR: let a client's root act as root")
 	f.BoolVar(&o.Directory.Insecure, "insecure", false, "with DIR: believe other hosts' unprivileged ports, and so every user there")
 	f.BoolVar(&o.ManageGIDs, "manage-gids", false, "look callers' groups up on this host, for users in more than 16")
+	f.Func("direct-io", "large transfers of the export `PATH` bypass the page cache; repeatable", collect(&o.DirectIO, parsePath))
 
 	f.Func("listen", "listen on the IP address `ADDR`; repeatable (default: all, IPv4 and IPv6)", collect(&o.Listen, parseListenAddress))
 	f.Uint16Var(&o.RDMAPort, "rdma-port", o.RDMAPort, "`PORT` for NFS over RDMA; 0 picks a free one")
@@ -133,6 +135,13 @@ func parseListenAddress(s string) (netip.Addr, error) {
 		return addr, errors.New("expected an IP address; ports are set with --rdma-port and --tcp-port")
 	}
 	return addr.Unmap(), nil
+}
+
+func parsePath(s string) (string, error) {
+	if s == "" {
+		return "", errors.New("expected a path")
+	}
+	return filepath.Abs(s)
 }
 
 // collect gathers the values of a flag that is repeated, or given with commas.

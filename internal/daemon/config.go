@@ -44,6 +44,7 @@ type Config struct {
 	Dir, ExportsFile  string // exactly one is set
 	Directory         exports.DirectoryOptions
 	ManageGIDs        bool
+	DirectIO          []string // absolute and clean
 	StateDir, KeyFile string
 
 	Listen            []netip.Addr // empty for all

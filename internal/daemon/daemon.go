@@ -89,6 +89,9 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 func (d *Server) openStorage() error {
 	c := d.cfg
 	table, _, err := d.loadExports(nil)
+	if err == nil {
+		_, err = d.checkDirectIO(table, true)
+	}
 	if err != nil {
 		return err
 	}
@@ -105,7 +108,7 @@ func (d *Server) openStorage() error {
 	if d.fs, err = localfs.New(files); err != nil {
 		return err
 	}
-	access := export.Config{FS: d.fs, Table: table, Logger: d.log}
+	access := export.Config{FS: d.fs, Table: table, DirectIO: c.DirectIO, Logger: d.log}
 	if c.ManageGIDs {
 		access.Groups = export.SystemGroups
 	}

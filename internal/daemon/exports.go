@@ -93,5 +93,6 @@ func (d *Server) Reload() (warnings []string, err error) {
 	}
 	d.rdma.server.Readmit()
 	d.log.Info("reloaded", "exports", len(table.Exports()))
-	return warnings, nil
+	unmatched, _ := d.checkDirectIO(table, false)
+	return append(warnings, unmatched...), nil
 }

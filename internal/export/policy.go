@@ -12,6 +12,7 @@ import (
 	"log/slog"
 	"net/netip"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -30,6 +31,8 @@ type Config struct {
 	// Groups, if set, replaces the supplementary groups that callers send, of
 	// which AUTH_SYS carries only 16. See [SystemGroups].
 	Groups exports.GroupSource
+	// DirectIO lists the paths of the exports whose large transfers bypass the page cache, in any table.
+	DirectIO []string
 	// LinkPatience is how long a mount waits to read a symbolic link. The default is five seconds.
 	LinkPatience time.Duration
 	Logger       *slog.Logger
@@ -41,6 +44,7 @@ type Policy struct {
 	log    *lograte.Logger
 	groups *exports.GroupCache // nil unless groups are looked up
 	links  linkReader
+	direct []string
 	uid    uint32   // of the server
 	peers  sync.Map // by connection; see peerOf
 
@@ -58,7 +62,7 @@ type view struct {
 
 // New returns the policy of cfg.Table.
 func New(cfg Config) (*Policy, error) {
-	p := &Policy{fs: cfg.FS, log: lograte.New(cfg.Logger), uid: uint32(os.Geteuid())}
+	p := &Policy{fs: cfg.FS, log: lograte.New(cfg.Logger), uid: uint32(os.Geteuid()), direct: cfg.DirectIO}
 	p.links.read, p.links.patience = exports.ReadLink, cmp.Or(cfg.LinkPatience, oncrpc.DefaultHungAfter)
 	if cfg.Groups != nil {
 		p.groups = exports.NewGroupCache(cfg.Groups, p.log)
@@ -78,6 +82,7 @@ func (p *Policy) SetTable(table *exports.Table) error {
 	var dirs []localfs.Export
 	for _, e := range table.All() { // one that is left out still keeps crossmnt from serving its filesystem
 		dir := directory(e)
+		dir.Direct = slices.Contains(p.direct, e.Path)
 		id := dir.ID()
 		if twin := next.byID[id]; twin != nil {
 			return fmt.Errorf("exports %q and %q would have the same file handles: give one an fsid= of its own", twin.Path, e.Path)

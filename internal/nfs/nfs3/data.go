@@ -42,17 +42,21 @@ func readCached(r *Request, args *nfsproto.RangeArgs) bool {
 // splice reads without a copy. It leaves every failure, and the end of the file,
 // to the ordinary way.
 func splice(r *Request, offset uint64, count int) bool {
-	file, err := r.File.Reader(&r.Call)
-	if err != nil {
-		return false
-	}
-	defer file.Release()
 	attr, err := r.File.GetAttr()
 	if err != nil || offset >= attr.Size {
 		return false
 	}
 	// The attributes are older than the data, which must not go past their size.
-	n, err := r.Reply.ReadFile(file.Fd(), int64(offset), int(min(uint64(count), attr.Size-offset)))
+	count = int(min(uint64(count), attr.Size-offset))
+	// From a direct descriptor the disk fills pages of the pipe's own.
+	file := r.File.DirectReader(&r.Call, offset, count)
+	if file == nil {
+		if file, err = r.File.Reader(&r.Call); err != nil {
+			return false
+		}
+	}
+	defer file.Release()
+	n, err := r.Reply.ReadFile(file.Fd(), int64(offset), count)
 	if err != nil || n == 0 {
 		return false
 	}
@@ -63,7 +67,7 @@ func splice(r *Request, offset uint64, count int) bool {
 
 func planWrite(r *Request, args *nfsproto.WriteArgs, _ *oncrpc.Plan) {
 	if args.Stable == nfsproto.Unstable {
-		r.Use = localfs.WritingUnstable
+		r.Use = localfs.UnstableWrite(args.Offset, clamp(args.Count))
 	}
 }
 

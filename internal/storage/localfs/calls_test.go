@@ -85,7 +85,7 @@ func (s *site) Read(c *Call, h *Handle, off uint64, buf []byte) (n int, eof bool
 func (s *site) Write(c *Call, h *Handle, off uint64, data []byte, how Stability) (Written, error) {
 	use := Writing
 	if how == Unstable {
-		use = WritingUnstable
+		use = UnstableWrite(off, len(data))
 	}
 	return call1(s, c, h, use, func(c *Call, f File) (Written, error) { return f.Write(c, off, data, how) })
 }

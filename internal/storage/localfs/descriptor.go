@@ -14,6 +14,7 @@ type access uint8
 const (
 	forReading access = iota
 	forWriting
+	forDirectReading
 	accessCount
 )
 
@@ -21,6 +22,7 @@ const (
 type Descriptor struct {
 	fd     int // may be the node's own
 	access access
+	direct bool         // one for writing has O_DIRECT now; guarded by the inode's lock
 	users  atomic.Int32 // rises only under the node's mutex
 }
 
@@ -54,7 +56,7 @@ func (o *opened) ref(at instant) descriptorRef {
 
 // sufficient lists the permissions of which any one gives an access. Who may
 // execute may read, and the owner needs none (RFC 1813, 4.4).
-var sufficient = [accessCount]permission{forReading: unix.R_OK | unix.X_OK, forWriting: unix.W_OK}
+var sufficient = [accessCount]permission{forReading: unix.R_OK | unix.X_OK, forWriting: unix.W_OK, forDirectReading: unix.R_OK | unix.X_OK}
 
 // acquire returns a descriptor of a regular file for c, which the caller releases.
 func (n *node) acquire(c *Call, a access) (descriptorRef, error) {
@@ -193,7 +195,7 @@ func (n *node) keep(c *Cred, a access, fd int, terms opened) (l descriptorRef) {
 	return l
 }
 
-var openFlags = [accessCount]int{forReading: unix.O_RDONLY, forWriting: unix.O_WRONLY}
+var openFlags = [accessCount]int{forReading: unix.O_RDONLY, forWriting: unix.O_WRONLY, forDirectReading: unix.O_RDONLY | unix.O_DIRECT}
 
 // open returns a new descriptor of a regular file, opened as c. It makes the two
 // exceptions of RFC 1813, 4.4: the owner may do anything, and who may execute may read.
@@ -201,7 +203,7 @@ func (n *node) open(c *Cred, a access, attr *Attr) (fd int, err error) {
 	fs := n.vol.fs
 	excepted := attr.UID == c.UID
 	err = fs.as(c, func() (err error) {
-		if fd, err = fs.proc.reopen(n.fd, openFlags[a]); errors.Is(err, unix.EACCES) && a == forReading {
+		if fd, err = fs.proc.reopen(n.fd, openFlags[a]); errors.Is(err, unix.EACCES) && a != forWriting {
 			excepted = excepted || n.mayExecute(c, ownershipOf(attr)) == nil
 		}
 		return err

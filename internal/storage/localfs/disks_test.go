@@ -133,7 +133,7 @@ func TestMountedSpecialFilesAreStableWithoutOthersData(t *testing.T) {
 // The tests of handles, cookies and rights run again on each type of filesystem.
 func TestMountedDisksPassTheSameTests(t *testing.T) {
 	again := func(t *testing.T, s *site) {
-		const pattern = "^Test(Handles|Deleted|Subvolumes|Cookies|DotDot|ACLs|TheOwner|WritesClear|KnownChanges|Rules|ChangesAre)"
+		const pattern = "^Test(Handles|Deleted|Subvolumes|Cookies|DotDot|ACLs|TheOwner|WritesClear|KnownChanges|Rules|Direct[AETW]|ChangesAre)"
 		must(t, errors.Join(os.Chmod(filepath.Dir(s.base), 0o755), os.Chmod(s.base, 0o755), os.Chmod(s.path("disk"), 0o777)))
 		t.Setenv("TMPDIR", s.path("disk"))
 		rerun(t, roleDropped, pattern, &syscall.SysProcAttr{})

@@ -26,6 +26,7 @@ type Export struct {
 	FSID       string // the value of fsid=, if any
 	Mountpoint string // if set, serve only while this path is a mount point
 	Contested  bool   // another directory claims FSID, so handles of another root wait
+	Direct     bool   // large transfers bypass the page cache
 }
 
 // ID returns the export's id, which comes from FSID or else from Path.

@@ -160,7 +160,7 @@ func (n *node) sync(c *Cred, how Stability) error {
 func (n *node) anyDescriptor() *Descriptor {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	for _, a := range [...]access{forWriting, forReading} {
+	for _, a := range [...]access{forWriting, forReading, forDirectReading} {
 		for o := range n.descriptors(a) {
 			o.d.users.Add(1)
 			return o.d

@@ -17,6 +17,8 @@ type node struct {
 	readable bool // fd is open for reading, and not O_PATH
 	fsid     uint64
 
+	alignment atomic.Uint32 // of direct I/O; 0 until that is asked for
+
 	// The table has one reference, and each running call has one. New ones are
 	// taken under the shard's lock, and whoever drops the last closes the node.
 	refs    atomic.Int32

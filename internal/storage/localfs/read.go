@@ -13,6 +13,14 @@ func (f File) Read(c *Call, off uint64, buf []byte) (n int, eof bool, attr Attr,
 		attr, err = f.stat()
 		return 0, err == nil, attr, err
 	}
+	n, direct := f.readDirect(c, off, buf)
+	if direct {
+		// A short read ends the file, unless that has grown since. Then the rest is not aligned.
+		attr, err = f.stat()
+		if eof = off+uint64(n) >= attr.Size; err == nil && (eof || n == len(buf)) {
+			return n, eof, attr, nil
+		}
+	}
 	d, err := f.Reader(c)
 	if err != nil {
 		attr, err = f.failed(err)

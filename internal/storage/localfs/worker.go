@@ -14,6 +14,7 @@ const (
 	Reading                    // its data
 	Writing                    // its data, stably
 	WritingUnstable            // its data
+	writingPages               // the same, and perhaps directly; see [UnstableWrite]
 )
 
 // Go chooses where a call runs, and never waits. It reports false if any goroutine will
@@ -22,11 +23,12 @@ const (
 func (fs *FS) Go(c *Call, h *Handle, use Use, run func()) bool {
 	c.thread, c.home, c.use = nil, nil, use
 	needsThread := !fs.self.is(&c.Cred)
-	if use != Changing && (needsThread || use == WritingUnstable) {
+	if use != Changing && (needsThread || use >= WritingUnstable) {
 		if n := fs.cached(c, h); n != nil {
 			defer n.release()
 			authorized := n.isAuthorized(&c.Cred, use)
-			if use == WritingUnstable && authorized && n.vol.exclusiveWrites {
+			buffered := use == WritingUnstable || use == writingPages && !n.mayGoDirect()
+			if buffered && authorized && n.vol.exclusiveWrites {
 				n.inode.writes.add(run)
 				return true
 			}
@@ -68,7 +70,7 @@ func (n *node) isAuthorized(c *Cred, use Use) bool {
 	case Searching:
 		return trusts(s.rights.stamp)
 	case Reading:
-		return trusts(s.opened[forReading].stamp)
+		return trusts(s.opened[forReading].stamp) || trusts(s.opened[forDirectReading].stamp)
 	}
 	return trusts(s.opened[forWriting].stamp) && n.vol.writesAsServer(c, s.opened[forWriting].setID(), 0)
 }

@@ -13,6 +13,8 @@ type writing struct {
 	data  []byte
 	off   int64
 	count int
+
+	direct bool // it bypasses the page cache
 }
 
 // run reports an error only if nothing was written. The client sends the rest
@@ -68,8 +70,12 @@ func (n *node) write(c *Call, off uint64, data []byte, how Stability) (int, erro
 	}
 	defer l.Release()
 	since := n.inode.flusher.mark()
-	w := writing{fd: l.fd, data: data, off: int64(off)}
-	switch err := n.store(c, l, &w); {
+	w := writing{fd: l.fd, data: data, off: int64(off), direct: startsPage(data) && n.goesDirect(off, len(data))}
+	if err = n.store(c, l, &w); w.direct && n.refusesDirect(err) {
+		w.direct = false
+		err = n.store(c, l, &w)
+	}
+	switch {
 	case errors.Is(err, unix.ENOSPC), errors.Is(err, unix.EDQUOT), errors.Is(err, unix.EFBIG):
 		// A refusal loses nothing. A new verifier would have every client send its
 		// uncommitted data again, for as long as one user is over quota.
@@ -104,15 +110,27 @@ func (v *volume) writesAsServer(c *Cred, setID bool, size int) bool {
 	return self.is(c) || self.plainWrites && v.local && !setID && (!v.reserve || v.headroom.Add(-int64(size)) > 0)
 }
 
+// store runs w beside the file's other writes, or alone if it must change the descriptor or the mode.
 func (n *node) store(c *Call, l descriptorRef, w *writing) error {
-	fs, lock := n.vol.fs, &n.inode.change
-	if l.setID && fs.mustRestoreSetID(&c.Cred) {
-		lock.Lock()
-		defer lock.Unlock()
+	lock, restores := &n.inode.change, l.setID && n.vol.fs.mustRestoreSetID(&c.Cred)
+	lock.RLock()
+	if !restores && l.direct == w.direct {
+		defer lock.RUnlock()
+		return n.runAs(c, l, w)
+	}
+	lock.RUnlock()
+	lock.Lock()
+	defer lock.Unlock()
+	if err := l.setDirect(w.direct); err != nil {
+		return err
+	}
+	if restores {
 		return n.keepingSetID(w.run)
 	}
-	lock.RLock()
-	defer lock.RUnlock()
+	return n.runAs(c, l, w)
+}
+
+func (n *node) runAs(c *Call, l descriptorRef, w *writing) error {
 	if n.vol.writesAsServer(&c.Cred, l.setID, len(w.data)) {
 		return w.run()
 	}
@@ -121,5 +139,5 @@ func (n *node) store(c *Call, l descriptorRef, w *writing) error {
 	}
 	moved := *w // only this copy goes to the heap
 	defer func() { w.count = moved.count }()
-	return fs.threads.run(&c.Cred, moved.run)
+	return n.vol.fs.threads.run(&c.Cred, moved.run)
 }
