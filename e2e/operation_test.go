@@ -32,6 +32,7 @@ func TestOperation(t *testing.T) {
 	run("acl", (*pairCheck).acl)
 	run("reload", (*pairCheck).reload)
 	run("fsx", (*pairCheck).fsx)
+	run("fsx-direct-io", (*pairCheck).directFSX)
 	run("lost-reply", (*pairCheck).lostReply)
 	run("kill", (*pairCheck).kill)
 }
@@ -198,14 +199,24 @@ func (s *pairCheck) gitWithoutRoot(ctx context.Context) error {
 }
 
 // fsx checks random reads, writes, truncates and mappings against a model.
-func (s *pairCheck) fsx(ctx context.Context) error {
-	m, err := s.share(ctx, trusting)
+func (s *pairCheck) fsx(ctx context.Context) error { return s.exercise(ctx, scale(1500, 10000), 0) }
+
+// directFSX makes half of the steps large and aligned, so that they go direct among others that do not.
+func (s *pairCheck) directFSX(ctx context.Context) error {
+	return s.exercise(ctx, scale(400, 5000), 50, "--direct-io", s.dir)
+}
+
+func (s *pairCheck) exercise(ctx context.Context, steps, percentLarge int, flags ...string) error {
+	if err := s.Serve(ctx, rig.Line(s.dir, trusting), flags...); err != nil {
+		return err
+	}
+	m, err := s.MountAt(ctx, s.dir)
 	if err != nil {
 		return err
 	}
 	for seed := range scale(1, 5) {
 		name := fmt.Sprint("/seed", seed)
-		want, err := workOutput(ctx, s.Client, "fsx", m.Dir+name, seed, scale(1500, 10000))
+		want, err := workOutput(ctx, s.Client, "fsx", m.Dir+name, seed, steps, percentLarge)
 		if err != nil {
 			return err
 		}

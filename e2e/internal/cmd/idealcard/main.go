@@ -2,7 +2,7 @@
 // benchmark. What it spends is what a real card would leave to the CPU, apart
 // from libibverbs and interrupts: the transport, the handler and the file I/O.
 //
-//	idealcard FILE getattr|read|write SIZE DEPTH
+//	idealcard [--direct-io] FILE getattr|read|write SIZE DEPTH
 //
 // At each SIGUSR1 the card starts making calls, as a Linux client would, and at
 // the next it stops and prints how many were answered. The server keeps its state
@@ -12,6 +12,7 @@ package main
 import (
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"log"
 	"net/netip"
@@ -34,24 +35,30 @@ var procedures = map[string]oncrpc.ProcedureNumber{"getattr": nfsproto.ProcGetat
 
 func main() {
 	log.SetFlags(0)
-	if len(os.Args) != 5 || procedures[os.Args[2]] == 0 {
-		log.Fatal("usage: idealcard FILE getattr|read|write SIZE DEPTH")
+	direct := flag.Bool("direct-io", false, "large transfers bypass the page cache")
+	flag.Parse()
+	if flag.NArg() != 4 || procedures[flag.Arg(1)] == 0 {
+		log.Fatal("usage: idealcard [--direct-io] FILE getattr|read|write SIZE DEPTH")
 	}
-	size, sizeErr := strconv.Atoi(os.Args[3])
-	depth, depthErr := strconv.Atoi(os.Args[4])
-	if err := errors.Join(sizeErr, depthErr, localfs.DropCapabilities()); err != nil {
+	size, sizeErr := strconv.Atoi(flag.Arg(2))
+	depth, depthErr := strconv.Atoi(flag.Arg(3))
+	path, pathErr := filepath.Abs(flag.Arg(0))
+	if err := errors.Join(sizeErr, depthErr, pathErr, localfs.DropCapabilities()); err != nil {
 		log.Fatal(err)
 	}
-	log.Fatal(run(os.Args[1], procedures[os.Args[2]], size, depth))
+	log.Fatal(run(path, procedures[flag.Arg(1)], size, depth, *direct))
 }
 
-func run(path string, procedure oncrpc.ProcedureNumber, size, depth int) error {
+func run(path string, procedure oncrpc.ProcedureNumber, size, depth int, direct bool) error {
 	c := newCard(depth)
 	cfg := daemon.Defaults()
 	cfg.Dir, cfg.StateDir = filepath.Dir(path), path+".state"
 	cfg.Directory = exports.DirectoryOptions{Allow: []netip.Prefix{netip.PrefixFrom(address.Addr(), 32)}, NoRootSquash: true}
 	cfg.Listen, cfg.TCPPort, cfg.Portmap = []netip.Addr{address.Addr()}, 0, daemon.PortmapOff
 	cfg.Backend, cfg.Provider = daemon.BackendSoft, c
+	if direct {
+		cfg.DirectIO = []string{cfg.Dir}
+	}
 	server, err := daemon.Start(context.Background(), cfg)
 	if err != nil {
 		return err

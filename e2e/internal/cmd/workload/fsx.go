@@ -13,7 +13,8 @@ import (
 
 const (
 	fsxFileLimit = 2<<20 + 777
-	fsxMaxShift  = 18 // transfers are up to 1<<fsxMaxShift bytes, and mostly small
+	fsxMaxShift  = 18       // transfers are up to 1<<fsxMaxShift bytes, and mostly small
+	fsxLarge     = 64 << 10 // the least that --direct-io takes
 )
 
 // An exerciser keeps a file equal to a model in memory.
@@ -23,8 +24,8 @@ type exerciser struct {
 }
 
 // fsx does numbers[1] reads, writes and truncates of one file, buffered, direct
-// and mapped, from the seed numbers[0]. It prints the SHA-256 that the file
-// must then have.
+// and mapped, from the seed numbers[0]. numbers[2] percent of them are large and
+// aligned. It prints the SHA-256 that the file must then have.
 func fsx(path string, numbers []int) (err error) {
 	var e exerciser
 	if e.buffered, err = os.Create(path); err != nil {
@@ -45,7 +46,11 @@ func fsx(path string, numbers []int) (err error) {
 	}
 	for i := range numbers[1] {
 		step, offset := steps[random.IntN(len(steps))], random.IntN(fsxFileLimit)
-		data := pattern(fmt.Sprint(i), 1+random.IntN(1<<random.IntN(fsxMaxShift+1)))
+		size := 1 + random.IntN(1<<random.IntN(fsxMaxShift+1))
+		if random.IntN(100) < numbers[2] {
+			offset, size = offset/page*page, fsxLarge+size/page*page
+		}
+		data := pattern(fmt.Sprint(i), size)
 		if err := step.do(offset, data); err != nil {
 			return fmt.Errorf("step %d, %s of %d bytes at %d: %w", i, step.name, len(data), offset, err)
 		}
@@ -80,7 +85,7 @@ func (e *exerciser) part(offset, size int) []byte {
 
 func (e *exerciser) reader(f *os.File) func(int, []byte) error {
 	return func(offset int, buffer []byte) error {
-		offset %= len(e.model) + page
+		offset %= (len(e.model)/page + 2) * page // an aligned one stays so
 		n, err := f.ReadAt(buffer, int64(offset))
 		if err != nil && !errors.Is(err, io.EOF) {
 			return err
