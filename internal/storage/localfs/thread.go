@@ -66,10 +66,6 @@ func (s *self) actor(c *Cred) uint32 {
 	return s.UID
 }
 
-func (c *Cred) equal(o *Cred) bool {
-	return c.UID == o.UID && c.GID == o.GID && slices.Equal(c.Groups, o.Groups)
-}
-
 func (c *Cred) set(o *Cred) {
 	c.UID, c.GID, c.Groups = o.UID, o.GID, append(c.Groups[:0], o.Groups...)
 }
