@@ -14,6 +14,7 @@ type access uint8
 const (
 	forReading access = iota
 	forWriting
+	forDirectReading
 	accessCount
 )
 
@@ -21,6 +22,7 @@ const (
 type Descriptor struct {
 	fd     int // may be the node's own
 	access access
+	direct bool         // one for writing has O_DIRECT now; guarded by the inode's lock
 	users  atomic.Int32 // rises only under the node's mutex
 }
 
@@ -34,10 +36,11 @@ func (d *Descriptor) Release() { d.users.Add(-1) }
 type opened struct {
 	d *Descriptor
 	stamp
-	used  instant
-	owner uint32
-	setID bool // the file has a setuid or setgid bit
+	used instant
+	file ownership
 }
+
+func (o *opened) setID() bool { return o.file.mode&setIDBits != 0 }
 
 // A descriptorRef is a descriptor in use.
 type descriptorRef struct {
@@ -48,12 +51,12 @@ type descriptorRef struct {
 func (o *opened) ref(at instant) descriptorRef {
 	o.d.users.Add(1)
 	o.used = at
-	return descriptorRef{o.d, o.setID}
+	return descriptorRef{o.d, o.setID()}
 }
 
 // sufficient lists the permissions of which any one gives an access. Who may
 // execute may read, and the owner needs none (RFC 1813, 4.4).
-var sufficient = [accessCount]permission{forReading: unix.R_OK | unix.X_OK, forWriting: unix.W_OK}
+var sufficient = [accessCount]permission{forReading: unix.R_OK | unix.X_OK, forWriting: unix.W_OK, forDirectReading: unix.R_OK | unix.X_OK}
 
 // acquire returns a descriptor of a regular file for c, which the caller releases.
 func (n *node) acquire(c *Call, a access) (descriptorRef, error) {
@@ -72,8 +75,9 @@ func (n *node) acquireCached(c *Cred, a access) descriptorRef {
 	if o.d == nil || !n.trusts(o.stamp, at) {
 		return descriptorRef{}
 	}
-	if n.vol.judges && c.UID != o.owner {
-		if allowed, ok := n.rightsIn(&s.rights, c, at); !ok || allowed&sufficient[a] == 0 {
+	if n.vol.judges && c.UID != o.file.uid {
+		// The rights may follow from attributes that are older than their stamp.
+		if allowed, ok := n.rightsIn(&s.rights, c, at); !ok || s.rights.ownership != o.file || allowed&sufficient[a] == 0 {
 			return descriptorRef{}
 		}
 	}
@@ -101,7 +105,7 @@ func (n *node) authorize(c *Call, a access, locked bool) (descriptorRef, error) 
 	if err != nil {
 		return descriptorRef{}, err
 	}
-	terms := opened{stamp: asked, owner: attr.UID, setID: attr.Mode&setIDBits != 0}
+	terms := opened{stamp: asked, file: ownershipOf(&attr)}
 	if a == forReading && n.readable && n.vol.sharesDescriptors() {
 		return n.keep(opener, a, n.fd, terms), nil
 	}
@@ -191,7 +195,7 @@ func (n *node) keep(c *Cred, a access, fd int, terms opened) (l descriptorRef) {
 	return l
 }
 
-var openFlags = [accessCount]int{forReading: unix.O_RDONLY, forWriting: unix.O_WRONLY}
+var openFlags = [accessCount]int{forReading: unix.O_RDONLY, forWriting: unix.O_WRONLY, forDirectReading: unix.O_RDONLY | unix.O_DIRECT}
 
 // open returns a new descriptor of a regular file, opened as c. It makes the two
 // exceptions of RFC 1813, 4.4: the owner may do anything, and who may execute may read.
@@ -199,7 +203,7 @@ func (n *node) open(c *Cred, a access, attr *Attr) (fd int, err error) {
 	fs := n.vol.fs
 	excepted := attr.UID == c.UID
 	err = fs.as(c, func() (err error) {
-		if fd, err = fs.proc.reopen(n.fd, openFlags[a]); errors.Is(err, unix.EACCES) && a == forReading {
+		if fd, err = fs.proc.reopen(n.fd, openFlags[a]); errors.Is(err, unix.EACCES) && a != forWriting {
 			excepted = excepted || n.mayExecute(c, ownershipOf(attr)) == nil
 		}
 		return err
