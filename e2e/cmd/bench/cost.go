@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -34,10 +35,20 @@ var costJobs = []nativeJob{
 	{load.Write, mebibyte, 8},
 }
 
-// overIdealCard stands for verbs. No client takes it.
-var overIdealCard = route{name: "card", label: "an ideal card"}
+// The routes by an ideal card stand for verbs. No client takes them.
+var (
+	overIdealCard = route{name: "card", label: "an ideal card"}
+	overDirectIO  = route{name: "direct", label: "an ideal card, with `--direct-io`"}
+)
 
-var costRoutes = []route{overTCP, overSoft, overIdealCard}
+var costRoutes = []route{overTCP, overSoft, overIdealCard, overDirectIO}
+
+func costJobsOf(via route) []nativeJob {
+	if via == overDirectIO {
+		return slices.DeleteFunc(slices.Clone(costJobs), func(j nativeJob) bool { return j.size < mebibyte })
+	}
+	return costJobs
+}
 
 // portGbps is the rate for which cores are projected.
 const portGbps = 400
@@ -45,7 +56,7 @@ const portGbps = 400
 func measureCosts(ctx context.Context, r *rig.Rig, o *options, report func(finding)) error {
 	return onDisk(ctx, r, xfs, func(dir string) error {
 		for _, via := range costRoutes {
-			for _, j := range costJobs {
+			for _, j := range costJobsOf(via) {
 				name := via.job(j)
 				if !o.jobs.MatchString(name) {
 					continue
@@ -58,8 +69,8 @@ func measureCosts(ctx context.Context, r *rig.Rig, o *options, report func(findi
 					return err
 				}
 				var err error
-				if via == overIdealCard {
-					err = withIdealCard(ctx, r.Host, dir, j, o.turn, measure)
+				if via.scheme == "" {
+					err = withIdealCard(ctx, r.Host, dir, j, via == overDirectIO, o.turn, measure)
 				} else {
 					err = withNativeServer(ctx, r, o, "cost-"+name, dir, func(s *nativeServer) error {
 						return measure(s.meter, s.contender(ctx, offer{via: via, nativeJob: j, connections: 1, length: o.turn}))
@@ -96,7 +107,7 @@ func micros(d time.Duration, calls float64) figure { return figure(d.Seconds() *
 var idealCard = sandbox.Build("idealcard", "build", sandbox.Module+"/e2e/internal/cmd/idealcard")
 
 // withIdealCard runs the program idealcard while f runs.
-func withIdealCard(ctx context.Context, host *rig.Node, dir string, j nativeJob, length time.Duration, f func(*meter, contender) error) error {
+func withIdealCard(ctx context.Context, host *rig.Node, dir string, j nativeJob, direct bool, length time.Duration, f func(*meter, contender) error) error {
 	program, err := idealCard()
 	if err != nil {
 		return err
@@ -108,7 +119,7 @@ func withIdealCard(ctx context.Context, host *rig.Node, dir string, j nativeJob,
 	if err := os.Chown(file, user, user); err != nil {
 		return err
 	}
-	p, err := host.Start(ctx, agent.Command{Args: []string{program, file, string(j.op), strconv.Itoa(j.size), strconv.Itoa(j.depth)}})
+	p, err := host.Start(ctx, agent.Command{Args: []string{program, fmt.Sprint("--direct-io=", direct), file, string(j.op), strconv.Itoa(j.size), strconv.Itoa(j.depth)}})
 	if err != nil {
 		return err
 	}
@@ -149,7 +160,7 @@ func withIdealCard(ctx context.Context, host *rig.Node, dir string, j nativeJob,
 func costTable(get func(job string) finding) table {
 	t := table{name: "cost", head: []string{"Call", "User µs", "System µs", "System calls", "CPU s per GiB", fmt.Sprintf("Cores for %d Gb/s, projected", portGbps)}}
 	for _, via := range costRoutes {
-		for _, j := range costJobs {
+		for _, j := range costJobsOf(via) {
 			var cells []string
 			if c := get(via.job(j)).Cost; c != nil {
 				cells = []string{c.UserMicros.String(), c.SystemMicros.String(), c.Syscalls.String()}

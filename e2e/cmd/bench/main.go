@@ -51,6 +51,7 @@ var rows = []row{
 	{name: "loopback", heading: "soft against bare TCP", pace: pace{6, time.Second}, needsPeers: true, run: againstLoopback, claims: loopbackClaims},
 	{name: "scale", heading: "256 connections against 4", pace: pace{10, time.Second}, run: againstFewConnections, claims: scaleClaims, more: []tableMaker{sharingTable}},
 	{name: "growth", pace: pace{5, time.Second}, run: againstATenth, claims: growthClaims},
+	{name: "cliffs", pace: pace{6, time.Second}, run: againstEasySides, claims: cliffClaims},
 	{name: "calls", run: countCalls, more: []tableMaker{callsTable}},
 	{name: "cost", pace: pace{2, time.Second}, run: measureCosts, more: []tableMaker{costTable, contentionTable}},
 }
