@@ -29,6 +29,10 @@ func (c *doctorRig) tcpMount(ctx context.Context) error {
 // rpcrdma has the server's guest be the client, as it has not loaded that module.
 func (c *doctorRig) rpcrdma(ctx context.Context) error {
 	v := doctorRun{node: c.ServerNode, args: []string{c.server}}
+	// The server needs this one, to learn who on its own host is calling.
+	if _, err := c.ServerNode.Run(ctx, "modprobe", "tcp_diag"); err != nil {
+		return err
+	}
 	return unchanged(ctx, c.ServerNode, listModules, func() error {
 		return trace.InTurn(
 			v.step(ctx),
