@@ -53,8 +53,8 @@ func TestDoctor(t *testing.T) {
 		{"storage", (*doctorRig).storage},
 		{"other-servers", (*doctorRig).otherServers},
 		{"roce-filtered", (*doctorRig).roceFiltered},
-		{"fabrics", (*doctorRig).fabrics},
 		{"locks", (*doctorRig).besideLockd},
+		{"fabrics", (*doctorRig).fabrics}, // it leaves the client on siw
 		{"no-device", (*doctorRig).loseDevice},
 	} {
 		s.run(t, check.name, func(ctx context.Context, c *doctorRig) error { return check.run(c, ctx) })

@@ -140,7 +140,7 @@ func (c *doctorRig) hungDisk(ctx context.Context) error {
 	return trace.InTurn(shellStep(ctx, n, prepare, dir), func() error {
 		return c.beside(ctx, "--backend verbs "+admitting(dir),
 			shellStep(ctx, n, "dmsetup --noudevsync --nolockfs suspend hung"),
-			c.fromClient(briefWait, c.url(secondRDMAPort, secondTCPPort)).step(ctx, "filesystem-slow"),
+			c.fromClient(briefWait, c.url(secondRDMAPort, secondTCPPort)).step(ctx, "no-lock-manager", "filesystem-slow"),
 			shellStep(ctx, n, "dmsetup --noudevsync resume hung"),
 		)
 	})
@@ -169,7 +169,7 @@ func (c *doctorRig) secondServer(ctx context.Context) error {
 	return trace.InTurn(func() error { return n.WriteFile(ctx, file, fmt.Sprintf("%s %s(rw,secure)\n", c.dir, sandbox.Subnet)) }, func() error {
 		return c.beside(ctx, "--backend soft --exports "+file,
 			c.onSecond().step(ctx, "soft-beside-device"),
-			root.step(ctx, "two-servers"),
+			root.step(ctx, "no-lock-manager", "two-servers"), // the first server has that entry
 			user.step(ctx, "mount-needs-root"),
 			func() error { return n.WriteFile(ctx, file, "") },
 			func() error {
