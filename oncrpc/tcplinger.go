@@ -19,16 +19,27 @@ const (
 // linger comes between the last reply and Close. A closed socket answers calls,
 // unread or yet to come, with a reset, and drops the replies that it still has.
 func (c *tcpConn) linger() {
-	nc := c.receiver.conn
-	if half, ok := nc.(interface{ CloseWrite() error }); !ok || half.CloseWrite() != nil {
+	if half, ok := c.socket.(interface{ CloseWrite() error }); !ok || half.CloseWrite() != nil {
 		return
 	}
 	c.lowWater.prepare(0)
-	for range lingerLimit / lingerTime {
-		if nc.SetReadDeadline(time.Now().Add(lingerTime)) != nil {
-			return
-		}
-		if _, err := io.Copy(io.Discard, nc); !errors.Is(err, os.ErrDeadlineExceeded) || c.delivered() {
+	if c.staysSilent() {
+		c.awaitDelivery()
+	}
+}
+
+// staysSilent discards calls for lingerTime, and reports false if the peer has hung up.
+func (c *tcpConn) staysSilent() bool {
+	if c.socket.SetReadDeadline(time.Now().Add(lingerTime)) != nil {
+		return false
+	}
+	_, err := io.Copy(io.Discard, c.socket)
+	return errors.Is(err, os.ErrDeadlineExceeded)
+}
+
+func (c *tcpConn) awaitDelivery() {
+	for range lingerLimit/lingerTime - 1 {
+		if c.delivered() || !c.staysSilent() {
 			return
 		}
 	}

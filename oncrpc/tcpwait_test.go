@@ -75,9 +75,7 @@ func TestShutdownDeliversRepliesToASlowPeer(t *testing.T) {
 
 	done := make(chan error, 1)
 	go func() { done <- r.server.Shutdown(t.Context()) }()
-	// The pause is the input: the peer is silent for longer than the server lingers at a
-	// time. Only a real socket has unacknowledged replies, so the clock is real too.
-	time.Sleep(lingerTime + lingerTime/2)
+	wait.Eventually(t, "the server lingers for its replies", func() bool { return wait.Blocked("oncrpc.(*tcpConn).awaitDelivery") })
 	p.write(next[2*ownSize : 3*ownSize])
 	if got := p.receive(); len(got) < size {
 		t.Errorf("the reply has %d bytes", len(got))

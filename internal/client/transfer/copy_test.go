@@ -20,6 +20,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/client/transfer"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/internal/testing/servertest"
+	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
@@ -237,17 +238,24 @@ func TestFailedCopyLosesNothing(t *testing.T) {
 // A call that is given up may still run, and must not do so after the clean-up.
 func TestInterruptDuringASlowCreate(t *testing.T) {
 	servertest.Each(t, func(t *testing.T, s *servertest.Server) {
-		local, ran := t.TempDir(), make(chan struct{})
+		local, interrupted, ran := t.TempDir(), make(chan struct{}), make(chan struct{})
 		tree{"f": "new"}.plant(t, local)
 		ctx, cancel := context.WithCancel(t.Context())
+		slow, proceed := context.WithCancel(t.Context())
+		defer proceed()
 		s.Hook(nfsproto.ProcCreate, func(call *oncrpc.Call, reply *oncrpc.Reply, next oncrpc.Handler) error {
 			defer close(ran)
 			cancel()
-			// The pause is the input. A correct client does nothing during it, so there is no event to wait for.
-			time.Sleep(300 * time.Millisecond)
+			close(interrupted)
+			<-slow.Done()
 			return next.ServeRPC(call, reply)
 		})
-		wantError(t, transfer.Upload(ctx, local+"/f", s.Open(client.Config{}), s.Dir, recursive), "canceled")
+		v, outcome := s.Open(client.Config{}), make(chan error, 1)
+		go func() { outcome <- transfer.Upload(ctx, local+"/f", v, s.Dir, recursive) }()
+		<-interrupted
+		wait.Eventually(t, "the client still awaits its CREATE", func() bool { return wait.Blocked("transfer.(*remoteDir).create") })
+		proceed()
+		wantError(t, <-outcome, "canceled")
 		<-ran
 		tree{}.check(t, s.Dir)
 	})
