@@ -46,8 +46,9 @@ type contest struct {
 	report         func(finding)
 }
 
-func againstKernel(f rig.Fabric, jobs ...mountJob) func(context.Context, *rig.Rig, *options, func(finding)) error {
+func againstKernel(f rig.Fabric, jobs []mountJob, flags ...string) func(context.Context, *rig.Rig, *options, func(finding)) error {
 	return func(ctx context.Context, r *rig.Rig, o *options, report func(finding)) error {
+		o.serveFlags = slices.Concat(flags, o.serveFlags)
 		jobs := slices.DeleteFunc(slices.Clone(jobs), func(j mountJob) bool { return !o.jobs.MatchString(j.name) })
 		if len(jobs) == 0 {
 			return nil
@@ -113,9 +114,6 @@ func (c *contest) measure(ctx context.Context, job mountJob) ([]result, error) {
 	}
 	const profile = "/tmp/cpu.pprof"
 	d := &rig.Daemon{Node: c.server, Dir: served[ours], Backend: c.fabric.Backend, SquashRoot: true, Flags: []string{"--portmap", "off"}}
-	if c.fabric == rig.OverSoft {
-		d.Flags = append(d.Flags, "--optional-crc") // the kernel's server on siw uses no CRC either
-	}
 	d.Flags = append(d.Flags, c.serveFlags...)
 	if c.profiles != "" {
 		d.Flags = append(d.Flags, "--cpu-profile", profile)

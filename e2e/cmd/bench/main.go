@@ -38,12 +38,16 @@ var guestPace = pace{12, time.Second}
 var rows = []row{
 	{
 		name: "rxe", heading: "verbs against the kernel's server, both on rdma_rxe", pace: guestPace,
-		run:    againstKernel(rig.OverRXE, slices.Concat(fioJobs, everydayJobs)...),
+		run:    againstKernel(rig.OverRXE, slices.Concat(fioJobs, everydayJobs)),
 		claims: slices.Concat(fioClaims(aheadOfKernel), everydayClaims()),
 	},
 	{
 		name: "soft", heading: "soft --optional-crc against the kernel's server on siw", pace: guestPace,
-		run: againstKernel(rig.OverSoft, fioJobs...), claims: fioClaims(levelWithKernel),
+		run: againstKernel(rig.OverSoft, fioJobs, "--optional-crc"), claims: fioClaims(levelWithKernel),
+	},
+	{
+		name: "crc", heading: "soft with default flags, and so with CRC, against the same", pace: guestPace,
+		run: againstKernel(rig.OverSoft, fioJobs[:2]), claims: fioClaims(target{})[:2],
 	},
 	{name: "ganesha", heading: "TCP against NFS-Ganesha", pace: pace{10, time.Second}, needsPeers: true, run: againstGanesha, claims: ganeshaClaims},
 	{name: "loader", heading: "a data loader, for the same server CPU", pace: pace{rounds: 6}, needsPeers: true, run: measureLoader, claims: loaderClaims},
