@@ -20,7 +20,7 @@ type nameService struct {
 	groups  []oncrpc.GID
 	err     error
 	delay   time.Duration
-	lookups int
+	lookups atomic.Int32
 	broken  oncrpc.UID // unless 0, it fails every question that names it
 }
 
@@ -33,7 +33,7 @@ func (n *nameService) set(delay time.Duration, err error, groups ...oncrpc.GID) 
 
 func (n *nameService) lookUp(_ context.Context, uids []oncrpc.UID) (map[oncrpc.UID][]oncrpc.GID, error) {
 	n.mu.Lock()
-	n.lookups++
+	n.lookups.Add(1)
 	groups, delay, err := n.groups, n.delay, n.err
 	n.mu.Unlock()
 	time.Sleep(delay)
@@ -77,8 +77,8 @@ func TestGroupsAreRefreshed(t *testing.T) {
 		wg.Wait()
 		n.set(time.Second, nil, 3)
 		expectGroups(t, c, nil, 1, 2)
-		if n.lookups != 1 {
-			t.Errorf("%d look-ups for one user", n.lookups)
+		if n.lookups.Load() != 1 {
+			t.Errorf("%d look-ups for one user", n.lookups.Load())
 		}
 
 		time.Sleep(groupsFresh)
@@ -132,8 +132,8 @@ func TestSlowNameServiceIsBounded(t *testing.T) {
 		waited := time.Since(start)
 		time.Sleep(time.Second)
 		synctest.Wait()
-		if waited != groupsPatience || n.lookups != maxBatches {
-			t.Errorf("waited %v and started %d look-ups", waited, n.lookups)
+		if waited != groupsPatience || n.lookups.Load() != maxBatches {
+			t.Errorf("waited %v and started %d look-ups", waited, n.lookups.Load())
 		}
 	})
 }
@@ -159,8 +159,8 @@ func TestCrowdQueuesInBatches(t *testing.T) {
 	for _, delay := range []time.Duration{time.Millisecond, 2 * time.Second} {
 		withGroupCache(t, func(t *testing.T, n *nameService, c *GroupCache) {
 			n.set(delay, nil, 1)
-			if failures := callTogether(c); failures > 0 || n.lookups > crowd/maxBatch+2 {
-				t.Errorf("%d users were turned away, after %d look-ups", failures, n.lookups)
+			if failures := callTogether(c); failures > 0 || n.lookups.Load() > crowd/maxBatch+2 {
+				t.Errorf("%d users were turned away, after %d look-ups", failures, n.lookups.Load())
 			}
 		})
 	}
