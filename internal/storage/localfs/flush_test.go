@@ -112,6 +112,23 @@ func TestAFailureAtCloseIsNotLost(t *testing.T) {
 	}
 }
 
+func TestARefusedWriteChangesTheVerifierOnlyOnARemoteFilesystem(t *testing.T) {
+	for _, remote := range []bool{false, true} {
+		s := onDisk(t, func(string) error { return nil })
+		f := s.open(s.file("f", "", 0o644))
+		defer f.Close()
+		f.vol.local, f.vol.layered = !remote, false
+		w, err := f.Write(s.c, 0, []byte("x"), Unstable)
+		must(t, err)
+		if _, err := f.Write(s.c, 1<<62, []byte("x"), Unstable); !errors.Is(err, unix.EFBIG) {
+			t.Skipf("this filesystem does not refuse so large a file: %v", err)
+		}
+		verifier, _, err := f.Commit(s.c)
+		must(t, err)
+		equal(t, verifier != w.Verifier, remote)
+	}
+}
+
 func TestVerifierLastsOneRun(t *testing.T) {
 	s := newSite(t)
 	h := s.file("f", "", 0o644)

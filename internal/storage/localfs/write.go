@@ -75,10 +75,11 @@ func (n *node) write(c *Call, off uint64, data []byte, how Stability) (int, erro
 		w.direct = false
 		err = n.store(c, l, &w)
 	}
-	switch {
-	case errors.Is(err, unix.ENOSPC), errors.Is(err, unix.EDQUOT), errors.Is(err, unix.EFBIG):
+	switch refused := errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) || errors.Is(err, unix.EFBIG); {
+	case refused && !n.vol.remote():
 		// A refusal loses nothing. A new verifier would have every client send its
-		// uncommitted data again, for as long as one user is over quota.
+		// uncommitted data again, for as long as one user is over quota. But on NFS
+		// this may be the only report that earlier writes were not written back.
 		return 0, err
 	case err != nil:
 		n.lostWrites()
