@@ -164,6 +164,53 @@ func (hungTask) Plan(*Call) (Plan, error)       { return Plan{Volume: 1}, nil }
 func (h hungTask) ServeRPC(*Call, *Reply) error { <-h; return nil }
 func (hungTask) Release()                       {}
 
+func TestWaitingCallOfALostConnectionDoesNotRunAfterItsCopy(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const window = 8
+		hang, runs := make(chan struct{}), make(countedTask, window+2)
+		mux := NewMux(Program{Number: testProgram, Version: testVersion, Procedures: []Procedure{
+			{NewTask: func() Task { return hungTask(hang) }},
+			{Cached: true, NewTask: func() Task { return runs }},
+		}})
+		ctx, lose := context.WithCancel(t.Context())
+		old := openSession(ctx, mux, originOf(RDMA, 1, 40000), window)
+		start := func(msg []byte) {
+			go func() { _, _ = answer(old, msg) }()
+			synctest.Wait()
+		}
+		for xid := range XID(DefaultMaxCalls / 2) {
+			start(callOf(xid, 0, nil))
+		}
+		start(callOf(100, 1, nil))
+		time.Sleep(time.Second)
+		lose()
+		synctest.Wait()
+		hang <- struct{}{} // that makes room on a new connection, and not yet on the old one
+		synctest.Wait()
+
+		fresh := openSession(t.Context(), mux, originOf(RDMA, 1, 40001), window)
+		for xid := range XID(window + 1) { // the copy, and enough to push its reply out
+			_, _ = answer(fresh, callOf(100+xid, 1, nil))
+		}
+		close(hang)
+		if synctest.Wait(); len(runs) != window+1 {
+			t.Errorf("%d calls ran %d times", window+1, len(runs))
+		}
+	})
+}
+
+type countedTask chan struct{}
+
+func (countedTask) Plan(*Call) (Plan, error) { return Plan{Volume: 1}, nil }
+func (countedTask) Release()                 {}
+
+func (c countedTask) ServeRPC(call *Call, _ *Reply) error {
+	if call.TurnedAway == nil {
+		c <- struct{}{}
+	}
+	return nil
+}
+
 func TestCopiesOnOneStreamDoNotPileUp(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r, msg := newCacheRig(t, 0), callOf(1, procCount, words(1))

@@ -3,7 +3,9 @@ package oncrpc
 import (
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"slices"
+	"syscall"
 
 	"github.com/nfsrdma/nfsrdma/internal/rpc"
 	"github.com/nfsrdma/nfsrdma/internal/rpc/bufpool"
@@ -17,6 +19,8 @@ const (
 	// briefReply is the size of reply that any transport can send without borrowing.
 	briefReply = 512
 )
+
+var errClientLeft = fmt.Errorf("the client left the connection while the call waited: %w", syscall.EAGAIN)
 
 // An exchange takes one call at a time from its message to its reply, whichever
 // the transport. This file has the steps in their order.
@@ -212,6 +216,10 @@ func (x *exchange) admitted(err error, on rpc.Goroutine) {
 	case err != nil:
 		x.session.mux.turnedAway.Add(1)
 		x.turnAway(err, on)
+	case x.proc.Cached && x.call.Waited > 0 && x.call.Context().Err() != nil:
+		// The cache does not know a waiting call. Its copy on a new connection may have
+		// been turned away by now, or have run so long ago that its reply is gone.
+		x.turnAway(errClientLeft, on)
 	case x.ticket.Alone():
 		x.transfer.Fetch(bufpool.Essential, on)
 	default:

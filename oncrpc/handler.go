@@ -71,7 +71,8 @@ type Call struct {
 	// Waited is how long the call waited for its turn on its [Plan.Volume].
 	Waited time.Duration
 	// TurnedAway, if set, is why it gets none. The handler then has no bulk items, must
-	// not block, and should briefly say so in its program's words.
+	// not block, and should briefly say so in its program's words. It wraps EAGAIN for a
+	// [Procedure.Cached] call whose client has left the connection while it waited.
 	TurnedAway error
 
 	session *session
