@@ -16,7 +16,8 @@ import (
 // (RFC 8167). It may be kept for as long as that lasts, and is safe for concurrent use.
 //
 // The program must know that the client expects such calls. They have credits of their
-// own: one at first, and then what the client grants, up to two.
+// own: one at first, and then what the client grants, up to two. A handler must not wait
+// for one: on TCP the answer may lie behind calls that wait for that handler.
 type Backchannel struct {
 	link *rpc.Link
 	used atomic.Bool
