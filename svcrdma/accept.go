@@ -108,8 +108,9 @@ func (c *conn) establish(info backend.Info) (err error) {
 	}
 	c.ctx, c.cancel = context.WithCancel(s.conns.Aborting)
 	c.session = s.mux.Open(c.origin, rpc.Link{Context: c.ctx, ID: bulkhead.NewConnID(), Window: 8 * c.credits, SendCall: c.sendCall})
-	c.advanceAndLeave = func() {
+	c.advanceSoon = func() {
 		defer c.users.Done()
+		c.advanceDue.Store(false)
 		c.advance()
 	}
 	c.account = s.pool.Open(c.qp.Domain(), c.Peer())

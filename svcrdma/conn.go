@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/frmr"
@@ -36,7 +37,8 @@ type conn struct {
 	ctx            context.Context
 	cancel         context.CancelFunc
 
-	advanceAndLeave func() // kept, so that starting it allocates nothing
+	advanceSoon func()      // kept, so that starting it allocates nothing
+	advanceDue  atomic.Bool // it has been started, and has yet to advance
 
 	count     counters
 	callbacks callbacks
@@ -128,9 +130,14 @@ func (c *conn) advanceFrom(on rpc.Goroutine) {
 	case rpc.Receiver:
 		c.users.Done() // it advances anyway, once for all the calls that it has taken
 	case rpc.Own:
-		c.advanceAndLeave()
+		defer c.users.Done()
+		c.advance()
 	case rpc.Foreign:
-		go c.advanceAndLeave()
+		if c.advanceDue.Swap(true) {
+			c.users.Done()
+		} else {
+			go c.advanceSoon()
+		}
 	}
 }
 
