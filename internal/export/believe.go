@@ -61,6 +61,37 @@ func (p *Policy) MayAnnounceRestart(call *oncrpc.Call) bool {
 	return call.Peer.Port() < firstUnprivilegedPort || !exports.MayBeThisHost(call.Peer.Addr())
 }
 
+// A Principal is who makes a call that concerns no export, as far as that can be told.
+type Principal struct {
+	// Privileged says that only root or the kernel of the caller's host can have sent it,
+	// or that it came by RDMA, where nothing tells.
+	Privileged bool
+	UID        uint32
+}
+
+// anonymous is the user of a call without AUTH_SYS.
+const anonymous = ^uint32(0)
+
+// PrincipalOf may wait.
+func (p *Policy) PrincipalOf(call *oncrpc.Call) (Principal, error) {
+	claimed := anonymous
+	if call.Cred.Flavor == oncrpc.AuthSys {
+		claimed = uint32(call.Cred.UID)
+	}
+	switch who, err := p.peerOf(call, true); {
+	case err != nil:
+		return Principal{}, err
+	case who == nil:
+		return Principal{call.Transport == oncrpc.RDMA || call.Peer.Port() < firstUnprivilegedPort, claimed}, nil
+	case who.closed:
+		return Principal{}, errSocketClosed
+	case who.uid == 0:
+		return Principal{true, claimed}, nil
+	default:
+		return Principal{false, who.uid}, nil
+	}
+}
+
 func (p *Policy) believeOwner(who *peer, claim *oncrpc.Credential) error {
 	switch owner := who.uid; {
 	case who.closed:

@@ -56,8 +56,9 @@ type Policy struct {
 
 // A view is a table, indexed. It never changes.
 type view struct {
-	table *exports.Table
-	byID  map[localfs.ExportID]*exports.Export
+	table     *exports.Table
+	byID      map[localfs.ExportID]*exports.Export
+	namespace *namespace
 }
 
 // New returns the policy of cfg.Table.
@@ -78,7 +79,7 @@ func New(cfg Config) (*Policy, error) {
 func (p *Policy) SetTable(table *exports.Table) error {
 	p.reload.Lock()
 	defer p.reload.Unlock()
-	next := &view{table: table, byID: make(map[localfs.ExportID]*exports.Export)}
+	next := &view{table: table, byID: make(map[localfs.ExportID]*exports.Export), namespace: newNamespace(table)}
 	var dirs []localfs.Export
 	for _, e := range table.All() { // one that is left out still keeps crossmnt from serving its filesystem
 		dir := directory(e)

@@ -22,14 +22,15 @@ type Record interface {
 // It ends for all protocols at once: when its time is up, or when none awaits a client.
 type Grace struct {
 	table  *Table
-	length time.Duration
+	usual  time.Duration
 	log    *slog.Logger
 	active atomic.Bool
 
 	mu      sync.Mutex // taken before any file's
 	records []Record
-	holds   int         // calls to Hold that Start has yet to follow
-	timer   *time.Timer // set while the time runs
+	length  time.Duration // of this period
+	holds   int           // calls to Hold that Start has yet to follow
+	timer   *time.Timer   // set while the time runs
 	started time.Time
 }
 
@@ -51,6 +52,13 @@ func (g *Grace) Hold() {
 	g.holds++
 	g.active.Store(true)
 	g.stopTimer()
+}
+
+// Lengthen makes this period, which the caller holds, last at least so long.
+func (g *Grace) Lengthen(length time.Duration) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.length = max(g.length, length)
 }
 
 // Start says that the caller's clients can reclaim now. The last call starts the time anew.
@@ -109,6 +117,7 @@ func (g *Grace) end() {
 	for _, r := range g.records {
 		r.EndGrace()
 	}
+	g.length = g.usual
 	g.active.Store(false)
 	g.table.each((*file).wake)
 	g.log.Info("the grace period is over")

@@ -23,6 +23,9 @@ func (f *file) grant(w *waiter) bool {
 		w.blocker = owner
 		f.table.mu.Unlock()
 	}
+	if blocker == nil && w.freed != nil {
+		return f.tell(w)
+	}
 	if blocker != nil || slices.ContainsFunc(h.grants, func(g *Grant) bool { return g.want.overlaps(w.want.Range) }) {
 		return false
 	}

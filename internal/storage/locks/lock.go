@@ -53,6 +53,20 @@ func (t *Table) Unlock(key Key, owner Owner, r Range) (err error) {
 	return err
 }
 
+// UnlockAll frees all that the owner has of a file, and ends its waits.
+func (t *Table) UnlockAll(key Key, owner Owner) {
+	t.with(key, owner, func(f *file, h *holding) {
+		f.clear(h)
+		f.wake()
+	})
+}
+
+// HoldsAny reports whether the owner has a lock of the file.
+func (t *Table) HoldsAny(key Key, owner Owner) (held bool) {
+	t.with(key, owner, func(_ *file, h *holding) { held = len(h.spans) > 0 })
+	return held
+}
+
 // Holds reports whether the owner has all of l, in its mode.
 func (t *Table) Holds(key Key, l Lock) (held bool) {
 	t.with(key, l.Owner, func(_ *file, h *holding) { held = h.spans.covers(span{l.Range, l.Mode}) })

@@ -61,7 +61,8 @@ func New(cfg Config) *Table {
 		byKey: make(map[Key]*file), byInode: make(map[inode]*file),
 		accounts: make(map[netip.Addr]*account), waits: make(map[Owner][]*waiter),
 	}
-	t.grace = &Grace{table: t, length: cmp.Or(cfg.Grace, DefaultGrace), log: cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))}
+	length := cmp.Or(cfg.Grace, DefaultGrace)
+	t.grace = &Grace{table: t, usual: length, length: length, log: cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))}
 	return t
 }
 
@@ -132,6 +133,19 @@ func (t *Table) Clients(addr netip.Addr) []Client {
 		return slices.Collect(maps.Keys(a.holdings))
 	}
 	return nil
+}
+
+// Blocking returns the clients whose locks a waiter is known to wait for.
+func (t *Table) Blocking() map[Client]bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	clients := make(map[Client]bool)
+	for _, waiters := range t.waits {
+		for _, w := range waiters {
+			clients[w.blocker.Client] = true
+		}
+	}
+	return clients
 }
 
 // Close drops everything, and grants nothing. No other call may run or follow,

@@ -11,7 +11,9 @@ const pollInterval = 50 * time.Millisecond
 type waiter struct {
 	holding *holding
 	want    span
+	// Either granted is set, or freed for a waiter that is only told; see [Table.Watch].
 	granted func(*Grant)
+	freed   func()
 	// blocker is the zero value unless a client stands in the way. Changing it
 	// takes the table's mutex as well as the file's.
 	blocker Owner
@@ -38,7 +40,7 @@ func (f *file) enqueue(h *holding, want span, blocker *Lock, granted func(*Grant
 	if err := t.charge(h, 1, false); err != nil {
 		return err
 	}
-	w := &waiter{h, want, granted, ownerOf(blocker)}
+	w := &waiter{holding: h, want: want, granted: granted, blocker: ownerOf(blocker)}
 	if !t.startWaiting(w) {
 		t.refund(h, 1)
 		return ErrDeadlock
@@ -68,7 +70,7 @@ func (t *Table) startWaiting(w *waiter) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	owner := w.holding.owner
-	if t.leadsTo(w.blocker, owner) {
+	if w.freed == nil && t.leadsTo(w.blocker, owner) {
 		return false
 	}
 	t.waits[owner] = append(t.waits[owner], w)
@@ -89,7 +91,7 @@ func (t *Table) leadsTo(blocker, owner Owner) bool {
 			return true
 		}
 		for _, other := range t.waits[next[0]] {
-			if !seen[other.blocker] {
+			if other.freed == nil && !seen[other.blocker] {
 				seen[other.blocker], next = true, append(next, other.blocker)
 			}
 		}

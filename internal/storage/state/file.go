@@ -58,6 +58,9 @@ func (d *Dir) Write(name string, content []byte) error {
 	return syncDir(d.path)
 }
 
+// Edit opens a file of the directory, to change it in place.
+func (d *Dir) Edit(name string) (*os.File, error) { return os.OpenFile(d.file(name), os.O_WRONLY, 0) }
+
 // makeDir is like os.MkdirAll, but what it makes outlasts a power cut.
 func makeDir(path string) error {
 	if _, err := os.Stat(path); !errors.Is(err, fs.ErrNotExist) {

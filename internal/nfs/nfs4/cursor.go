@@ -1,0 +1,149 @@
+package nfs4
+
+import (
+	"github.com/nfsrdma/nfsrdma/internal/export"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs4proto"
+	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
+)
+
+// A cursor is the current file of a COMPOUND, or the saved one. The zero value is none.
+type cursor struct {
+	// Either node is set, in the pseudo filesystem, or access and handle.
+	node   *export.Node
+	access *export.Access
+	handle localfs.Handle
+	// stateid is the last that an operation returned for it (RFC 5661, 16.2.3.1.2).
+	stateid nfs4proto.Stateid
+
+	// file is opened by the first operation that needs it.
+	file   localfs.File
+	opened bool
+	// attr is what the last operation has read of it anyway, which spares a GETATTR its system call.
+	attr localfs.Attr
+}
+
+func (cur *cursor) set() bool { return cur.node != nil || cur.access != nil }
+
+func (cur *cursor) leave() {
+	if cur.opened {
+		cur.file.Close()
+	}
+	*cur = cursor{}
+}
+
+// copyOf makes cur name the same file as other.
+func (cur *cursor) copyOf(other *cursor) {
+	cur.leave()
+	*cur = cursor{node: other.node, access: other.access, handle: other.handle, stateid: other.stateid}
+}
+
+func (cur *cursor) fileType() localfs.Type {
+	if cur.node != nil {
+		return localfs.Directory
+	}
+	return cur.handle.Type()
+}
+
+// mustBe returns the status for an operation that needs a regular file, or a directory.
+func (cur *cursor) mustBe(want localfs.Type) error {
+	if !cur.set() {
+		return nfs4proto.ErrNoFileHandle
+	}
+	switch is := cur.fileType(); {
+	case is == want:
+		return nil
+	case is == localfs.Symlink:
+		return nfs4proto.ErrSymlink
+	case want == localfs.Directory:
+		return nfs4proto.ErrNotDir
+	case is == localfs.Directory:
+		return nfs4proto.ErrIsDir
+	}
+	return nfs4proto.ErrWrongType
+}
+
+// open returns the file of a cursor, and the caller's call for it. It lasts until the cursor
+// moves. What cannot do without a real file would change the pseudo filesystem.
+func (c *compound) open(cur *cursor) (f localfs.File, call *localfs.Call, err error) {
+	switch {
+	case !cur.set():
+		return f, nil, nfs4proto.ErrNoFileHandle
+	case cur.node != nil:
+		return f, nil, nfs4proto.ErrROFS
+	case c.hurried:
+		return f, nil, errWouldWait
+	case !cur.opened:
+		cur.file, err = c.cfg.Policy.FS().Open(&cur.access.Call, &cur.handle)
+		cur.opened = err == nil
+	}
+	// The operation may change the file, through either cursor.
+	c.current.attr, c.saved.attr = localfs.Attr{}, localfs.Attr{}
+	return cur.file, &cur.access.Call, err
+}
+
+// openAs is open for a file of one type.
+func (c *compound) openAs(cur *cursor, want localfs.Type) (localfs.File, *localfs.Call, error) {
+	if err := cur.mustBe(want); err != nil {
+		return localfs.File{}, nil, err
+	}
+	return c.open(cur)
+}
+
+// moveTo makes a place the current one, if its export admits the caller.
+func (c *compound) moveTo(place export.Place) error {
+	if place.Node == nil {
+		return c.moveToFile(&place.Handle)
+	}
+	c.current.leave()
+	c.current.node = place.Node
+	return nil
+}
+
+func (c *compound) moveToFile(handle *localfs.Handle) error {
+	c.current.leave()
+	c.current.handle = *handle
+	a, err := c.accessTo(c.current.handle.Bytes(), handle.Export())
+	switch {
+	case err != nil:
+	case c.hurried && !a.Ready():
+		err = errWouldWait
+	default:
+		err = a.Await()
+	}
+	if err == nil {
+		c.current.access = a
+	}
+	return err
+}
+
+// An accessList has what the call may do in each export that it has come to. Its first
+// entry is the one that a worker acts as.
+type accessList struct {
+	all  []*export.Access // those from used on are spare
+	used int
+}
+
+func (l *accessList) first() *export.Access {
+	if l.used == 0 {
+		return nil
+	}
+	return l.all[0]
+}
+
+func (l *accessList) reset() { l.used = 0 }
+
+// accessTo never waits. After an error the call goes no further, so only good entries are found again.
+func (c *compound) accessTo(handle []byte, id localfs.ExportID) (*export.Access, error) {
+	l := &c.accesses
+	for _, a := range l.all[:l.used] {
+		if a.Handle.Export() == id {
+			return a, nil
+		}
+	}
+	if l.used == len(l.all) {
+		l.all = append(l.all, new(export.Access))
+	}
+	a := l.all[l.used]
+	l.used++
+	return a, c.cfg.Policy.Check(c.call, handle, a)
+}
