@@ -10,7 +10,7 @@ import (
 const modeBits = 0o7777
 
 func getattr(r *Request, _ *nfsproto.HandleArgs) {
-	attr, err := r.File.GetAttr()
+	attr, err := r.File.AttrFor(&r.Call)
 	res := nfsproto.GetattrResult{Status: r.Status(err), Attr: PostOp(&attr).Attr}
 	res.XDR(&r.Results)
 }

@@ -5,7 +5,14 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
+	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
+
+func planCreate(r *Request, args *nfsproto.CreateArgs, _ *oncrpc.Plan) {
+	if args.How != nfsproto.Exclusive {
+		r.Use = localfs.Naming
+	}
+}
 
 func create(r *Request, args *nfsproto.CreateArgs) {
 	how := localfs.CreateHow{Mode: localfs.CreateMode(args.How), Attr: change(&args.Attr)}

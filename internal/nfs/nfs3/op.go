@@ -105,7 +105,7 @@ func (t *task[A, P]) ServeRPC(call *oncrpc.Call, reply *oncrpc.Reply) error {
 		err = t.Await()
 	}
 	if err == nil {
-		t.File, err = t.Open()
+		t.File, err = t.FS.OpenOnce(&t.Call, &t.Handle)
 	}
 	if err != nil {
 		reply.Results = xdr.AppendUint32(reply.Results, t.Status(err))

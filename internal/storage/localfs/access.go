@@ -23,7 +23,7 @@ type cachedRights struct {
 
 // Access returns those of want that the caller has.
 func (f File) Access(c *Call, want Rights) (Rights, Attr, error) {
-	attr, err := f.stat()
+	attr, err := f.firstStat(c)
 	if err != nil {
 		return 0, attr, err
 	}
@@ -88,9 +88,9 @@ func (n *node) permitted(c *Call, attr *Attr, exact bool) (permission, error) {
 
 func (n *node) knownRights(c *Cred, attr *Attr, exact bool) (permission, bool) {
 	at := now()
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	r := &n.stateOf(c, at).rights
+	n.mu.RLock()
+	defer n.mu.RUnlock()
+	r := &n.peekState(c, at).rights
 	allowed, ok := n.rightsIn(r, c, at)
 	return allowed, ok && r.ownership == ownershipOf(attr) && (!exact || r.ctime == attr.Ctime)
 }

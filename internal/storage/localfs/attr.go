@@ -16,6 +16,9 @@ const (
 // GetAttr returns a file's attributes.
 func (f File) GetAttr() (Attr, error) { return f.stat() }
 
+// AttrFor is GetAttr as the operation that follows [FS.OpenOnce].
+func (f File) AttrFor(c *Call) (Attr, error) { return f.firstStat(c) }
+
 // SetAttr changes attributes, if guard is nil or equals the ctime (seconds compared as uint32).
 func (f File) SetAttr(c *Call, ch *Change, guard *Time) (WCC, error) {
 	since := f.inode.flusher.mark()

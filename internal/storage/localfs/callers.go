@@ -4,14 +4,14 @@ import (
 	"encoding/binary"
 	"iter"
 	"maps"
-
-	"golang.org/x/sys/unix"
+	"slices"
+	"sync/atomic"
 )
 
 // A callerState is what a node remembers of one caller, or of all where they share
 // descriptors. The node's mutex guards it.
 type callerState struct {
-	used   instant
+	used   atomic.Int64 // an instant
 	rights cachedRights
 	opened [accessCount]opened
 }
@@ -32,25 +32,45 @@ func (n *node) trusts(s stamp, at instant) bool {
 // sharesDescriptors reports whether the server opens files as itself, for all callers.
 func (v *volume) sharesDescriptors() bool { return v.judges || !v.fs.self.impersonates }
 
-// stateOf returns c's state, which it makes if need be. The caller holds n.mu.
-func (n *node) stateOf(c *Cred, at instant) *callerState {
-	if n.vol.sharesDescriptors() {
-		return &n.shared
-	}
-	key := make([]byte, 0, 256)
+// keyRoom takes the key of most callers.
+const keyRoom = 256
+
+// key appends what tells c from other callers.
+func (c *Cred) key(key []byte) []byte {
 	for _, ids := range [...][]uint32{{c.UID, c.GID}, c.Groups} {
 		for _, id := range ids {
 			key = binary.NativeEndian.AppendUint32(key, id)
 		}
 	}
-	s := n.callers[string(key)]
+	return key
+}
+
+// unknownCaller is the state of a caller who has none. It is never changed.
+var unknownCaller callerState
+
+// peekState returns c's state, for reading only. The caller holds n.mu, perhaps shared.
+func (n *node) peekState(c *Cred, at instant) *callerState {
+	if n.vol.sharesDescriptors() {
+		return &n.shared
+	}
+	s := n.callers[string(c.key(make([]byte, 0, keyRoom)))]
 	if s == nil {
+		return &unknownCaller
+	}
+	s.used.Store(int64(at))
+	return s
+}
+
+// stateOf returns c's state, which it makes if need be. The caller holds n.mu alone.
+func (n *node) stateOf(c *Cred, at instant) *callerState {
+	s := n.peekState(c, at)
+	if s == &unknownCaller {
 		if s = new(callerState); n.callers == nil {
 			n.callers = make(map[string]*callerState)
 		}
-		n.callers[string(key)] = s
+		s.used.Store(int64(at))
+		n.callers[string(c.key(nil))] = s
 	}
-	s.used = at
 	return s
 }
 
@@ -71,22 +91,34 @@ func (n *node) descriptors(a access) iter.Seq[*opened] {
 // takeDescriptors removes and returns those that were last used before the given time,
 // and are not in use. It also forgets the callers that have nothing left.
 func (n *node) takeDescriptors(before instant) (list []*Descriptor) {
+	if !n.hasIdle(before) {
+		return nil // and the calls to a busy file need not wait
+	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for a := range accessCount {
 		for o := range n.descriptors(a) {
-			if o.used < before && o.d.users.Load() == 0 {
+			if o.d.idleSince(before) {
 				list, *o = append(list, o.d), opened{}
 			}
 		}
 	}
-	maps.DeleteFunc(n.callers, func(_ string, s *callerState) bool { return s.used < before && s.opened == [accessCount]opened{} })
+	maps.DeleteFunc(n.callers, func(_ string, s *callerState) bool {
+		return instant(s.used.Load()) < before && s.opened == [accessCount]opened{}
+	})
 	return list
 }
 
+// hasIdle reports whether takeDescriptors may find anything to do.
+func (n *node) hasIdle(before instant) bool {
+	n.mu.RLock()
+	defer n.mu.RUnlock()
+	return len(n.callers) > 0 || slices.ContainsFunc(n.shared.opened[:], func(o opened) bool { return o.d != nil && o.d.idleSince(before) })
+}
+
 func (n *node) descriptorCount() (count int) {
-	n.mu.Lock()
-	defer n.mu.Unlock()
+	n.mu.RLock()
+	defer n.mu.RUnlock()
 	for a := range accessCount {
 		for o := range n.descriptors(a) {
 			if o.d.fd != n.fd {
@@ -100,15 +132,15 @@ func (n *node) descriptorCount() (count int) {
 // closeDescriptors first flushes writes that no client has committed. The kernel
 // may forget a failed write-back once the file is closed, and a later COMMIT
 // would then vouch for data that is lost.
-func (n *node) closeDescriptors(list []*Descriptor) {
+func (n *node) closeDescriptors(c *closer, list []*Descriptor) {
 	fs := n.vol.fs
 	for _, d := range list {
 		if d.access == forWriting && n.inode.dirty.Load() && fs.ctx.Err() == nil {
+			c.close()                                                  // the others need not wait for the disk
 			_ = n.flushThrough(d.fd, DataSync, n.inode.flusher.mark()) // a failure changes the verifier
 		}
 		if d.fd != n.fd {
-			unix.Close(d.fd)
-			fs.nodes.open.Add(-1)
+			c.add(d.fd)
 		}
 	}
 }

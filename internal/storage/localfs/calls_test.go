@@ -5,7 +5,7 @@ package localfs
 func (s *site) call(c *Call, h *Handle, use Use, op func(*Call, File) error) error {
 	own, done := *c, make(chan error, 1)
 	run := func() {
-		f, err := s.Open(&own, h)
+		f, err := s.OpenOnce(&own, h)
 		if err == nil {
 			err = op(&own, f)
 			f.Close()
@@ -35,7 +35,7 @@ func call2[A, B any](s *site, c *Call, h *Handle, use Use, op func(*Call, File) 
 }
 
 func (s *site) GetAttr(c *Call, h *Handle) (Attr, error) {
-	return call1(s, c, h, Inspecting, func(_ *Call, f File) (Attr, error) { return f.GetAttr() })
+	return call1(s, c, h, Inspecting, func(c *Call, f File) (Attr, error) { return f.AttrFor(c) })
 }
 
 func (s *site) StatFS(c *Call, h *Handle) (Usage, Attr, error) {
@@ -51,7 +51,7 @@ func (s *site) Readlink(c *Call, h *Handle, buf []byte) (int, Attr, error) {
 }
 
 func (s *site) Commit(c *Call, h *Handle) (Verifier, Attr, error) {
-	return call2(s, c, h, Inspecting, func(c *Call, f File) (Verifier, Attr, error) { return f.Commit(c) })
+	return call2(s, c, h, Flushing, func(c *Call, f File) (Verifier, Attr, error) { return f.Commit(c) })
 }
 
 func (s *site) SetACL(c *Call, h *Handle, acls ACLs) (Attr, error) {
@@ -59,7 +59,7 @@ func (s *site) SetACL(c *Call, h *Handle, acls ACLs) (Attr, error) {
 }
 
 func (s *site) SetAttr(c *Call, h *Handle, ch *Change, guard *Time) (WCC, error) {
-	return call1(s, c, h, Changing, func(c *Call, f File) (WCC, error) { return f.SetAttr(c, ch, guard) })
+	return call1(s, c, h, Setting, func(c *Call, f File) (WCC, error) { return f.SetAttr(c, ch, guard) })
 }
 
 func (s *site) Access(c *Call, h *Handle, want Rights) (Rights, Attr, error) {
@@ -91,11 +91,15 @@ func (s *site) Write(c *Call, h *Handle, off uint64, data []byte, how Stability)
 }
 
 func (s *site) Create(c *Call, h *Handle, name []byte, how *CreateHow) (Object, WCC, error) {
-	return call2(s, c, h, Changing, func(c *Call, f File) (Object, WCC, error) { return f.Create(c, name, how) })
+	use := Naming
+	if how.Mode == Exclusive {
+		use = Changing
+	}
+	return call2(s, c, h, use, func(c *Call, f File) (Object, WCC, error) { return f.Create(c, name, how) })
 }
 
 func (s *site) Mkdir(c *Call, h *Handle, name []byte, attr *Change) (Object, WCC, error) {
-	return call2(s, c, h, Changing, func(c *Call, f File) (Object, WCC, error) { return f.Mkdir(c, name, attr) })
+	return call2(s, c, h, Naming, func(c *Call, f File) (Object, WCC, error) { return f.Mkdir(c, name, attr) })
 }
 
 func (s *site) Symlink(c *Call, h *Handle, name, target []byte, attr *Change) (Object, WCC, error) {
@@ -107,15 +111,15 @@ func (s *site) Mknod(c *Call, h *Handle, name []byte, t Type, dev Device, attr *
 }
 
 func (s *site) Remove(c *Call, h *Handle, name []byte) (WCC, error) {
-	return call1(s, c, h, Changing, func(c *Call, f File) (WCC, error) { return f.Remove(c, name) })
+	return call1(s, c, h, Naming, func(c *Call, f File) (WCC, error) { return f.Remove(c, name) })
 }
 
 func (s *site) Rmdir(c *Call, h *Handle, name []byte) (WCC, error) {
-	return call1(s, c, h, Changing, func(c *Call, f File) (WCC, error) { return f.Rmdir(c, name) })
+	return call1(s, c, h, Naming, func(c *Call, f File) (WCC, error) { return f.Rmdir(c, name) })
 }
 
 func (s *site) Rename(c *Call, from *Handle, fromName []byte, to *Handle, toName []byte) (WCC, WCC, error) {
-	return call2(s, c, from, Changing, func(c *Call, f File) (WCC, WCC, error) {
+	return call2(s, c, from, Naming, func(c *Call, f File) (WCC, WCC, error) {
 		toDir, err := s.Open(c, to)
 		if err != nil {
 			return WCC{}, WCC{}, err

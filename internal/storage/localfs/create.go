@@ -12,17 +12,30 @@ import (
 type creation struct {
 	typ  Type
 	attr Change
-	// make runs as the caller. For a regular file it returns a descriptor that is open for reading.
-	make func(dir int, name string, mode uint32) (fd int, err error)
+	make maker
+}
+
+// A maker makes a file in dir as c. For a regular file it returns a descriptor that is open for reading.
+type maker func(dir *node, c *Cred, name []byte, mode uint32) (fd int, err error)
+
+// onThread returns a maker that runs f on a thread with the caller's identity.
+func onThread(f func(dir int, name string, mode uint32) (int, error)) maker {
+	return func(dir *node, c *Cred, name []byte, mode uint32) (fd int, err error) {
+		err = dir.vol.fs.as(c, func() (err error) {
+			fd, err = f(dir.fd, string(name), mode)
+			return err
+		})
+		return fd, err
+	}
 }
 
 // Create makes a regular file. The WCC is the directory's.
 func (f File) Create(c *Call, name []byte, how *CreateHow) (Object, WCC, error) {
-	cr := creation{typ: Regular, attr: how.Attr, make: createFile}
+	cr := creation{typ: Regular, attr: how.Attr, make: (*node).makeFile}
 	if how.Mode == Exclusive {
-		cr = creation{typ: Regular, make: func(dir int, name string, _ uint32) (int, error) {
+		cr = creation{typ: Regular, make: onThread(func(dir int, name string, _ uint32) (int, error) {
 			return f.vol.fs.createExclusive(&c.Cred, dir, name, how.Verifier)
-		}}
+		})}
 	}
 	if cr.attr.Size == 0 {
 		cr.attr.Set &^= SetSize
@@ -40,10 +53,16 @@ func (f File) Create(c *Call, name []byte, how *CreateHow) (Object, WCC, error) 
 	return Object{}, WCC{}, unix.EAGAIN
 }
 
-// createFile does not open for writing. Programs that watch the directory would take
+// createFlags do not open for writing. Programs that watch the directory would take
 // the close for the end of the file, and the first WRITE may be long in coming.
-func createFile(dir int, name string, mode uint32) (int, error) {
-	return unix.Openat(dir, name, unix.O_RDONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, mode)
+const createFlags = unix.O_RDONLY | unix.O_CREAT | unix.O_EXCL | unix.O_CLOEXEC
+
+func (n *node) makeFile(c *Cred, name []byte, mode uint32) (int, error) {
+	return n.vol.changeEntry(c, &entryChange{op: opOpenat, dir: n.fd, name: name, flags: createFlags, mode: mode})
+}
+
+func (n *node) makeDirectory(c *Cred, name []byte, mode uint32) (int, error) {
+	return n.vol.changeEntry(c, &entryChange{op: opMkdirat, dir: n.fd, name: name, mode: mode})
 }
 
 // reuse answers a Create whose name exists.
@@ -76,19 +95,17 @@ func (f File) reuse(c *Call, name []byte, how *CreateHow) (Object, error) {
 
 // Mkdir makes a directory.
 func (f File) Mkdir(c *Call, name []byte, attr *Change) (Object, WCC, error) {
-	return f.create(c, name, &creation{typ: Directory, attr: *attr, make: func(dir int, name string, mode uint32) (int, error) {
-		return -1, unix.Mkdirat(dir, name, mode)
-	}})
+	return f.create(c, name, &creation{typ: Directory, attr: *attr, make: (*node).makeDirectory})
 }
 
 // Symlink makes a symbolic link.
 func (f File) Symlink(c *Call, name, target []byte, attr *Change) (Object, WCC, error) {
-	return f.create(c, name, &creation{typ: Symlink, attr: *attr, make: func(dir int, name string, _ uint32) (int, error) {
+	return f.create(c, name, &creation{typ: Symlink, attr: *attr, make: onThread(func(dir int, name string, _ uint32) (int, error) {
 		if len(target) == 0 || bytes.IndexByte(target, 0) >= 0 {
 			return -1, unix.EINVAL
 		}
 		return -1, unix.Symlinkat(string(target), dir, name)
-	}})
+	})})
 }
 
 // Mknod makes a device, socket or FIFO. Other types give EINVAL.
@@ -96,13 +113,13 @@ func (f File) Mknod(c *Call, name []byte, t Type, dev Device, attr *Change) (Obj
 	if t == Socket || t == FIFO {
 		dev = Device{}
 	}
-	return f.create(c, name, &creation{typ: t, attr: *attr, make: func(dir int, name string, mode uint32) (int, error) {
+	return f.create(c, name, &creation{typ: t, attr: *attr, make: onThread(func(dir int, name string, mode uint32) (int, error) {
 		// Linux has 12 bits for the major number and 20 for the minor.
 		if t != Socket && t != FIFO && t != BlockDevice && t != CharDevice || dev.Major >= 1<<12 || dev.Minor >= 1<<20 {
 			return -1, unix.EINVAL
 		}
 		return -1, unix.Mknodat(dir, name, typeBits[t]|mode, int(unix.Mkdev(dev.Major, dev.Minor)))
-	}})
+	})})
 }
 
 // split returns the mode to create with, and what remains to be set afterwards.
@@ -131,9 +148,10 @@ func (f File) create(c *Call, name []byte, cr *creation) (Object, WCC, error) {
 	mode, rest := cr.split(f.vol.fs.self.actor(&c.Cred) == 0)
 	since := f.inode.flusher.mark()
 	var n *node
+	var attr Attr
 	wcc, err := f.alter(c, func(dir *Attr) (err error) {
 		if err = cmp.Or(f.mayAlterEntry(c, name, unix.EEXIST), rest.check()); err == nil {
-			n, err = f.makeChild(c, dir, name, cr, mode)
+			n, attr, err = f.makeChild(c, dir, name, cr, mode)
 		}
 		if err == nil && rest.Set != 0 {
 			err = n.complete(c, &rest)
@@ -155,27 +173,27 @@ func (f File) create(c *Call, name []byte, cr *creation) (Object, WCC, error) {
 	if err != nil {
 		return Object{}, wcc, err
 	}
-	attr, _ := n.stat()
+	if rest.Set != 0 || !f.vol.local {
+		attr, _ = n.stat()
+	}
 	return Object{n.handle, attr}, wcc, nil
 }
 
 // makeChild makes a file in the directory n, whose attributes are dir and whose lock
-// the caller holds. It returns the file's node, for the caller to release.
-func (n *node) makeChild(c *Call, dir *Attr, name []byte, cr *creation, mode uint32) (child *node, err error) {
-	fs, creator, fd := n.vol.fs, &c.Cred, -1
+// the caller holds. It returns the file's node, for the caller to release, and its attributes.
+func (n *node) makeChild(c *Call, dir *Attr, name []byte, cr *creation, mode uint32) (child *node, attr Attr, err error) {
+	fs, creator := n.vol.fs, &c.Cred
 	if fs.mustRestoreSetID(creator) && mode&dir.Mode&unix.S_ISGID != 0 {
 		creator = &Cred{GID: dir.GID} // the file gets that group anyway; see asModeSetter
 	}
-	if err := fs.as(creator, func() (err error) {
-		fd, err = cr.make(n.fd, string(name), mode)
-		return err
-	}); err != nil {
-		return nil, err
+	fd, err := cr.make(n, creator, name, mode)
+	if err != nil {
+		return nil, Attr{}, err
 	}
-	if child, err = n.adoptChild(c, name, cr.typ, fd); transient(err) && !n.unmake(&c.Cred, name, cr.typ) {
-		return nil, unix.EIO
+	if child, attr, err = n.adoptChild(c, name, cr.typ, fd); transient(err) && !n.unmake(&c.Cred, name, cr.typ) {
+		return nil, Attr{}, unix.EIO
 	}
-	return child, err
+	return child, attr, err
 }
 
 // complete sets what a new file could not be made with.
@@ -208,7 +226,7 @@ func (n *node) unmake(c *Cred, name []byte, t Type) bool {
 
 // adoptChild returns the node of a file that c has just made, for the caller to
 // release. It takes over reader, unless that is -1.
-func (n *node) adoptChild(c *Call, name []byte, t Type, reader int) (*node, error) {
+func (n *node) adoptChild(c *Call, name []byte, t Type, reader int) (*node, Attr, error) {
 	var f file
 	var err error
 	if reader >= 0 {
@@ -218,7 +236,7 @@ func (n *node) adoptChild(c *Call, name []byte, t Type, reader int) (*node, erro
 		f, err = n.openChild(c, name, false)
 	}
 	if err != nil {
-		return nil, err
+		return nil, Attr{}, err
 	}
 	o, err := Object{}, error(unix.EEXIST) // if a program on the server has put something else there
 	if f.Type == t && f.mount == n.vol.top.mount {
@@ -226,7 +244,7 @@ func (n *node) adoptChild(c *Call, name []byte, t Type, reader int) (*node, erro
 	}
 	if err != nil {
 		f.close()
-		return nil, err
+		return nil, Attr{}, err
 	}
-	return n.vol.adopt(&o.Handle, &f, o.Attr.FSID), nil
+	return n.vol.adopt(&o.Handle, &f, o.Attr.FSID), o.Attr, nil
 }

@@ -24,6 +24,11 @@ type Descriptor struct {
 	access access
 	direct bool         // one for writing has O_DIRECT now; guarded by the inode's lock
 	users  atomic.Int32 // rises only under the node's mutex
+	used   atomic.Int64 // an instant
+}
+
+func (d *Descriptor) idleSince(at instant) bool {
+	return instant(d.used.Load()) < at && d.users.Load() == 0
 }
 
 // Fd returns the descriptor, for calls that take an offset.
@@ -36,7 +41,6 @@ func (d *Descriptor) Release() { d.users.Add(-1) }
 type opened struct {
 	d *Descriptor
 	stamp
-	used instant
 	file ownership
 }
 
@@ -50,7 +54,7 @@ type descriptorRef struct {
 
 func (o *opened) ref(at instant) descriptorRef {
 	o.d.users.Add(1)
-	o.used = at
+	o.d.used.Store(int64(at))
 	return descriptorRef{o.d, o.setID()}
 }
 
@@ -68,9 +72,9 @@ func (n *node) acquire(c *Call, a access) (descriptorRef, error) {
 
 func (n *node) acquireCached(c *Cred, a access) descriptorRef {
 	at := now()
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	s := n.stateOf(c, at)
+	n.mu.RLock()
+	defer n.mu.RUnlock()
+	s := n.peekState(c, at)
 	o := &s.opened[a]
 	if o.d == nil || !n.trusts(o.stamp, at) {
 		return descriptorRef{}
@@ -98,7 +102,7 @@ func (n *node) authorize(c *Call, a access, locked bool) (descriptorRef, error) 
 		locked = true
 	}
 	fs, opener, asked := n.vol.fs, &c.Cred, n.stamp()
-	attr, err := n.stat()
+	attr, err := n.firstStat(c)
 	if err == nil && n.vol.judges {
 		opener, err = &fs.self.Cred, n.judge(c, a, &attr)
 	}
@@ -150,9 +154,9 @@ func (n *node) judge(c *Call, a access, attr *Attr) error {
 }
 
 func (n *node) isOpen(c *Cred, a access) bool {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	return n.stateOf(c, now()).opened[a].d != nil
+	n.mu.RLock()
+	defer n.mu.RUnlock()
+	return n.peekState(c, now()).opened[a].d != nil
 }
 
 // mayStillWrite gives the answer that opening the file again would.

@@ -34,7 +34,7 @@ func holdsVerifier(a *Attr, v [8]byte) bool {
 
 // createExclusive runs as c, under the directory's lock.
 func (fs *FS) createExclusive(c *Cred, dir int, name string, verifier [8]byte) (int, error) {
-	fd, err := createFile(dir, name, unfinishedMode)
+	fd, err := unix.Openat(dir, name, createFlags, unfinishedMode)
 	if errors.Is(err, unix.EEXIST) {
 		fd, err = fs.openUnfinished(c, dir, name)
 	}

@@ -12,6 +12,22 @@ type File struct {
 
 // Open returns the file of a handle.
 func (fs *FS) Open(c *Call, h *Handle) (File, error) {
+	return fs.open(c, h, new(Attr))
+}
+
+// OpenOnce is Open for a single operation, which follows at once and takes c. If the file
+// was not open yet, that operation can use the attributes that opening it has read.
+func (fs *FS) OpenOnce(c *Call, h *Handle) (File, error) {
+	c.opened, c.openedAttr = nil, Attr{}
+	f, err := fs.open(c, h, &c.openedAttr)
+	if c.openedAttr.Valid() {
+		c.opened = f.node
+	}
+	return f, err
+}
+
+// open fills in attr if it has read the attributes.
+func (fs *FS) open(c *Call, h *Handle, attr *Attr) (File, error) {
 	if err := c.check(h); err != nil {
 		return File{}, err
 	}
@@ -23,7 +39,7 @@ func (fs *FS) Open(c *Call, h *Handle) (File, error) {
 		n.evict()
 		n.drop()
 	}
-	n, err := fs.resolve(c, h)
+	n, err := fs.resolve(c, h, attr)
 	return File{node: n}, err
 }
 

@@ -29,6 +29,9 @@ const (
 	DefaultMaxHints = 1 << 18
 	mostDescriptors = 1 << 14
 
+	// descriptorsPerRing keeps the rings' descriptors few beside those of files.
+	descriptorsPerRing = 64
+
 	modeBits  = 0o7777
 	setIDBits = unix.S_ISUID | unix.S_ISGID
 )
@@ -61,6 +64,7 @@ type FS struct {
 	mounts       *mountLog
 	uuidSuffixes sync.Map // by f_fsid, so that the owner of an export can undo a chmod 0
 	threads      threadPool
+	rings        ringPool
 
 	verifiers sync.Map // by device
 	deferred  deferredFlushes
@@ -94,6 +98,9 @@ func New(cfg Config) (*FS, error) {
 	fs.exports.Store(new(map[ExportID]*export))
 	fs.nodes.limit, fs.nodes.full = int64(cmp.Or(cfg.MaxDescriptors, descriptorShare())), make(chan struct{}, 1)
 	fs.self = fs.threads.examineSelf()
+	if fs.self.impersonates {
+		fs.rings.init(&fs.threads, int(fs.nodes.limit/descriptorsPerRing))
+	}
 	fs.ctx, fs.stop = context.WithCancel(context.Background())
 	fs.background.Go(fs.sweepUntilClosed)
 	if cfg.State != nil {
@@ -136,6 +143,7 @@ func (fs *FS) sweepUntilClosed() {
 		case <-tick.C:
 			fs.sweep(now()-idleTime, false)
 			fs.threads.retire(now() - threadIdleTime)
+			fs.rings.retire(now() - threadIdleTime)
 		case <-fs.nodes.full:
 			fs.shed()
 		}
@@ -153,6 +161,7 @@ func (fs *FS) Close() error {
 	fs.sweep(forever, false)
 	fs.background.Wait()
 	fs.threads.close()
+	fs.rings.retire(forever)
 	fs.secrets.close()
 	return unix.Close(int(fs.proc))
 }

@@ -12,7 +12,7 @@ import (
 func (f File) Lookup(c *Call, name []byte) (Object, Attr, error) {
 	// The attributes come first. A client that got newer ones with an older
 	// answer would keep that answer.
-	attr, err := f.stat()
+	attr, err := f.firstStat(c)
 	if err == nil {
 		err = f.mustBe(Directory)
 	}

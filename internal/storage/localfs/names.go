@@ -92,6 +92,9 @@ func (e *entry) unlinked() {
 		return
 	}
 	v := e.dir.vol
+	if !e.handle.Valid() && v.fs.inodes.nodesOf(e.key) == nil {
+		return
+	}
 	attr, err := Attr{}, error(unix.EBADF)
 	if e.fd >= 0 {
 		attr, err = attrOf(e.fd, 0)
@@ -126,7 +129,7 @@ func (f File) Remove(c *Call, name []byte) (WCC, error) { return f.unlink(c, nam
 func (f File) Rmdir(c *Call, name []byte) (WCC, error) { return f.unlink(c, name, unix.AT_REMOVEDIR) }
 
 func (f File) unlink(c *Call, name []byte, flags int) (WCC, error) {
-	fs, dir := f.vol.fs, f.node
+	dir := f.node
 	since := dir.inode.flusher.mark()
 	var victim entry
 	defer victim.close()
@@ -135,7 +138,8 @@ func (f File) unlink(c *Call, name []byte, flags int) (WCC, error) {
 			return err
 		}
 		victim.letGo()
-		return fs.as(&c.Cred, func() error { return unix.Unlinkat(dir.fd, string(name), flags) })
+		_, err = dir.vol.changeEntry(&c.Cred, &entryChange{op: opUnlinkat, dir: dir.fd, name: name, flags: flags})
+		return err
 	})
 	if err != nil {
 		return wcc, busyAsAccess(err)
@@ -154,7 +158,7 @@ func busyAsAccess(err error) error {
 
 // Rename moves a name of f to a directory of the same export.
 func (f File) Rename(c *Call, fromName []byte, toDir File, toName []byte) (from, to WCC, err error) {
-	fs, src, dst := f.vol.fs, f.node, toDir.node
+	src, dst := f.node, toDir.node
 	if src.vol.export != dst.vol.export {
 		return from, to, unix.EXDEV
 	}
@@ -175,7 +179,7 @@ func (f File) Rename(c *Call, fromName []byte, toDir File, toName []byte) (from,
 		if replaced.key != moved.key {
 			replaced.letGo()
 		}
-		err = fs.as(&c.Cred, func() error { return unix.Renameat(src.fd, string(fromName), dst.fd, string(toName)) })
+		_, err = src.vol.changeEntry(&c.Cred, &entryChange{op: opRenameat, dir: src.fd, name: fromName, toDir: dst.fd, toName: toName})
 		if err == nil && moved.handle.Valid() {
 			dst.vol.noteName(moved.handle.number(), dst.handle.number(), toName)
 		}

@@ -23,10 +23,10 @@ type node struct {
 	// taken under the shard's lock, and whoever drops the last closes the node.
 	refs    atomic.Int32
 	retains atomic.Int32  // those of them that keep it usable without a name
-	used    instant       // guarded by the shard
+	used    atomic.Int64  // an instant
 	left    chan struct{} // guarded by the inode's shard
 
-	mu      sync.Mutex // never held during a system call
+	mu      sync.RWMutex // never held during a system call
 	shared  callerState
 	callers map[string]*callerState // by their ids, unless the volume shares descriptors
 }
@@ -45,7 +45,7 @@ func (n *node) stillInPlace() bool {
 	return v == n.vol
 }
 
-func (fs *FS) resolve(c *Call, h *Handle) (*node, error) {
+func (fs *FS) resolve(c *Call, h *Handle, attr *Attr) (*node, error) {
 	if !fs.signer.authentic(h) {
 		return nil, unix.ESTALE
 	}
@@ -73,7 +73,12 @@ func (fs *FS) resolve(c *Call, h *Handle) (*node, error) {
 		f.close()
 		return nil, err
 	}
-	return v.adopt(h, &f, v.fsid^uint64(s)), nil
+	fsid := v.fsid ^ uint64(s)
+	if !v.needsHint(h) { // otherwise the file may have been found by a search that began before the call
+		*attr = f.Attr
+		attr.FSID, attr.FileID = fsid, h.fileID(fsid, f.FileID)
+	}
+	return v.adopt(h, &f, fsid), nil
 }
 
 // adopt takes over f, and returns h's node for the caller to release.
@@ -106,14 +111,24 @@ func (n *node) drop() {
 }
 
 func (n *node) close() {
-	fs := n.vol.fs
-	n.closeDescriptors(n.takeDescriptors(forever))
-	fs.inodes.leave(n)
-	if !n.covered() {
-		unix.Close(n.fd)
-	}
-	fs.nodes.open.Add(-1)
+	c := closer{table: &n.vol.fs.nodes}
+	n.closeWith(&c)
+	c.close()
 	n.vol.release()
+}
+
+// closeWith leaves it to the caller to close c, and then to release the volume.
+func (n *node) closeWith(c *closer) {
+	n.closeDescriptors(c, n.takeDescriptors(forever))
+	if !n.vol.local {
+		c.close() // a removal may be waiting for that; see letGo
+	}
+	n.vol.fs.inodes.leave(n)
+	if n.covered() {
+		c.table.open.Add(-1)
+	} else {
+		c.add(n.fd)
+	}
 }
 
 // evict makes the next call resolve the handle anew.
@@ -164,6 +179,18 @@ func (n *node) stat() (Attr, error) {
 		err = unix.ESTALE
 	}
 	return attr, err
+}
+
+// firstStat is stat for an operation that has changed nothing yet, and needs no lock for it.
+func (n *node) firstStat(c *Call) (Attr, error) {
+	if c.opened != n {
+		return n.stat()
+	}
+	// Rights that follow from the attributes are kept, so those must not be from before a change.
+	if c.opened = nil; n.inode.epoch.Load() != 0 {
+		return n.stat()
+	}
+	return c.openedAttr, nil
 }
 
 // failed returns the attributes that go with err. If the file is gone, that is the error.

@@ -76,7 +76,7 @@ func (l *lister) each(d listing, size int, visit func(e *Entry, dtype uint8) boo
 // With plus, entries have their Object. A cookie that the filesystem refuses gives EINVAL.
 func (f File) ReadDir(c *Call, cookie uint64, sizeHint int, plus bool, emit func(*Entry) bool) (eof bool, attr Attr, err error) {
 	// The attributes come first, as in Lookup.
-	if attr, err = f.stat(); err != nil {
+	if attr, err = f.firstStat(c); err != nil {
 		return false, attr, err
 	}
 	if err := f.mustBe(Directory); err != nil {

@@ -20,25 +20,30 @@ type nodeTable struct {
 }
 
 type nodeShard struct {
-	mu    sync.Mutex
+	mu    sync.RWMutex
 	nodes map[Handle]*node
-	_     [48]byte // a cache line each
+	_     [32]byte // a cache line each
+}
+
+func (t *nodeTable) shardOf(h *Handle) *nodeShard {
+	return &t.shards[h.b[max(h.size, 1)-1]%shardCount] // a byte of the MAC
 }
 
 func (t *nodeTable) lock(h *Handle) *nodeShard {
-	s := &t.shards[h.b[max(h.size, 1)-1]%shardCount] // a byte of the MAC
+	s := t.shardOf(h)
 	s.mu.Lock()
 	return s
 }
 
 func (t *nodeTable) get(h *Handle, at instant) *node {
-	s := t.lock(h)
+	s := t.shardOf(h)
+	s.mu.RLock()
 	n := s.nodes[*h]
 	if n != nil {
 		n.refs.Add(1)
-		n.used = at
+		n.used.Store(int64(at))
 	}
-	s.mu.Unlock()
+	s.mu.RUnlock()
 	return n
 }
 
@@ -55,7 +60,8 @@ func (t *nodeTable) put(n *node) (current, spare *node) {
 		current, spare = spare, n
 	}
 	current.refs.Add(1)
-	s.nodes[n.handle], current.used = current, now()
+	current.used.Store(int64(now()))
+	s.nodes[n.handle] = current
 	return current, spare
 }
 
@@ -98,13 +104,13 @@ func (fs *FS) shed() {
 	var lastUses []instant // one for each descriptor
 	for i := range t.shards {
 		s := &t.shards[i]
-		s.mu.Lock()
+		s.mu.RLock()
 		for _, n := range s.nodes {
 			for range 1 + n.descriptorCount() {
-				lastUses = append(lastUses, n.used+n.spared())
+				lastUses = append(lastUses, instant(n.used.Load())+n.spared())
 			}
 		}
-		s.mu.Unlock()
+		s.mu.RUnlock()
 	}
 	if excess := len(lastUses) - int(t.limit-t.limit/3-t.private.Load()); excess > 0 && len(lastUses) > 0 {
 		slices.Sort(lastUses)
@@ -116,35 +122,64 @@ func (fs *FS) shed() {
 // goroutine for that, since closing may wait for its disk. In a hurry it flushes
 // no file that [node.deferFlush] takes.
 func (fs *FS) sweep(before instant, hurry bool) {
-	type closing struct {
-		node *node
-		idle []*Descriptor
-	}
 	work := make(map[*volume][]closing)
 	for i := range fs.nodes.shards {
-		s := &fs.nodes.shards[i]
-		s.mu.Lock()
-		for h, n := range s.nodes {
-			before := before - n.spared()
-			if n.used < before && n.refs.Load() == 1 {
-				delete(s.nodes, h)
-				work[n.vol] = append(work[n.vol], closing{node: n})
-			} else if idle := n.takeDescriptors(before); idle != nil {
-				n.refs.Add(1)
-				work[n.vol] = append(work[n.vol], closing{n, idle})
-			}
-		}
-		s.mu.Unlock()
+		fs.nodes.shards[i].takeIdle(before, work)
 	}
-	for _, list := range work {
-		fs.background.Go(func() {
-			for _, c := range list {
-				if hurry {
-					c.node.deferFlush()
-				}
-				c.node.closeDescriptors(c.idle)
-				c.node.drop()
-			}
-		})
+	for v, list := range work {
+		fs.background.Go(func() { v.closeIdle(list, hurry) })
+	}
+}
+
+// A closing is a reference to a node, and descriptors that were taken from it.
+type closing struct {
+	node *node
+	idle []*Descriptor
+}
+
+// takeIdle adds to work what was last used before the given time. Calls wait only if there is a whole node to take.
+func (s *nodeShard) takeIdle(before instant, work map[*volume][]closing) {
+	isIdle := func(n *node) bool { return instant(n.used.Load()) < before-n.spared() && n.refs.Load() == 1 }
+	var nodes []*node
+	s.mu.RLock()
+	for _, n := range s.nodes {
+		if isIdle(n) {
+			nodes = append(nodes, n)
+		} else if idle := n.takeDescriptors(before - n.spared()); idle != nil {
+			n.refs.Add(1)
+			work[n.vol] = append(work[n.vol], closing{n, idle})
+		}
+	}
+	s.mu.RUnlock()
+	if nodes == nil {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, n := range nodes {
+		if s.nodes[n.handle] == n && isIdle(n) {
+			delete(s.nodes, n.handle)
+			work[n.vol] = append(work[n.vol], closing{node: n})
+		}
+	}
+}
+
+func (v *volume) closeIdle(list []closing, hurry bool) {
+	defer v.hold().release()
+	all := closer{table: &v.fs.nodes}
+	defer all.close()
+	slices.SortFunc(list, func(a, b closing) int { return a.node.fd - b.node.fd })
+	for _, c := range list {
+		if hurry {
+			c.node.deferFlush()
+		}
+		c.node.closeDescriptors(&all, c.idle)
+		if c.node.refs.Add(-1) == 0 {
+			c.node.closeWith(&all)
+			v.release()
+		}
+		if !v.local {
+			all.close()
+		}
 	}
 }

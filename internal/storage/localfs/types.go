@@ -49,6 +49,10 @@ type Call struct {
 	Nested Admitter
 
 	use Use // as [FS.Go] was told
+
+	// opened is the node that [FS.OpenOnce] has just opened, and openedAttr its attributes then.
+	opened     *node
+	openedAttr Attr
 }
 
 // An Admitter says whether a caller passes from one export into another.

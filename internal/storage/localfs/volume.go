@@ -215,9 +215,10 @@ func (v *volume) open(c *Call, h *Handle) (f file, err error) {
 	if v.needsHint(h) {
 		return v.find(&c.Cred, h)
 	}
-	// O_PATH is all that most calls need, and no other program notices it. A read, or the
-	// flush of a directory, would have to open the file a second time.
-	if t := h.fileType(); v.judges && (t == Directory || t == Regular && c.use == Reading) {
+	// O_PATH is all that most calls need, and no other program notices it. A read or a
+	// flush would have to open the file a second time.
+	flushes := (c.use == Flushing || c.use == Setting) && !c.ReadOnly && !v.skipsSync(c)
+	if t := h.fileType(); v.judges && (t == Directory || t == Regular && (c.use == Reading || flushes)) {
 		f, err = examine(v.openFID(h, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY))
 		f.readable = err == nil
 	}

@@ -8,7 +8,10 @@ type Use uint8
 // The uses.
 const (
 	Changing        Use = iota // anything that the kernel must judge anew
-	Inspecting                 // reading its attributes, or flushing it
+	Setting                    // its attributes, as Changing, with a flush
+	Naming                     // Create unless it is exclusive, Mkdir, Remove, Rmdir or Rename
+	Inspecting                 // reading its attributes
+	Flushing                   // Commit
 	Asking                     // what the caller may do
 	Searching                  // looking into a directory
 	Reading                    // its data
@@ -23,7 +26,7 @@ const (
 func (fs *FS) Go(c *Call, h *Handle, use Use, run func()) bool {
 	c.thread, c.home, c.use = nil, nil, use
 	needsThread := !fs.self.is(&c.Cred)
-	if use != Changing && (needsThread || use >= WritingUnstable) {
+	if use > Setting && (needsThread || use >= WritingUnstable) {
 		if n := fs.cached(c, h); n != nil {
 			defer n.release()
 			authorized := n.isAuthorized(&c.Cred, use)
@@ -35,7 +38,7 @@ func (fs *FS) Go(c *Call, h *Handle, use Use, run func()) bool {
 			needsThread = needsThread && !authorized
 		} else if needsThread {
 			v := fs.peekVolume(h)
-			needsThread = v == nil || !v.judges || use >= Writing && !v.writesAsServer(&c.Cred, false, 0)
+			needsThread = v == nil || !v.judges || use == Naming && !v.usesRings() || use >= Writing && !v.writesAsServer(&c.Cred, false, 0)
 		}
 	}
 	if needsThread {
@@ -58,12 +61,14 @@ func (fs *FS) peekVolume(h *Handle) *volume {
 // isAuthorized reports whether the server can do the use for c: the volume judges, or the kernel has lately allowed it.
 func (n *node) isAuthorized(c *Cred, use Use) bool {
 	at := now()
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	s := n.stateOf(c, at)
+	n.mu.RLock()
+	defer n.mu.RUnlock()
+	s := n.peekState(c, at)
 	trusts := func(answer stamp) bool { return n.vol.judges || n.trusts(answer, at) }
 	switch use {
-	case Inspecting:
+	case Naming:
+		return n.vol.usesRings()
+	case Inspecting, Flushing:
 		return true
 	case Asking:
 		return n.vol.judges
