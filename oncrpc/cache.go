@@ -20,7 +20,8 @@ import (
 // when it ends. They are found by address alone, as RDMA clients reconnect from
 // a new port.
 //
-// Lock order: replyCache.mu, then peerCache.mu.
+// An address may have many connections, so its index is split by XID. No other lock is
+// taken while a part of that, or connReplies.mu, is held.
 
 const (
 	// closedLife covers the first two retransmissions of a Linux client, which
@@ -35,6 +36,8 @@ const (
 	bulkChecked = 256
 	// firstUnprivileged is the lowest port that any user can send from.
 	firstUnprivileged = 1024
+	// indexBits is the logarithm of the number of parts in an address's index.
+	indexBits = 6
 )
 
 type replyCache struct {
@@ -50,10 +53,30 @@ type replyCache struct {
 }
 
 type peerCache struct {
-	mu       sync.Mutex
+	index [1 << indexBits]indexPart
+
+	// replyCache.mu guards these.
 	sessions int
-	index    map[callKey]*entry
 	closed   queue // replies of its connections that have ended
+}
+
+// An indexPart's mutex also guards its entries, but for their places in a queue.
+type indexPart struct {
+	mu      sync.Mutex
+	entries map[callKey]*entry
+}
+
+func (p *peerCache) lock(key *callKey) *indexPart {
+	const golden = 0x9e3779b9 // 2³² divided by the golden ratio
+	part := &p.index[uint32(key.xid)*golden>>(32-indexBits)]
+	part.mu.Lock()
+	return part
+}
+
+func (p *peerCache) remove(e *entry) {
+	part := p.lock(&e.key)
+	defer part.mu.Unlock()
+	delete(part.entries, e.key)
 }
 
 // A callKey is the same for a call and its retransmission, whichever parts of
@@ -108,12 +131,14 @@ func (q *queue) pop() *entry {
 	return e
 }
 
-// A connReplies is one connection's part of the cache. peer.mu guards it.
+// A connReplies is one connection's part of the cache.
 type connReplies struct {
-	cache   *replyCache
-	addr    netip.Addr
-	peer    *peerCache
-	window  int
+	cache  *replyCache
+	addr   netip.Addr
+	peer   *peerCache
+	window int
+
+	mu      sync.Mutex
 	replies queue
 	spare   queue // entries out of the index, for reuse
 }
@@ -131,28 +156,24 @@ func (c *replyCache) open(r *connReplies, addr netip.Addr, window int) {
 	}
 	p := c.peers[addr]
 	if p == nil {
-		p = &peerCache{index: make(map[callKey]*entry)}
+		p = new(peerCache)
 		c.peers[addr] = p
 	}
-	p.mu.Lock()
 	p.sessions++
-	p.mu.Unlock()
 	*r = connReplies{cache: c, addr: addr, peer: p, window: window}
 }
 
 func (c *replyCache) sweep(now time.Time) {
 	for addr, p := range c.peers {
-		p.mu.Lock()
 		for p.closed.len > 0 && now.After(p.closed.first.expires) {
 			c.forgetOldest(p)
 		}
 		c.dropIfUnused(addr, p)
-		p.mu.Unlock()
 	}
 }
 
 func (c *replyCache) forgetOldest(p *peerCache) {
-	delete(p.index, p.closed.pop().key)
+	p.remove(p.closed.pop())
 	c.closed.Add(-1)
 }
 
@@ -172,11 +193,9 @@ func (r *connReplies) close() {
 	}
 }
 
-// leaveToAddress leaves the connection's replies to its address.
+// leaveToAddress leaves the connection's replies to its address. Its calls have all ended.
 func (r *connReplies) leaveToAddress() {
 	c, p := r.cache, r.peer
-	p.mu.Lock()
-	defer p.mu.Unlock()
 	c.live.Add(-int64(r.replies.len))
 	c.closed.Add(int64(r.replies.len))
 	expires := time.Now().Add(closedLife)
@@ -198,12 +217,10 @@ func (c *replyCache) shed() {
 	over := func() bool { return c.closed.Load() > c.limit-c.limit/8 }
 	for share := maxClosed / 2; over(); share /= 2 {
 		for addr, p := range c.peers {
-			p.mu.Lock()
 			for p.closed.len > share && over() {
 				c.forgetOldest(p)
 			}
 			c.dropIfUnused(addr, p)
-			p.mu.Unlock()
 		}
 	}
 }
@@ -231,9 +248,9 @@ const (
 // not there yet. While the original runs that makes no difference: were the data another,
 // the two calls would race to store theirs in one place, and either might lose.
 func (r *connReplies) find(key *callKey, hasBulk bool) (_ original, reply []byte) {
-	r.peer.mu.Lock()
-	defer r.peer.mu.Unlock()
-	switch e := r.peer.index[*key]; {
+	p := r.peer.lock(key)
+	defer p.mu.Unlock()
+	switch e := p.entries[*key]; {
 	case e == nil, !e.running && hasBulk:
 		return noOriginal, nil
 	case !e.running:
@@ -265,10 +282,9 @@ func (r *connReplies) replay(e *entry) []byte {
 
 // await returns the reply of a call that was running, or nil if it leaves none or ctx ends.
 func (r *connReplies) await(ctx context.Context, key *callKey) []byte {
-	p := r.peer
-	p.mu.Lock()
+	p := r.peer.lock(key)
 	defer p.mu.Unlock()
-	for e := p.index[*key]; e != nil; e = p.index[*key] {
+	for e := p.entries[*key]; e != nil; e = p.entries[*key] {
 		if !e.running {
 			return r.replay(e)
 		}
@@ -282,10 +298,10 @@ func (r *connReplies) await(ctx context.Context, key *callKey) []byte {
 // begin returns an entry if the call is new: the caller runs it, then calls finish.
 // For a duplicate it returns the original's reply or nil, after waiting if need be.
 func (r *connReplies) begin(call *Call, key *callKey, ticket *bulkhead.Ticket) (running *entry, reply []byte) {
-	p, bulk := r.peer, maphash.Bytes(r.cache.seed, call.Bulk[:min(len(call.Bulk), bulkChecked)])
-	p.mu.Lock()
+	bulk, fresh := maphash.Bytes(r.cache.seed, call.Bulk[:min(len(call.Bulk), bulkChecked)]), r.newEntry()
+	p := r.peer.lock(key)
 	defer p.mu.Unlock()
-	for e := p.index[*key]; e != nil; e = p.index[*key] {
+	for e := p.entries[*key]; e != nil; e = p.entries[*key] {
 		switch {
 		case e.bulk != bulk:
 			key.bulk = bulk
@@ -295,18 +311,25 @@ func (r *connReplies) begin(call *Call, key *callKey, ticket *bulkhead.Ticket) (
 			return nil, nil
 		}
 	}
-	if r.spare.len > 0 {
-		running = r.spare.pop()
-	} else {
-		running = new(entry)
+	if p.entries == nil {
+		p.entries = make(map[callKey]*entry)
 	}
-	running.key, running.bulk, running.running, running.answers, running.ticket = *key, bulk, true, r, ticket
-	p.index[*key] = running
-	return running, nil
+	fresh.key, fresh.bulk, fresh.running, fresh.answers, fresh.ticket = *key, bulk, true, r, ticket
+	p.entries[*key] = fresh
+	return fresh, nil
+}
+
+func (r *connReplies) newEntry() *entry {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.spare.len > 0 {
+		return r.spare.pop()
+	}
+	return new(entry)
 }
 
 // wait unlocks p.mu until e has run, and returns false if ctx ends first.
-func (p *peerCache) wait(ctx context.Context, e *entry) bool {
+func (p *indexPart) wait(ctx context.Context, e *entry) bool {
 	if e.done == nil {
 		e.done = make(chan struct{})
 	}
@@ -323,22 +346,37 @@ func (p *peerCache) wait(ctx context.Context, e *entry) bool {
 
 // finish ends a running call. Unless its reply is kept, a duplicate runs anew.
 func (r *connReplies) finish(e *entry, reply []byte, keep bool) {
-	c, p := r.cache, r.peer
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	p := r.peer.lock(&e.key)
 	if e.running, e.answers, e.ticket = false, nil, nil; e.done != nil {
 		close(e.done)
 		e.done = nil
 	}
 	if keep {
 		e.reply = append(e.reply[:0], reply...)
-		r.replies.push(e)
-		if r.replies.len <= r.window && (r.replies.len <= scarceWindow || c.live.Load() < c.limit) {
-			c.live.Add(1)
+	} else {
+		delete(p.entries, e.key)
+	}
+	p.mu.Unlock()
+	if keep {
+		if e = r.keep(e); e == nil {
 			return
 		}
-		e = r.replies.pop()
+		r.peer.remove(e)
 	}
-	delete(p.index, e.key)
+	r.mu.Lock()
+	defer r.mu.Unlock()
 	r.spare.push(e)
+}
+
+// keep adds e to the connection's replies, and returns the one that has to go, if any.
+func (r *connReplies) keep(e *entry) *entry {
+	c := r.cache
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.replies.push(e)
+	if r.replies.len <= r.window && (r.replies.len <= scarceWindow || c.live.Load() < c.limit) {
+		c.live.Add(1)
+		return nil
+	}
+	return r.replies.pop()
 }

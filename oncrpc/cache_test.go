@@ -104,8 +104,12 @@ func TestCacheKeepsOnlyResults(t *testing.T) {
 	s := r.open(1, 8)
 	_, _ = answer(s, callOf(1, procPanic, nil))
 	_, _ = answer(s, callOf(3, procEcho, nil))
-	if stats := r.mux.Stats(); stats.CacheEntries != 0 || len(s.replies.peer.index) != 0 {
-		t.Errorf("%+v, %d in the index", stats, len(s.replies.peer.index))
+	indexed := 0
+	for i := range s.replies.peer.index {
+		indexed += len(s.replies.peer.index[i].entries)
+	}
+	if stats := r.mux.Stats(); stats.CacheEntries != 0 || indexed != 0 {
+		t.Errorf("%+v, %d in the index", stats, indexed)
 	}
 }
 
