@@ -99,7 +99,7 @@ func (c cliff) measure(ctx context.Context, r *rig.Rig, o *options, dir string, 
 			return err
 		}
 	}
-	samples, err := alternate(o.rounds, contenders)
+	samples, err := o.alternate(contenders, sample.perSecond)
 	if err != nil {
 		return err
 	}

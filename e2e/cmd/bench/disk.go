@@ -75,12 +75,14 @@ func againstLocalFio(ctx context.Context, r *rig.Rig, o *options, report func(fi
 						return turn()
 					}
 				}
-				samples, err := alternate(o.rounds, [2]contender{
+				samples, err := o.alternate([2]contender{
 					cold(func() (sample, error) { return j.served(ctx, s, o.turn) }),
 					cold(func() (sample, error) { return j.local(ctx, r.Host, dir, o.turn) }),
-				})
+				}, sample.perSecond)
 				if err == nil {
-					report(j.speed(j.name, samples))
+					speed := j.speed(j.name, samples)
+					speed.Ratio.Generator = generatorBusy(samples[ours])
+					report(speed)
 				}
 				return err
 			})
@@ -190,7 +192,9 @@ func (j diskJob) served(ctx context.Context, s *nativeServer, turn time.Duration
 		}
 		return err
 	}
-	return s.during(func() (float64, error) {
+	self := meter{pid: os.Getpid()}
+	before, beforeErr := self.read()
+	got, err := s.during(func() (float64, error) {
 		var calls atomic.Int64
 		end := time.Now().Add(turn)
 		err := forEach(j.streams, j.streams, func(stream int) error {
@@ -209,4 +213,7 @@ func (j diskJob) served(ctx context.Context, s *nativeServer, turn time.Duration
 		})
 		return float64(calls.Load()), err
 	})
+	after, afterErr := self.read()
+	got.generator = after.since(before).cpu
+	return got, errors.Join(err, beforeErr, afterErr)
 }

@@ -20,13 +20,13 @@ var everydayJobs = []mountJob{everydayJob(1), everydayJob(manyThreads)}
 // everydayJob gives a result for each chore. Its turns are a number of files, not a time.
 func everydayJob(threads int) mountJob {
 	name := fmt.Sprint("everyday-", threads)
-	return mountJob{name, func(ctx context.Context, c *contest, dirs [2]string) ([]result, error) {
+	return mountJob{name, func(ctx context.Context, c *contest, dirs [2]string, rounds int) ([]result, error) {
 		program, err := workload()
 		if err != nil {
 			return nil, err
 		}
 		args := []string{program, "everyday", dirs[ours] + ":" + dirs[peer], fmt.Sprint(user), fmt.Sprint(threads)}
-		turns := afterWarmUp(c.rounds)
+		turns := afterWarmUp(rounds)
 		for _, side := range turns {
 			args = append(args, fmt.Sprint(side))
 		}
@@ -51,7 +51,7 @@ func everydayJob(threads int) mountJob {
 			results = append(results, resultByTurn(name+"/"+chore, "files/s", rates[chore][warmUpTurns:]))
 		}
 		return results, nil
-	}}
+	}, len(chores)}
 }
 
 func everydayClaims() (claims []claim) {

@@ -43,17 +43,17 @@ func runFio(ctx context.Context, n *rig.Node, args []string) (rates []float64, e
 
 // fioJob is direct I/O with depth calls in flight.
 func fioJob(rw, size string, depth int) mountJob {
-	job, unit := mountJob{name: fmt.Sprintf("%s-%s-%d", rw, size, depth)}, "op/s"
+	job, unit := mountJob{name: fmt.Sprintf("%s-%s-%d", rw, size, depth), results: 1}, "op/s"
 	if size == "1M" {
 		unit = "MiB/s"
 	}
-	job.run = func(ctx context.Context, c *contest, dirs [2]string) ([]result, error) {
+	job.run = func(ctx context.Context, c *contest, dirs [2]string, rounds int) ([]result, error) {
 		args := []string{
 			"--direct=1", "--ioengine=libaio", "--time_based",
 			fmt.Sprintf("--size=%dM", fioMiB), fmt.Sprintf("--runtime=%dms", c.turn.Milliseconds()),
 			"--rw=" + rw, "--bs=" + size, fmt.Sprint("--iodepth=", depth),
 		}
-		turns := afterWarmUp(c.rounds)
+		turns := afterWarmUp(rounds)
 		for i, side := range turns {
 			args = append(args, fmt.Sprint("--name=turn", i), "--filename="+filepath.Join(dirs[side], fioFile), "--stonewall")
 		}

@@ -73,13 +73,12 @@ func loadWithLibnfs(ctx context.Context, r *rig.Rig, o *options, dirs [2]string,
 			for side, t := range targets {
 				contenders[side] = func() (sample, error) { return t.turn(ctx, host, program, j, o) }
 			}
-			samples, err := alternate(o.rounds, contenders)
+			samples, err := o.alternate(contenders, sample.perSecond, sample.perCPU)
 			if err != nil {
 				return err
 			}
 			speed := j.speed(j.String(), samples)
-			busy := resultOf("", "", samples, func(s sample) float64 { return 100 * s.generator.Seconds() / s.elapsed.Seconds() })
-			speed.Ratio.Generator = figure(mean(busy.rates[ours]))
+			speed.Ratio.Generator = generatorBusy(samples[ours])
 			report(speed)
 			report(resultOf(j.String()+"/cpu", "op/CPU s", samples, sample.perCPU).finding())
 			return nil

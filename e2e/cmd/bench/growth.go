@@ -44,15 +44,17 @@ func againstATenth(ctx context.Context, r *rig.Rig, o *options, report func(find
 			continue
 		}
 		with := func(n int) contender { return func() (sample, error) { return j.turn(ctx, r, o, n) } }
-		samples, err := alternate(o.rounds, [2]contender{with(10 * j.few), with(j.few)})
+		samples, err := o.alternate([2]contender{with(10 * j.few), with(j.few)}, sample.perCPU, sample.perMiB)
 		if err != nil {
 			return err
 		}
 		report(resultOf(j.name, "per CPU s", samples, sample.perCPU).finding())
-		report(resultOf(j.name+"/memory", "per MiB", samples, func(s sample) float64 { return s.calls / float64(s.grownKiB) * 1024 }).finding())
+		report(resultOf(j.name+"/memory", "per MiB", samples, sample.perMiB).finding())
 	}
 	return nil
 }
+
+func (s sample) perMiB() float64 { return s.calls / float64(s.grownKiB) * 1024 }
 
 // turn counts each thing as a call.
 func (j growthJob) turn(ctx context.Context, r *rig.Rig, o *options, n int) (got sample, err error) {

@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -19,8 +20,10 @@ import (
 // A mountJob is work for Linux's client.
 type mountJob struct {
 	name string
-	// run takes the turns of order. dirs has each side's mount.
-	run func(ctx context.Context, c *contest, dirs [2]string) ([]result, error)
+	// run takes the turns of afterWarmUp. dirs has each side's mount.
+	run func(ctx context.Context, c *contest, dirs [2]string, rounds int) ([]result, error)
+	// results is how many it gives. It has the row's time for each.
+	results int
 }
 
 var fioJobs = []mountJob{
@@ -151,7 +154,11 @@ func (c *contest) takeTurns(ctx context.Context, job mountJob, subject rig.Expor
 			return res, err
 		}
 	}
-	res, err = job.run(ctx, c, [2]string{mounts[ours].Dir, mounts[peer].Dir})
+	p := c.pace
+	p.limit *= time.Duration(job.results)
+	res, err = p.repeat(func(rounds int) ([]result, error) {
+		return job.run(ctx, c, [2]string{mounts[ours].Dir, mounts[peer].Dir}, rounds)
+	})
 	if err != nil {
 		return res, err
 	}

@@ -19,8 +19,8 @@ const (
 	loaderFileSize = 4 << 10
 )
 
-// A loader reads each file of a directory once, a share in each turn, with the
-// calls of a Linux client that has not seen it.
+// A loader goes round the files of a directory, a share in each turn, with the
+// calls of a Linux client that has not seen them.
 type loader struct {
 	*meter
 	url    string
@@ -53,8 +53,7 @@ func measureLoader(ctx context.Context, r *rig.Rig, o *options, report func(find
 				if err != nil {
 					return err
 				}
-				share := max(n/o.rounds, 1)
-				samples, err := alternate(o.rounds, [2]contender{s.loader(dirs[ours], asUser).contender(ctx, share), second.contender(ctx, share)})
+				samples, err := o.alternate([2]contender{s.loader(dirs[ours], asUser).contender(ctx, n), second.contender(ctx, n)}, sample.perCPU)
 				if err == nil {
 					report(resultOf(job, "files/CPU s", samples, sample.perCPU).finding())
 				}
@@ -77,8 +76,8 @@ func (s *nativeServer) loader(dir string, caller *oncrpc.Credential) loader {
 }
 
 // contender counts a file as a call.
-func (l loader) contender(ctx context.Context, share int) contender {
-	next := 0
+func (l loader) contender(ctx context.Context, files int) contender {
+	next, share := 0, files/leastRounds
 	return func() (sample, error) {
 		v, err := openVolume(ctx, l.url, l.caller)
 		if err != nil {
@@ -92,7 +91,7 @@ func (l loader) contender(ctx context.Context, share int) contender {
 		first := next
 		next += share
 		return l.during(func() (float64, error) {
-			err := forEach(share, callsDepth, func(i int) error { return loadFile(ctx, v, nthFile(dir.File.Handle, first+i)) })
+			err := forEach(share, callsDepth, func(i int) error { return loadFile(ctx, v, nthFile(dir.File.Handle, (first+i)%files)) })
 			if err == nil && l.settle != nil {
 				_, err = l.settle()
 			}

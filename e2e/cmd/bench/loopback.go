@@ -38,7 +38,7 @@ func againstLoopback(ctx context.Context, r *rig.Rig, o *options, report func(fi
 			}
 			if err := withNativeServer(ctx, r, o, "loopback-"+j.String(), dir, func(s *nativeServer) error {
 				turn := s.contender(ctx, offer{via: overSoft, nativeJob: j.nativeJob, connections: 1, length: o.turn})
-				samples, err := alternate(o.rounds, [2]contender{turn, func() (sample, error) { return j.peer(ctx, r.Host, seconds) }})
+				samples, err := o.alternate([2]contender{turn, func() (sample, error) { return j.peer(ctx, r.Host, seconds) }}, sample.perSecond)
 				if err != nil {
 					return err
 				}

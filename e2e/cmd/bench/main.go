@@ -33,7 +33,9 @@ type row struct {
 // A tableMaker lays out those of a row's findings that are no ratios.
 type tableMaker func(get func(job string) finding) table
 
-var guestPace = pace{12, time.Second}
+var guestPace = pace{turn: time.Second, limit: 50 * time.Second}
+
+func hostPace(limit time.Duration) pace { return pace{turn: 500 * time.Millisecond, limit: limit} }
 
 var rows = []row{
 	{
@@ -49,15 +51,15 @@ var rows = []row{
 		name: "crc", heading: "soft with default flags, and so with CRC, against the same", pace: guestPace,
 		run: againstKernel(rig.OverSoft, fioJobs[:2]), claims: fioClaims(target{})[:2],
 	},
-	{name: "ganesha", heading: "TCP against NFS-Ganesha", pace: pace{10, time.Second}, needsPeers: true, run: againstGanesha, claims: ganeshaClaims},
-	{name: "loader", heading: "a data loader, for the same server CPU", pace: pace{rounds: 6}, needsPeers: true, run: measureLoader, claims: loaderClaims},
-	{name: "disk", heading: "TCP against local fio", pace: pace{6, time.Second}, run: againstLocalFio, claims: diskClaims()},
-	{name: "loopback", heading: "soft against bare TCP", pace: pace{6, time.Second}, needsPeers: true, run: againstLoopback, claims: loopbackClaims},
-	{name: "scale", heading: "256 connections against 4", pace: pace{10, time.Second}, run: againstFewConnections, claims: scaleClaims, more: []tableMaker{sharingTable}},
-	{name: "growth", pace: pace{5, time.Second}, run: againstATenth, claims: growthClaims},
-	{name: "cliffs", pace: pace{6, time.Second}, run: againstEasySides, claims: cliffClaims},
+	{name: "ganesha", heading: "TCP against NFS-Ganesha", pace: hostPace(30 * time.Second), needsPeers: true, run: againstGanesha, claims: ganeshaClaims},
+	{name: "loader", heading: "a data loader, for the same server CPU", pace: pace{limit: 2 * time.Minute}, needsPeers: true, run: measureLoader, claims: loaderClaims},
+	{name: "disk", heading: "TCP against local fio", pace: hostPace(45 * time.Second), run: againstLocalFio, claims: diskClaims()},
+	{name: "loopback", heading: "soft against bare TCP", pace: pace{turn: time.Second, limit: 30 * time.Second}, needsPeers: true, run: againstLoopback, claims: loopbackClaims},
+	{name: "scale", heading: "256 connections against 4", pace: hostPace(30 * time.Second), run: againstFewConnections, claims: scaleClaims, more: []tableMaker{sharingTable}},
+	{name: "growth", pace: pace{limit: time.Minute}, run: againstATenth, claims: growthClaims},
+	{name: "cliffs", pace: hostPace(20 * time.Second), run: againstEasySides, claims: cliffClaims},
 	{name: "calls", run: countCalls, more: []tableMaker{callsTable}},
-	{name: "cost", pace: pace{2, time.Second}, run: measureCosts, more: []tableMaker{costTable, contentionTable}},
+	{name: "cost", pace: pace{turn: time.Second, rounds: 2}, run: measureCosts, more: []tableMaker{costTable, contentionTable}},
 }
 
 func main() {
@@ -141,7 +143,7 @@ func checkSaved(m machine) error {
 }
 
 func (row row) measure(o options, report func(finding)) error {
-	o.rounds, o.turn = cmp.Or(o.rounds, row.rounds), cmp.Or(o.turn, row.turn)
+	o.pace = pace{cmp.Or(o.turn, row.turn), cmp.Or(o.limit, row.limit), cmp.Or(o.rounds, row.rounds)}
 	logs, err := filepath.Abs(filepath.Join("e2e", "logs", "bench-"+row.name))
 	if err != nil {
 		return err
@@ -151,7 +153,7 @@ func (row row) measure(o options, report func(finding)) error {
 		return err
 	}
 	// This only ends a hang.
-	limit := 10*time.Minute + 25*time.Duration(o.rounds)*o.turn
+	limit := 10*time.Minute + 25*(o.limit+time.Duration(o.rounds)*o.turn)
 	ctx, cancel := context.WithTimeoutCause(r.Context(), limit, fmt.Errorf("still running after %v", limit))
 	defer cancel()
 
@@ -161,7 +163,7 @@ func (row row) measure(o options, report func(finding)) error {
 		f.Row = row.name
 		fmt.Printf("%5.0fs  %s", time.Since(start).Seconds(), f.Job)
 		if f.Ratio != nil {
-			fmt.Print("  ", target{}.interval(f.Ratio))
+			fmt.Print("  ", target{}.interval(f.Ratio), " in ", f.Rounds, " rounds")
 		}
 		if f.Syscalls > 0 {
 			fmt.Print("  ", f.Syscalls)

@@ -49,12 +49,13 @@ type sample struct {
 	calls   float64
 	elapsed time.Duration
 	usage
-	generator    time.Duration // its CPU time; only the row ganesha has it
+	generator    time.Duration // its CPU time; only the rows ganesha and disk have it
 	clientSystem time.Duration // our own client's time in the kernel
 	grownKiB     int           // resident, at the peak; only the row growth has it
 }
 
-func (s sample) perCPU() float64 { return s.calls / s.cpu.Seconds() }
+func (s sample) perSecond() float64 { return s.calls / s.elapsed.Seconds() }
+func (s sample) perCPU() float64    { return s.calls / s.cpu.Seconds() }
 
 // A contender takes one turn.
 type contender func() (sample, error)
@@ -65,17 +66,6 @@ func (c contender) take() (sample, error) {
 		err = errors.New("a turn did no work")
 	}
 	return s, err
-}
-
-func alternate(rounds int, contenders [2]contender) (samples [2][]sample, err error) {
-	for _, side := range order(rounds) {
-		s, err := contenders[side].take()
-		if err != nil {
-			return samples, err
-		}
-		samples[side] = append(samples[side], s)
-	}
-	return samples, nil
 }
 
 func resultOf(job, unit string, samples [2][]sample, rate func(sample) float64) result {
@@ -94,7 +84,16 @@ func (j nativeJob) speed(name string, samples [2][]sample) finding {
 	if j.size >= mebibyte {
 		unit, scale = "MiB/s", float64(j.size)/mebibyte
 	}
-	return resultOf(name, unit, samples, func(s sample) float64 { return s.calls * scale / s.elapsed.Seconds() }).finding()
+	return resultOf(name, unit, samples, func(s sample) float64 { return s.perSecond() * scale }).finding()
+}
+
+// generatorBusy returns the load generator's CPU time in the turns, as a percentage of their length.
+func generatorBusy(turns []sample) figure {
+	var busy []float64
+	for _, s := range turns {
+		busy = append(busy, 100*s.generator.Seconds()/s.elapsed.Seconds())
+	}
+	return figure(mean(busy))
 }
 
 // A nativeServer is nfsrdmad on the host, with the soft backend.
@@ -181,7 +180,7 @@ func (s *nativeServer) turn(ctx context.Context, o offer) (sample, load.Result, 
 	var meterErr error
 	res, err := load.Run(ctx, v, s.Dir, load.Config{
 		Operation: o.op, Size: o.size, FileSize: scratchMiB * mebibyte, Depth: o.depth, Connections: o.connections,
-		Duration: max(o.length, time.Second),
+		Duration: o.length, ProgressEvery: o.length / 8,
 		Progress: func(t load.Totals) {
 			if len(marks) == 0 && o.underWay != nil {
 				o.underWay()

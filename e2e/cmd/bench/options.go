@@ -12,11 +12,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
 )
 
-const (
-	defaultFiles = 2000
-	// leastSavedRounds keeps a job from holding by an interval that reaches everything.
-	leastSavedRounds = 5
-)
+const defaultFiles = 2000
 
 type options struct {
 	rows []row
@@ -29,12 +25,6 @@ type options struct {
 	verbose    bool
 }
 
-// A pace is how long each job runs.
-type pace struct {
-	rounds int
-	turn   time.Duration
-}
-
 func parseFlags() (*options, error) {
 	var names []string
 	for _, r := range rows {
@@ -44,7 +34,8 @@ func parseFlags() (*options, error) {
 	chosen := flag.String("rows", strings.Join(names, ","), "comma-separated `rows`")
 	jobs := flag.String("jobs", "", "run only the jobs whose names match this `regexp`")
 	serveFlags := flag.String("serve-flags", "", "further `flags` of nfsrdmad serve, separated by spaces")
-	flag.IntVar(&o.rounds, "rounds", 0, "turns of each server at each job (default: the row's)")
+	flag.IntVar(&o.rounds, "rounds", 0, "turns of each server at each job (default: until the interval is within 10%, or -limit)")
+	flag.DurationVar(&o.limit, "limit", 0, "time after which a job ends with a wider interval (default: the row's)")
 	flag.DurationVar(&o.turn, "turn", 0, "length of a turn (default: the row's)")
 	flag.IntVar(&o.files, "files", defaultFiles, "how many files the rows calls and growth work on; loader has 75 times as many")
 	flag.StringVar(&o.profiles, "profiles", "", "write a profile of nfsrdmad for each job to this `directory`; that slows it down")
@@ -57,8 +48,8 @@ func parseFlags() (*options, error) {
 	switch {
 	case flag.NArg() > 0 || o.rounds != 0 && o.rounds < 2 || o.turn != 0 && o.turn < 100*time.Millisecond || o.files < 1:
 		return nil, errors.New("bench takes only flags, with at least 2 rounds, 1 file and turns of 100ms")
-	case o.save && o.rounds != 0 && o.rounds < leastSavedRounds:
-		return nil, fmt.Errorf("-save takes at least %d rounds", leastSavedRounds)
+	case o.save && o.rounds != 0 && o.rounds < leastRounds:
+		return nil, fmt.Errorf("-save takes at least %d rounds", leastRounds)
 	case o.save && (o.profiles != "" || len(o.serveFlags) > 0 || o.files != defaultFiles || rig.UseKernelServer()):
 		return nil, errors.New("the page is about nfsrdmad as it comes, so -save does not go with -profiles, -serve-flags, -files or the kernel's server")
 	}

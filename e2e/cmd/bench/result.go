@@ -44,7 +44,7 @@ type ratio struct {
 	Ours   figure `json:"ours,omitempty"`
 	Peer   figure `json:"peer,omitempty"`
 	Unit   string `json:"unit,omitempty"`
-	// Generator is the percentage of our turns for which the load generator's one thread ran.
+	// Generator is the load generator's CPU time in our turns, as a percentage of one core.
 	Generator figure `json:"generator,omitempty"`
 }
 

@@ -81,13 +81,13 @@ func (c crowd) measure(ctx context.Context, s *nativeServer, o *options, report 
 			return got, err
 		}
 	}
-	samples, err := alternate(o.rounds, [2]contender{on(manyConnections), on(fewConnections)})
+	samples, err := o.alternate([2]contender{on(manyConnections), on(fewConnections)}, sample.perSecond)
 	if err != nil {
 		return err
 	}
 	report(scaleJob.speed(c.job, samples))
 	if c.shares {
-		report(finding{Job: c.job + sharingSuffix, Rounds: o.rounds, Sharing: &sharing{figure(least), figure(idle) / 1024, figure(each)}})
+		report(finding{Job: c.job + sharingSuffix, Rounds: len(samples[ours]), Sharing: &sharing{figure(least), figure(idle) / 1024, figure(each)}})
 	}
 	return nil
 }

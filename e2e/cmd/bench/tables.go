@@ -54,7 +54,7 @@ func (r row) ratioTable(all *findings) table {
 		if f := all.get(r.name, c.job); f.Ratio == nil {
 			t.add(c.label)
 		} else {
-			t.add(c.label, c.interval(f.Ratio), c.String(), c.judge(f.Ratio).markdown(), f.Ratio.rates())
+			t.add(c.label, c.interval(f.Ratio)+f.caveat(), c.String(), c.judge(f.Ratio).markdown(), f.Ratio.rates())
 		}
 	}
 	return t
@@ -62,6 +62,14 @@ func (r row) ratioTable(all *findings) table {
 
 func (t target) interval(r *ratio) string {
 	return fmt.Sprintf("%s (%s–%s)", t.show(r.Middle), t.show(r.Low), t.show(r.High))
+}
+
+// caveat marks a ratio whose job ended before it was precise.
+func (f finding) caveat() string {
+	if f.Ratio.precise() || f.Rounds == 0 {
+		return ""
+	}
+	return fmt.Sprintf(", capped at %d rounds", f.Rounds)
 }
 
 func (v verdict) markdown() string {

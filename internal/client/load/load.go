@@ -42,8 +42,9 @@ type Config struct {
 	// Depth is the calls in progress on each connection.
 	Depth, Connections int
 	Duration           time.Duration
-	// Progress, if set, is given the totals so far a few times a second.
-	Progress func(Totals)
+	// Progress, if set, is given the totals so far, by default a few times a second.
+	Progress      func(Totals)
+	ProgressEvery time.Duration
 }
 
 // Totals is the work that was done in some time.

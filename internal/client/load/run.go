@@ -1,6 +1,7 @@
 package load
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -179,7 +180,7 @@ func (r *run) offset(c *connection) uint64 {
 }
 
 func (r *run) report(ended <-chan struct{}) {
-	ticker := time.NewTicker(progressInterval)
+	ticker := time.NewTicker(cmp.Or(r.ProgressEvery, progressInterval))
 	defer ticker.Stop()
 	for {
 		select {

@@ -18,7 +18,7 @@ const (
 	everydayFiles    = 96 // in a turn, for all threads together
 	everydayFileSize = 8 << 10
 	// evictionTime is for the calls that a client makes as it forgets files.
-	evictionTime = 500 * time.Millisecond
+	evictionTime = 200 * time.Millisecond
 )
 
 // A desk is one thread's directory, and the contents of each path in it.
@@ -32,15 +32,17 @@ type desk struct {
 type chore struct {
 	name string
 	cold bool // it starts with empty caches, like a host that has not seen the files
-	do   func(*desk) error
+	// times repeats a chore that is over too soon to be timed well.
+	times int
+	do    func(*desk) error
 }
 
 var chores = []chore{
-	{"create", false, (*desk).create},
-	{"first-read", true, (*desk).read},
-	{"second-read", false, (*desk).read},
-	{"list", true, (*desk).list},
-	{"remove", false, (*desk).remove},
+	{"create", false, 1, (*desk).create},
+	{"first-read", true, 1, (*desk).read},
+	{"second-read", false, 1, (*desk).read},
+	{"list", true, 4, (*desk).list},
+	{"remove", false, 1, (*desk).remove},
 }
 
 // everyday times the life of small files, for the benchmark. It must start as root, in a
@@ -59,23 +61,34 @@ func everyday(mounts string, numbers []int) error {
 			return err
 		}
 		for _, c := range chores {
-			if c.cold {
-				if err := forgetFiles(user); err != nil {
-					return err
-				}
-			}
-			var group errgroup.Group
-			start := time.Now()
-			for _, d := range desks {
-				group.Go(func() error { return c.do(d) })
-			}
-			if err := group.Wait(); err != nil {
+			elapsed, err := c.time(desks, user)
+			if err != nil {
 				return fmt.Errorf("%s: %w", c.name, err)
 			}
-			fmt.Println(c.name, float64(everydayFiles/threads*threads)/time.Since(start).Seconds())
+			fmt.Println(c.name, float64(everydayFiles/threads*threads*c.times)/elapsed.Seconds())
 		}
 	}
 	return nil
+}
+
+func (c chore) time(desks []*desk, user int) (elapsed time.Duration, err error) {
+	for range c.times {
+		if c.cold {
+			if err := forgetFiles(user); err != nil {
+				return 0, err
+			}
+		}
+		var group errgroup.Group
+		start := time.Now()
+		for _, d := range desks {
+			group.Go(func() error { return c.do(d) })
+		}
+		if err := group.Wait(); err != nil {
+			return 0, err
+		}
+		elapsed += time.Since(start)
+	}
+	return elapsed, nil
 }
 
 func newDesks(mount string, threads int) (desks []*desk, err error) {
