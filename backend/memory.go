@@ -23,6 +23,10 @@ const (
 	RemoteWrite
 )
 
+// HugePages is no right, but a hint to [Domain.Alloc]: all of the memory will be used,
+// so it may as well lie in huge pages.
+const HugePages Access = 1 << 7
+
 // Remote reports whether the peer has any right.
 func (a Access) Remote() bool { return a&(RemoteRead|RemoteWrite) != 0 }
 

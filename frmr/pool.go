@@ -123,7 +123,7 @@ type registrar struct {
 }
 
 func (g registrar) Alloc(size int) (*Region, error) {
-	mem, err := g.domain.Alloc(size, backend.LocalWrite)
+	mem, err := g.domain.Alloc(size, backend.LocalWrite|backend.HugePages)
 	if err != nil {
 		return nil, err
 	}

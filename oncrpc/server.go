@@ -9,10 +9,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/nfsrdma/nfsrdma/internal/rpc"
 	"github.com/nfsrdma/nfsrdma/internal/rpc/bufpool"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/pages"
 )
 
 // ErrServerClosed is what the Serve methods return after [Server.Shutdown].
@@ -192,16 +191,15 @@ func addrPort(addr net.Addr) netip.AddrPort {
 
 func unmap(a netip.AddrPort) netip.AddrPort { return netip.AddrPortFrom(a.Addr().Unmap(), a.Port()) }
 
-// mapper makes bulk buffers outside the Go heap, where they neither delay
-// garbage collection nor stay resident once they are freed.
+// mapper makes bulk buffers.
 type mapper struct{}
 
 func (mapper) Alloc(size int) ([]byte, error) {
-	return unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	return pages.MapHuge(size)
 }
 
 func (mapper) Free(buf []byte) {
-	if err := unix.Munmap(buf); err != nil {
+	if err := pages.Unmap(buf); err != nil {
 		panic("oncrpc: freeing a buffer that was not mapped: " + err.Error())
 	}
 }

@@ -5,10 +5,9 @@ import (
 	"os"
 	"sync/atomic"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/backend/internal/keys"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/pages"
 )
 
 // firstAddr starts a domain's addresses. They are made up, so that peers learn
@@ -58,7 +57,11 @@ func (d *domain) Alloc(size int, access backend.Access) (backend.Memory, error) 
 	if size <= 0 {
 		return backend.Memory{}, fmt.Errorf("%w: memory of %d bytes", backend.ErrInvalid, size)
 	}
-	b, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	mapPages := pages.Map
+	if access&backend.HugePages != 0 {
+		mapPages, access = pages.MapHuge, access&^backend.HugePages
+	}
+	b, err := mapPages(size)
 	if err != nil {
 		return backend.Memory{}, fmt.Errorf("%w: mapping %d bytes: %w", backend.ErrNoMemory, size, err)
 	}
@@ -86,7 +89,7 @@ func (d *domain) Free(m backend.Memory) error {
 
 func (d *domain) unmap(b []byte) error {
 	d.provider.count.registeredBytes.Add(-int64(len(b)))
-	return os.NewSyscallError("munmap", unix.Munmap(b))
+	return pages.Unmap(b)
 }
 
 func (d *domain) AllocRegion() (backend.Key, error) { return d.keys.AddRegion() }

@@ -17,6 +17,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/backend/internal/keys"
 	"github.com/nfsrdma/nfsrdma/backend/verbs/internal/workq"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/pages"
 )
 
 var errDomainEnded = fmt.Errorf("protection domain is %w", backend.ErrClosed)
@@ -94,6 +95,10 @@ func (d *domain) Alloc(size int, access backend.Access) (backend.Memory, error) 
 	if size <= 0 || size > math.MaxUint32 {
 		return backend.Memory{}, fmt.Errorf("%w: cannot allocate %d bytes", backend.ErrInvalid, size)
 	}
+	mapPages := pages.Map
+	if access&backend.HugePages != 0 {
+		mapPages, access = pages.MapHuge, access&^backend.HugePages
+	}
 	if err := keys.CheckAccess(access); err != nil {
 		return backend.Memory{}, err
 	}
@@ -103,7 +108,7 @@ func (d *domain) Alloc(size int, access backend.Access) (backend.Memory, error) 
 		return backend.Memory{}, errDomainEnded
 	}
 
-	bytes, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	bytes, err := mapPages(size)
 	if err != nil {
 		return backend.Memory{}, fmt.Errorf("%w: map %d bytes: %w", backend.ErrNoMemory, size, err)
 	}
@@ -146,7 +151,7 @@ func (d *domain) unmap(m mapping) (err error) {
 	if m.mr != nil {
 		err = d.deregister(m.mr)
 	}
-	return errors.Join(err, unix.Munmap(m.bytes))
+	return errors.Join(err, pages.Unmap(m.bytes))
 }
 
 func (d *domain) AllocRegion() (backend.Key, error) { return d.keys.AddRegion() }

@@ -9,10 +9,9 @@ import (
 	"slices"
 	"sync"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/lean"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/pages"
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
 )
 
@@ -128,9 +127,13 @@ func (c *card) Poll(dst []backend.Completion) (int, error) {
 	return n, nil
 }
 
-func (c *card) Alloc(size int, _ backend.Access) (backend.Memory, error) {
-	// Registering memory gives it pages.
-	b, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_POPULATE)
+func (c *card) Alloc(size int, access backend.Access) (backend.Memory, error) {
+	mapPages := pages.Map
+	if access&backend.HugePages != 0 {
+		mapPages = pages.MapHuge
+	}
+	b, err := mapPages(size)
+	clear(b) // registering memory gives it pages
 	return backend.Memory{Bytes: b, LKey: c.newKey(b)}, err
 }
 
@@ -169,7 +172,7 @@ func (c *card) Open(backend.Queues) (backend.QueuePair, error)                  
 func (c *card) AllocRegion() (backend.Key, error)                               { return c.newKey(nil), nil }
 func (c *card) Domain() backend.Domain                                          { return c }
 func (*card) Addr() netip.AddrPort                                              { return address }
-func (*card) Free(m backend.Memory) error                                       { return unix.Munmap(m.Bytes) }
+func (*card) Free(m backend.Memory) error                                       { return pages.Unmap(m.Bytes) }
 func (*card) FreeRegion(backend.Key) error                                      { return nil }
 func (*card) Reject()                                                           { log.Fatal("the server refused the connection") }
 func (*card) Disconnect()                                                       { log.Fatal("the server ended the connection") }
