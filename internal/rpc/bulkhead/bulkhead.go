@@ -36,6 +36,7 @@ type Resource uint8
 // The resources. Each transport has memory of its own.
 const (
 	calls Resource = iota
+	singles
 	SocketMemory
 	RegisteredMemory
 	resources
@@ -48,6 +49,8 @@ type Claim struct {
 	// Bytes is its part of the Limit bytes of Memory, or zero.
 	Memory       Resource
 	Bytes, Limit int
+	// Single has the call wait until no other such call of its connection runs on the volume.
+	Single bool
 }
 
 // Config sets the limits. All must be positive.

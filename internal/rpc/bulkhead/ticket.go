@@ -11,6 +11,7 @@ type step uint8
 
 const (
 	connCredit step = iota
+	connSingle
 	addressMemory
 	volumeMemory
 	addressCalls
@@ -20,6 +21,7 @@ const (
 
 var refusals = [admitted]error{
 	connCredit:    fmt.Errorf("%w, and its calls hold their part of the connection's credits", ErrHung),
+	connSingle:    fmt.Errorf("%w, and the connection gets one large reply at a time", ErrHung),
 	addressMemory: fmt.Errorf("%w, and this address's calls hold their part of the bulk memory", ErrHung),
 	volumeMemory:  fmt.Errorf("%w, and its calls hold their part of the bulk memory", ErrHung),
 	addressCalls:  fmt.Errorf("%w, and still runs too many calls of this address", ErrHung),
@@ -104,6 +106,31 @@ func (t *Ticket) Abandon() {
 	t.setAbandoned(t.next > connCredit)
 }
 
+// ReleaseMemory gives back the memory of an admitted call that no longer runs, ahead of Leave.
+func (t *Ticket) ReleaseMemory() {
+	var decided queue
+	t.conn.limiter.mu.Lock()
+	t.count(addressMemory, -1)
+	t.count(volumeMemory, -1)
+	t.wake(volumeMemory, &decided)
+	t.wake(addressMemory, &decided)
+	t.claim.Bytes = 0
+	t.conn.limiter.mu.Unlock()
+	decided.resume()
+}
+
+// wake admits the calls that wait at a step which t has given back.
+func (t *Ticket) wake(s step, decided *queue) {
+	if q, _, size := t.queue(s); size > 0 {
+		// A small call that slipped past the hung ones is no sign that they move.
+		if q.hungOn > 0 && t.fits(s, q.hungOn) {
+			q.hungOn = 0
+		}
+		q.moved = true
+		q.admit(decided)
+	}
+}
+
 // Leave gives back what the call holds, and resumes those for which that makes room.
 func (t *Ticket) Leave() {
 	var decided queue
@@ -115,14 +142,7 @@ func (t *Ticket) Leave() {
 	}
 	for t.next = connCredit; held > connCredit; {
 		held--
-		if q, _, size := t.queue(held); size > 0 {
-			// A small call that slipped past the hung ones is no sign that they move.
-			if q.hungOn > 0 && t.fits(held, q.hungOn) {
-				q.hungOn = 0
-			}
-			q.moved = true
-			q.admit(&decided)
-		}
+		t.wake(held, &decided)
 	}
 	t.conn.limiter.mu.Unlock()
 	decided.resume()
@@ -134,8 +154,13 @@ func (t *Ticket) queue(s step) (own, all *queue, size int) {
 	if s == addressMemory || s == volumeMemory {
 		resource, size = t.claim.Memory, t.claim.Bytes
 	}
+	if s == connSingle {
+		if resource = singles; !t.claim.Single {
+			size = 0
+		}
+	}
 	switch s {
-	case connCredit:
+	case connCredit, connSingle:
 		return &r.conn.queues[resource], &r.connTotal.queues[resource], size
 	case addressMemory, addressCalls:
 		return &r.address.queues[resource], &r.addressTotal.queues[resource], size
@@ -154,6 +179,8 @@ func (t *Ticket) fits(s step, size int) bool {
 	switch abandoned := r.address.abandoned; {
 	case own == 0:
 		return true
+	case s == connSingle:
+		return false
 	case s == connCredit:
 		own, others, limit = own+abandoned, others+r.addressTotal.abandoned-abandoned, t.claim.Credits
 	case s == addressCalls && abandoned > 0 && (abandoned >= t.claim.Credits/2 || r.volume.abandoned >= cfg.MaxAbandoned):
