@@ -336,9 +336,14 @@ func (r *rig) pipe() peer {
 	if err := near.SetDeadline(time.Now().Add(patience)); err != nil {
 		r.tb.Fatal(err)
 	}
-	r.server.accept(far)
+	r.server.accept(addressed{far})
 	return peer{near, r.tb}
 }
+
+// An addressed connection has a peer's address, by which limits count.
+type addressed struct{ net.Conn }
+
+func (addressed) RemoteAddr() net.Addr { return &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)} }
 
 func (p peer) write(data []byte) {
 	p.tb.Helper()

@@ -65,6 +65,7 @@ type ServerConfig struct {
 	// It cannot exceed 256 MiB.
 	MaxRecord int
 	// BulkMemory bounds the bytes lent to large calls. One address gets a quarter.
+	// Replies that wait for slow readers may take as much again.
 	BulkMemory int
 	// StallTimeout is the most that sending or receiving one record may take.
 	StallTimeout time.Duration
@@ -100,6 +101,7 @@ type Server struct {
 	conns *rpc.Server[*tcpConn]
 	pool  *bufpool.Pool[[]byte]
 	pipes pipePool
+	slow  slowReaders
 
 	otherCalls atomic.Uint64 // on UDP, and on connections that have ended
 }
@@ -115,6 +117,7 @@ func NewServer(mux *Mux, cfg ServerConfig) *Server {
 		cfg.Admit = func(Origin) Admission { return Admitted }
 	}
 	s := &Server{mux: mux, cfg: cfg, pool: bufpool.NewPool[[]byte](cfg.BulkMemory, cfg.BulkMemory/4), pipes: pipePool{limit: pipeLimit()}}
+	s.slow.init(cfg.BulkMemory, s.pipes.limit)
 	msgs := rpc.Messages{Refused: "TCP connection refused", Dropped: "TCP connection dropped"}
 	s.conns = rpc.NewServer(msgs, cfg.Logger, rpc.PositiveOr(cfg.MaxConns, DefaultMaxConns), rpc.PositiveOr(cfg.MaxConnsPerAddress, DefaultMaxConnsPerAddress),
 		func(c *tcpConn) { s.otherCalls.Add(c.received.Load()) })

@@ -39,6 +39,7 @@ type tcpConn struct {
 	receiver receiver
 	sender   sender
 	calls    callPool
+	drain    drainMeter
 	received atomic.Uint64
 	// admitted tells the reader which call to read the rest of, or nil to discard that.
 	admitted chan *tcpCall

@@ -36,6 +36,7 @@ type tcpCall struct {
 	replySize int
 	size      int // of the loan that the call needs
 	priority  bufpool.Priority
+	class     replyClass
 	loan      *bufpool.Loan[[]byte]
 }
 
@@ -137,6 +138,9 @@ func (t *tcpCall) Layout(n rpc.Needs, _ rpc.Goroutine) (bulkhead.Claim, bool) {
 		if claim.Bytes = len(t.loan.Buffer); t.size > 0 {
 			t.spare, t.size = make([]byte, t.size), 0
 		}
+	} else if n.Result >= minSplice && t.exchange.plan.Volume != 0 {
+		t.classify()
+		claim.Single = t.class == singleReply
 	}
 	return claim, true
 }
@@ -199,7 +203,7 @@ func (t *tcpCall) run(argument []byte, on rpc.Goroutine) {
 	if t.out = t.spare; t.replySize > len(t.spare) {
 		t.out = t.loan.Buffer[len(argument):]
 	}
-	if x.plan.Room.Bulk >= minSplice && !x.proc.Cached && c.sender.splicer.socket != nil {
+	if x.plan.Room.Bulk >= minSplice && !x.proc.Cached && t.class.maySplice() && c.sender.splicer.socket != nil {
 		x.pipe = c.server.pipes.get()
 	}
 	if on == rpc.Receiver && t.size > inlineSize {
@@ -214,7 +218,13 @@ func (t *tcpCall) Send(reply rpc.Reply, on rpc.Goroutine) {
 	switch spliced := x.pipe != nil && x.pipe.held > 0; {
 	case reply.Message == nil:
 	case spliced && on == rpc.Own:
-		c.sender.sendSpliced(markRecord(t.out, reply.Message, xdr.Roundup(x.pipe.held)+len(x.reply.Tail)), x.pipe, x.reply.Tail)
+		size := xdr.Roundup(x.pipe.held) + len(x.reply.Tail)
+		c.sender.sendSpliced(markRecord(t.out, reply.Message, size), x.pipe, x.reply.Tail)
+		c.drain.sent(size)
+	case on == rpc.Own && len(reply.Message) >= minSplice:
+		t.leaveToPeer()
+		c.sender.send(markRecord(t.out, reply.Message, 0), false)
+		c.drain.sent(len(reply.Message))
 	case on == rpc.Own:
 		c.sender.send(markRecord(t.out, reply.Message, 0), c.calls.busy.Load() > 1)
 	case on == rpc.Receiver:
@@ -234,6 +244,7 @@ func (t *tcpCall) finish() {
 	if t.loan != nil {
 		t.loan.Return()
 	}
+	t.declassify()
 	t.exchange.Finish()
 	t.loan, t.priority, t.msg, t.argument, t.spare, t.out = nil, bufpool.Ordinary, nil, nil, nil, nil
 	t.conn.calls.put(t)

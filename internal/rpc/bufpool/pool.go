@@ -108,7 +108,7 @@ type Loan[B any] struct {
 	class    class
 	account  *Account[B] // nil while it is free
 	returned uint64      // the pool's trimming count when it was returned
-	peer     *peer       // whom it counts against
+	peer     *peer       // whom it counts against; nil once it is detached
 }
 
 // Open starts an account for addr, whose buffers come from alloc.
@@ -205,6 +205,10 @@ func (a *Account[B]) Borrow(ctx context.Context, size int, priority Priority) (*
 
 // Return gives the buffer back for reuse.
 func (l *Loan[B]) Return() {
+	if l.peer == nil {
+		l.Discard()
+		return
+	}
 	a := l.end()
 	p := a.pool
 	p.mu.Lock()
@@ -219,11 +223,21 @@ func (l *Loan[B]) Return() {
 func (l *Loan[B]) Discard() {
 	a := l.end()
 	a.freeList.alloc.Free(l.Buffer)
-	p := a.pool
+	l.detach(a.pool)
+}
+
+// Detach stops counting the buffer, which its borrower must now bound. Return then frees it.
+func (l *Loan[B]) Detach() { l.detach(l.account.pool) }
+
+func (l *Loan[B]) detach(p *Pool[B]) {
+	if l.peer == nil {
+		return
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.stats.Allocated -= l.class.size()
 	p.refund(l.peer, l.class.size())
+	l.peer = nil
 }
 
 func (l *Loan[B]) end() *Account[B] {
