@@ -10,6 +10,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
@@ -31,6 +33,18 @@ func TestConnectionLimits(t *testing.T) {
 	first.Close()
 	r.awaitOpen(2)
 	r.dial().ping()
+}
+
+func TestServersShareAQuotaOfDescriptors(t *testing.T) {
+	cfg := ServerConfig{Descriptors: semaphore.NewWeighted(1)}
+	first, second := newRig(t, cfg), newRig(t, cfg)
+	p := first.dial()
+	p.ping()
+	second.dial().expectClosed()
+	second.awaitLog("used up their descriptors")
+	p.Close()
+	first.awaitOpen(0)
+	second.dial().ping()
 }
 
 func TestNonsensicalLimitsSelectDefaults(t *testing.T) {

@@ -47,6 +47,13 @@ const (
 	Refused = Admission(rpc.Refused)
 )
 
+// A Quota is a number of descriptors, from which several servers take those of their
+// connections. A Weighted of golang.org/x/sync/semaphore is one.
+type Quota interface {
+	TryAcquire(n int64) bool
+	Release(n int64)
+}
+
 // ServerConfig configures a [Server]. Zero selects a default.
 type ServerConfig struct {
 	// Logger receives refusals and broken connections, at a limited rate.
@@ -59,6 +66,8 @@ type ServerConfig struct {
 	// A peer that opens more than MaxConnsPerAddress, or 1024 if that is more,
 	// in five seconds is slowed down.
 	MaxConns, MaxConnsPerAddress int
+	// Descriptors, if set, is charged one for each connection, which is refused without it.
+	Descriptors Quota
 	// MaxCalls bounds the calls that run at once for a connection or UDP socket.
 	MaxCalls int
 	// MaxRecord is the size of the largest call. A larger one ends its connection.
@@ -121,6 +130,7 @@ func NewServer(mux *Mux, cfg ServerConfig) *Server {
 	msgs := rpc.Messages{Refused: "TCP connection refused", Dropped: "TCP connection dropped"}
 	s.conns = rpc.NewServer(msgs, cfg.Logger, rpc.PositiveOr(cfg.MaxConns, DefaultMaxConns), rpc.PositiveOr(cfg.MaxConnsPerAddress, DefaultMaxConnsPerAddress),
 		func(c *tcpConn) { s.otherCalls.Add(c.received.Load()) })
+	s.conns.Quota, s.conns.Descriptors = cfg.Descriptors, 1
 	s.pool.Waiting = func(peer netip.Addr) {
 		s.conns.Log.Log(slog.LevelInfo, peer, "TCP calls wait: the limit of bulk memory, or the address's share of it, is reached")
 	}

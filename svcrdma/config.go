@@ -48,6 +48,8 @@ type Config struct {
 	// MaxConns bounds the open connections, and MaxConnsPerAddress those of one
 	// peer. They work as in [oncrpc.ServerConfig], with the same defaults.
 	MaxConns, MaxConnsPerAddress int
+	// Descriptors, if set, is charged two for each connection, which is refused without them.
+	Descriptors oncrpc.Quota
 	// Bulk bounds the memory that is lent for chunks.
 	Bulk frmr.Config
 	// ReceiveMemory bounds the bytes in all connections' receive and send buffers.

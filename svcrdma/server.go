@@ -56,6 +56,7 @@ func NewServer(mux *oncrpc.Mux, cfg Config) *Server {
 	s.budget.cfg, s.budget.by = &s.cfg, make(map[netip.Addr]int)
 	msgs := rpc.Messages{Refused: "RDMA connection refused", Dropped: "RDMA connection dropped"}
 	s.conns = rpc.NewServer(msgs, cfg.Logger, cfg.MaxConns, cfg.MaxConnsPerAddress, func(c *conn) { s.past.add(&c.count) })
+	s.conns.Quota, s.conns.Descriptors = cfg.Descriptors, 2
 	return s
 }
 

@@ -76,9 +76,10 @@ type Config struct {
 	Provider backend.Provider
 
 	// Start learns these from the system.
-	impersonates bool     // the server can act as its callers
-	maxCalls     int      // that run at once
-	shortages    []string // which limits were lowered, and why
+	impersonates    bool         // the server can act as its callers
+	maxCalls        int          // that run at once
+	connDescriptors oncrpc.Quota // shared by the transports
+	shortages       []string     // which limits were lowered, and why
 }
 
 // Defaults lacks only what to serve, and a state directory.

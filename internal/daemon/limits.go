@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"github.com/KimMachineGun/automemlimit/memlimit"
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 
 	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
@@ -21,8 +22,13 @@ import (
 
 const (
 	leastDescriptors = 128
+	manyDescriptors  = 8192
 	// spareDescriptors are for listeners, logs and running calls.
 	spareDescriptors = 32
+	// helperDescriptors are those, and more for pipes, metrics and look-ups on a larger server.
+	helperDescriptors = 512
+	// otherTransport is how many descriptors TCP's connections always leave to RDMA.
+	otherTransport = 128
 
 	mostConns = 1 << 16
 
@@ -70,10 +76,23 @@ func (c *Config) grow(descriptors, memoryMiB int) {
 	c.MaxHints = cmp.Or(c.MaxHints, max(localfs.DefaultMaxHints, memoryMiB*entriesPerMiB))
 }
 
-func connsFor(descriptors int) int { return (descriptors/2 - spareDescriptors) / 4 }
+// connsFor returns how many connections one transport may have. A TCP connection takes
+// one descriptor, and an RDMA connection up to two. With few descriptors each transport has
+// a fixed part. With many, either may use nearly all that files and the port mapper leave.
+func connsFor(descriptors int) int {
+	if descriptors < manyDescriptors {
+		return fixedConns(descriptors)
+	}
+	return sharedDescriptors(descriptors) - otherTransport
+}
 
-// fitDescriptors leaves half of the limit to files. A TCP connection takes one
-// descriptor, and an RDMA connection up to two.
+func fixedConns(descriptors int) int { return (descriptors/2 - spareDescriptors) / 4 }
+
+func sharedDescriptors(descriptors int) int {
+	return max(3*fixedConns(descriptors), descriptors/2-descriptors/16-helperDescriptors)
+}
+
+// fitDescriptors leaves half of the limit to files.
 func (c *Config) fitDescriptors(limit int) error {
 	const remedy = "raise it with 'ulimit -n', or LimitNOFILE in a systemd unit"
 	if limit < leastDescriptors {
@@ -82,6 +101,7 @@ func (c *Config) fitDescriptors(limit int) error {
 	if c.MaxDescriptors > limit/2 {
 		return fmt.Errorf("--max-descriptors may be half of RLIMIT_NOFILE, which is %d; %s", limit, remedy)
 	}
+	c.connDescriptors = semaphore.NewWeighted(int64(sharedDescriptors(limit)))
 	if conns := connsFor(limit); conns < c.MaxConns {
 		c.MaxConns, c.MaxConnsPerAddress = conns, min(c.MaxConnsPerAddress, conns/2)
 		c.shortages = append(c.shortages, fmt.Sprintf("RLIMIT_NOFILE limits the connections to %d on each transport; %s", conns, remedy))

@@ -69,6 +69,21 @@ func TestFitMemory(t *testing.T) {
 	}
 }
 
+func TestTransportsShareTheDescriptorsOfConnections(t *testing.T) {
+	const descriptors, conns = 20_000, 500 * 16
+	o := Defaults()
+	o.grow(descriptors, 16<<10)
+	if err := errors.Join(o.fitDescriptors(descriptors), o.fitMemory(16<<10)); err != nil {
+		t.Fatal(err)
+	}
+	if o.MaxConns < conns || !o.connDescriptors.TryAcquire(int64(o.MaxConns)+otherTransport) {
+		t.Errorf("500 hosts with nconnect=16 do not fit %d connections, or leave none to RDMA", o.MaxConns)
+	}
+	if o.connDescriptors.TryAcquire(int64(descriptors/2 - descriptors/16 - o.MaxConns - otherTransport)) {
+		t.Error("connections can take the descriptors of files")
+	}
+}
+
 func TestLimitsGrowWithTheSystem(t *testing.T) {
 	const descriptors, memoryMiB, conns = 1 << 19, 128 << 10, 500 * 16
 	fit := func(o Config) Config {

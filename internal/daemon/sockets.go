@@ -30,7 +30,7 @@ type socketPort struct{ tcp, udp []netip.AddrPort }
 func newSocketService(c *Config, tcp, udp *oncrpc.Mux, admit func(oncrpc.Origin) oncrpc.Admission) *socketService {
 	cfg := oncrpc.ServerConfig{
 		Logger: c.Logger, Admit: admit,
-		MaxConns: c.MaxConns, MaxConnsPerAddress: c.MaxConnsPerAddress,
+		MaxConns: c.MaxConns, MaxConnsPerAddress: c.MaxConnsPerAddress, Descriptors: c.connDescriptors,
 		MaxCalls: c.Credits, BulkMemory: c.BulkMiB * mebibyte,
 		StallTimeout: c.StallTimeout, IdleTimeout: c.IdleTimeout,
 	}

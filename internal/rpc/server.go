@@ -52,11 +52,20 @@ type Counts struct {
 // Messages are what the log says of a transport's connections.
 type Messages struct{ Refused, Dropped string }
 
+// A Quota is a number of descriptors that servers share.
+type Quota interface {
+	TryAcquire(n int64) bool
+	Release(n int64)
+}
+
 // A Server accepts a transport's connections within their limits, and shuts them down.
 type Server[C Conn] struct {
 	// Closing ends when Shutdown starts, and Aborting when it gives up waiting.
 	Closing, Aborting context.Context
 	Log               *lograte.Logger
+	// Quota, if set before first use, is charged Descriptors for each connection.
+	Quota       Quota
+	Descriptors int64
 
 	msgs              Messages
 	retire            func(C)
@@ -102,20 +111,37 @@ func (s *Server[C]) Listen(closed error, interrupt func(), loop func() error) er
 
 // Accept takes over c, and does not block.
 func (s *Server[C]) Accept(c C) {
-	if err := s.all.take(c.Peer()); err != nil {
+	if err := s.take(c.Peer()); err != nil {
 		s.refuse(c, err)
 		return
 	}
 	s.running.Go(func() {
 		served, err := s.serve(c)
 		// A peer may connect again the moment that it learns of the end.
-		s.all.release(c.Peer())
+		s.release(c.Peer())
 		if served {
 			s.remove(c, err)
 		} else {
 			s.refuse(c, err)
 		}
 	})
+}
+
+func (s *Server[C]) take(peer netip.Addr) error {
+	if err := s.all.take(peer); err != nil {
+		return err
+	}
+	if s.Quota != nil && !s.Quota.TryAcquire(s.Descriptors) {
+		s.all.release(peer)
+		return errors.New("the connections of all transports have used up their descriptors")
+	}
+	return nil
+}
+
+func (s *Server[C]) release(peer netip.Addr) {
+	if s.all.release(peer); s.Quota != nil {
+		s.Quota.Release(s.Descriptors)
+	}
 }
 
 func (s *Server[C]) serve(c C) (served bool, err error) {
