@@ -5,8 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
 	"strconv"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
@@ -34,13 +35,18 @@ const diskMiB = 8 << 10
 // The loop device does direct I/O, so that what is not in that filesystem's cache
 // comes from the disk that holds TMPDIR.
 func onDisk(ctx context.Context, r *rig.Rig, fs filesystem, f func(dir string) error) error {
+	return onLoop(ctx, r, fs, "", f)
+}
+
+// onLoop is onDisk with the given loop device, or else any.
+func onLoop(ctx context.Context, r *rig.Rig, fs filesystem, device string, f func(dir string) error) error {
 	image, err := r.NewDisk(diskMiB, string(fs))
 	if err != nil {
 		return err
 	}
 	defer os.Remove(image)
 	dir := image + ".mount"
-	if _, err := r.Host.Shell(ctx, `mkdir "$2"; mount -o loop "$1" "$2"`, image, dir); err != nil {
+	if _, err := r.Host.Shell(ctx, `mkdir "$2"; mount -o "loop${3:+=$3}" "$1" "$2"`, image, dir, device); err != nil {
 		return err
 	}
 	_, err = r.Host.Shell(ctx, `losetup --direct-io=on "$(findmnt -no SOURCE "$1")"; chown "$2:$2" "$1"`, dir, fmt.Sprint(user))
@@ -57,9 +63,21 @@ func makeFiles(dir string, n int, contents []byte) error {
 	if err := errors.Join(os.MkdirAll(dir, 0o755), os.Chown(dir, user, user)); err != nil {
 		return err
 	}
+	parent, err := unix.Open(dir, unix.O_PATH|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(parent)
+	// Package os would double the system calls, and there may be millions of files.
 	for i := range n {
-		path := filepath.Join(dir, strconv.Itoa(i))
-		if err := errors.Join(os.WriteFile(path, contents, 0o644), os.Chown(path, user, user)); err != nil {
+		fd, err := unix.Openat(parent, strconv.Itoa(i), unix.O_WRONLY|unix.O_CREAT|unix.O_CLOEXEC, 0o644)
+		if err != nil {
+			return err
+		}
+		if len(contents) > 0 {
+			_, err = unix.Write(fd, contents)
+		}
+		if err := errors.Join(err, unix.Fchown(fd, user, user), unix.Close(fd)); err != nil {
 			return err
 		}
 	}

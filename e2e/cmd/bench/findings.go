@@ -16,6 +16,7 @@ type finding struct {
 
 	Ratio      *ratio      `json:"ratio,omitempty"`
 	Syscalls   figure      `json:"syscalls,omitempty"` // for one call
+	Amount     figure      `json:"amount,omitempty"`   // of what its table names
 	Sharing    *sharing    `json:"sharing,omitempty"`
 	Cost       *cost       `json:"cost,omitempty"`
 	Contention *contention `json:"contention,omitempty"`

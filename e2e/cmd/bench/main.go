@@ -57,7 +57,7 @@ var rows = []row{
 	{name: "loopback", heading: "soft against bare TCP", pace: pace{turn: time.Second, limit: 30 * time.Second}, needsPeers: true, run: againstLoopback, claims: loopbackClaims},
 	{name: "scale", heading: "256 connections against 4", pace: hostPace(30 * time.Second), run: againstFewConnections, claims: scaleClaims, more: []tableMaker{sharingTable}},
 	{name: "growth", pace: pace{limit: time.Minute}, run: againstATenth, claims: growthClaims},
-	{name: "cliffs", pace: hostPace(20 * time.Second), run: againstEasySides, claims: cliffClaims},
+	{name: "cliffs", pace: hostPace(20 * time.Second), run: againstEasySides, claims: cliffClaims, more: []tableMaker{extremesTable}},
 	{name: "calls", run: countCalls, more: []tableMaker{callsTable}},
 	{name: "cost", pace: pace{turn: time.Second, rounds: 2}, run: measureCosts, more: []tableMaker{costTable, contentionTable}},
 }

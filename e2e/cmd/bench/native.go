@@ -51,6 +51,7 @@ type sample struct {
 	usage
 	generator    time.Duration // its CPU time; only the rows ganesha and disk have it
 	clientSystem time.Duration // our own client's time in the kernel
+	neighbour    float64       // calls a second, of another host; only the row cliffs has it
 	grownKiB     int           // resident, at the peak; only the row growth has it
 }
 
