@@ -178,6 +178,8 @@ func (t *tcpCall) Fetch(priority bufpool.Priority, on rpc.Goroutine) {
 		t.exchange.Run(t.Skip(), on)
 	case t.unread > 0:
 		c.admitted <- t
+	case t.class == singleReply && c.open.Err() != nil:
+		go t.finish() // nobody will read the result; a goroutine, as that starts the next such call
 	case t.size == 0:
 		t.run(nil, on)
 	default:
