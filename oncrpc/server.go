@@ -9,10 +9,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/nfsrdma/nfsrdma/internal/rpc"
 	"github.com/nfsrdma/nfsrdma/internal/rpc/bufpool"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/pages"
 )
 
 // ErrServerClosed is what the Serve methods return after [Server.Shutdown].
@@ -48,6 +47,13 @@ const (
 	Refused = Admission(rpc.Refused)
 )
 
+// A Quota is a number of descriptors, from which several servers take those of their
+// connections. A Weighted of golang.org/x/sync/semaphore is one.
+type Quota interface {
+	TryAcquire(n int64) bool
+	Release(n int64)
+}
+
 // ServerConfig configures a [Server]. Zero selects a default.
 type ServerConfig struct {
 	// Logger receives refusals and broken connections, at a limited rate.
@@ -60,12 +66,15 @@ type ServerConfig struct {
 	// A peer that opens more than MaxConnsPerAddress, or 1024 if that is more,
 	// in five seconds is slowed down.
 	MaxConns, MaxConnsPerAddress int
+	// Descriptors, if set, is charged one for each connection, which is refused without it.
+	Descriptors Quota
 	// MaxCalls bounds the calls that run at once for a connection or UDP socket.
 	MaxCalls int
 	// MaxRecord is the size of the largest call. A larger one ends its connection.
 	// It cannot exceed 256 MiB.
 	MaxRecord int
 	// BulkMemory bounds the bytes lent to large calls. One address gets a quarter.
+	// Replies that wait for slow readers may take as much again.
 	BulkMemory int
 	// StallTimeout is the most that sending or receiving one record may take.
 	StallTimeout time.Duration
@@ -101,6 +110,7 @@ type Server struct {
 	conns *rpc.Server[*tcpConn]
 	pool  *bufpool.Pool[[]byte]
 	pipes pipePool
+	slow  slowReaders
 
 	otherCalls atomic.Uint64 // on UDP, and on connections that have ended
 }
@@ -116,9 +126,11 @@ func NewServer(mux *Mux, cfg ServerConfig) *Server {
 		cfg.Admit = func(Origin) Admission { return Admitted }
 	}
 	s := &Server{mux: mux, cfg: cfg, pool: bufpool.NewPool[[]byte](cfg.BulkMemory, cfg.BulkMemory/4), pipes: pipePool{limit: pipeLimit()}}
+	s.slow.init(cfg.BulkMemory, s.pipes.limit)
 	msgs := rpc.Messages{Refused: "TCP connection refused", Dropped: "TCP connection dropped"}
 	s.conns = rpc.NewServer(msgs, cfg.Logger, rpc.PositiveOr(cfg.MaxConns, DefaultMaxConns), rpc.PositiveOr(cfg.MaxConnsPerAddress, DefaultMaxConnsPerAddress),
 		func(c *tcpConn) { s.otherCalls.Add(c.received.Load()) })
+	s.conns.Quota, s.conns.Descriptors = cfg.Descriptors, 1
 	s.pool.Waiting = func(peer netip.Addr) {
 		s.conns.Log.Log(slog.LevelInfo, peer, "TCP calls wait: the limit of bulk memory, or the address's share of it, is reached")
 	}
@@ -192,16 +204,15 @@ func addrPort(addr net.Addr) netip.AddrPort {
 
 func unmap(a netip.AddrPort) netip.AddrPort { return netip.AddrPortFrom(a.Addr().Unmap(), a.Port()) }
 
-// mapper makes bulk buffers outside the Go heap, where they neither delay
-// garbage collection nor stay resident once they are freed.
+// mapper makes bulk buffers.
 type mapper struct{}
 
 func (mapper) Alloc(size int) ([]byte, error) {
-	return unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	return pages.MapHuge(size)
 }
 
 func (mapper) Free(buf []byte) {
-	if err := unix.Munmap(buf); err != nil {
+	if err := pages.Unmap(buf); err != nil {
 		panic("oncrpc: freeing a buffer that was not mapped: " + err.Error())
 	}
 }
