@@ -157,7 +157,9 @@ func (x *exchange) dispatch(on rpc.Goroutine) {
 	case x.plan.Volume == 0:
 		x.transfer.Fetch(bufpool.Ordinary, on)
 	default:
-		x.entered = true
+		if x.entered = true; x.plan.Window > 0 {
+			claim.Credits = min(claim.Credits, x.plan.Window)
+		}
 		if waits, err := x.ticket.Enter(bulkhead.Volume(x.plan.Volume), claim); !waits {
 			x.admitted(err, on)
 		}

@@ -1,8 +1,10 @@
 package oncrpc
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"math"
 	"net/netip"
 	"time"
 
@@ -98,5 +100,10 @@ type Reply struct {
 	// Tail is for the handler to append the results that follow the bulk result.
 	Tail []byte
 
-	pipe *pipe // if set, ReadFile may use it
+	pipe  *pipe // if set, ReadFile may use it
+	limit int
 }
+
+// Limit returns how long the results may be, in a reply without a bulk result. Over
+// RDMA that is the client's choice, and a longer reply gets it only an error.
+func (r *Reply) Limit() int { return cmp.Or(r.limit, math.MaxInt) }

@@ -87,6 +87,9 @@ type Plan struct {
 	// of one volume get only a part of the credits, the memory and the threads, so that
 	// other calls go on. The rest wait in order, or are [Call.TurnedAway] if it does hang.
 	Volume Volume
+	// Window, if not zero, is how many calls the connection may have at once by the program's own
+	// rules. If that is fewer than its credits, a volume gets its part of those.
+	Window int
 	// Worker, if set, may run the handler in place of a new goroutine.
 	Worker Worker
 }

@@ -31,7 +31,9 @@ func (x *exchange) startReply() {
 	}
 	start := min(x.headerSize(), end)
 	x.reply = Reply{Results: message[start:start:end], Bulk: bulk[:0:room.Bulk], Tail: x.reply.Tail[:0], pipe: x.pipe}
-	x.resultsEnd = end
+	if x.resultsEnd = end; x.buffers.Limit > 0 {
+		x.reply.limit = x.buffers.Limit - x.headerSize()
+	}
 }
 
 // buildReply returns the reply for a handler's outcome, and that outcome unless the reply has its results.

@@ -78,7 +78,8 @@ func (k *call) replyAreas() (message, result area) {
 
 func (k *call) buffers() rpc.Buffers {
 	message, result := k.replyAreas()
-	return rpc.Buffers{Argument: k.part(0, k.layout.argument).bytes, Message: message.bytes, Result: result.bytes}
+	limit := max(k.conn.replyThreshold-k.header.Size(), int(k.plan.Reply.Len()))
+	return rpc.Buffers{Argument: k.part(0, k.layout.argument).bytes, Message: message.bytes, Result: result.bytes, Limit: limit}
 }
 
 // contain runs a step that works on what the peer has sent. A panic in it costs

@@ -39,6 +39,8 @@ func (o *serveOptions) register(cmd *cobra.Command) {
 	f.BoolVar(&o.Directory.NoRootSquash, "no-root-squash", false, "with DIR: let a client's root act as root")
 	f.BoolVar(&o.Directory.Insecure, "insecure", false, "with DIR: believe other hosts' unprivileged ports, and so every user there")
 	f.BoolVar(&o.ManageGIDs, "manage-gids", false, "look callers' groups up on this host, for users in more than 16")
+	f.Var((*versionsFlag)(&o.Versions), "nfs-versions", "serve the versions of NFS in `LIST`")
+	f.BoolVar(&o.NoDelegations, "no-delegations", false, "never let NFSv4 clients read their caches without asking")
 	f.Func("direct-io", "large transfers of the export `PATH` bypass the page cache; repeatable", collect(&o.DirectIO, parsePath))
 
 	f.Func("listen", "listen on the IP address `ADDR`; repeatable (default: all, IPv4 and IPv6)", collect(&o.Listen, parseListenAddress))
@@ -65,6 +67,7 @@ func (o *serveOptions) register(cmd *cobra.Command) {
 	f.DurationVar(&o.IdleTimeout, "idle-timeout", o.IdleTimeout, "close a connection that has had no call for `TIME`")
 	f.IntVar(&o.Locks.Limit, "max-locks-per-address", o.Locks.Limit, "at most `N` file locks and waiters from one address")
 	f.DurationVar(&o.Locks.Grace, "grace-period", o.Locks.Grace, "after a restart, give clients `TIME` to reclaim their file locks")
+	f.DurationVar(&o.Lease, "lease-time", o.Lease, "an NFSv4 client that is silent for `TIME` may lose its locks to others")
 	f.Uint16Var(&o.Locks.PortmapPort, "client-portmap-port", o.Locks.PortmapPort, "clients have their port mapper on `PORT`")
 	f.Lookup("client-portmap-port").Hidden = true
 
@@ -76,6 +79,17 @@ func (o *serveOptions) register(cmd *cobra.Command) {
 	f.BoolVar(&o.Profiles, "pprof", false, "with --metrics: also serve Go's profiles, under /debug/pprof/")
 	f.StringVar(&o.cpuProfile, "cpu-profile", "", "write a CPU profile to `FILE`")
 	f.Lookup("cpu-profile").Hidden = true
+}
+
+type versionsFlag daemon.Versions
+
+func (f *versionsFlag) String() string { return daemon.Versions(*f).String() }
+func (*versionsFlag) Type() string     { return "list" }
+
+func (f *versionsFlag) Set(list string) error {
+	versions, err := daemon.ParseVersions(list)
+	*f = versionsFlag(versions)
+	return err
 }
 
 // check rejects what the flags cannot mean together.
@@ -93,6 +107,8 @@ func (o *serveOptions) check() error {
 		return errors.New("--max-locks-per-address must be at least 1")
 	case o.Locks.Grace < time.Second:
 		return errors.New("--grace-period must be at least 1s")
+	case o.Lease < 10*time.Second || o.Lease > time.Hour || o.Lease%time.Second != 0:
+		return errors.New("--lease-time must be a whole number of seconds, from 10s to 1h")
 	case o.Credits < 1 || o.Credits > svcrdma.MaxCredits:
 		return fmt.Errorf("--credits must be from 1 to %d", svcrdma.MaxCredits)
 	case o.InlineSize < rpcrdma.MinInline || o.InlineSize > rpcrdma.MaxInline || o.InlineSize%rpcrdma.MinInline != 0:

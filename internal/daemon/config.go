@@ -8,6 +8,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/frmr"
 	"github.com/nfsrdma/nfsrdma/internal/export/exports"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs4state"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/svcrdma"
 )
@@ -47,6 +48,9 @@ type Config struct {
 	Dir, ExportsFile  string // exactly one is set
 	Directory         exports.DirectoryOptions
 	ManageGIDs        bool
+	Versions          Versions
+	Lease             time.Duration // of NFSv4 clients
+	NoDelegations     bool
 	DirectIO          []string // absolute and clean
 	StateDir, KeyFile string
 
@@ -86,6 +90,7 @@ type Config struct {
 func Defaults() Config {
 	return Config{
 		Logger: slog.New(slog.DiscardHandler), Locks: defaultLocks,
+		Versions: allVersions, Lease: nfs4state.DefaultLease,
 		RDMAPort: 20049, TCPPort: 2049, Portmap: PortmapAuto,
 		Backend: BackendAuto, Credits: defaultCredits, InlineSize: svcrdma.DefaultInlineSize,
 		MaxConnsPerAddress: oncrpc.DefaultMaxConnsPerAddress,

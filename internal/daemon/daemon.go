@@ -21,6 +21,8 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/export"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/mount"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs3"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs4"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs4state"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsacl"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/portmap"
 	"github.com/nfsrdma/nfsrdma/internal/ops/activity"
@@ -83,6 +85,7 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 	d.serving.Go(func() { d.rdma.run(ctx) })
 	d.serving.Go(func() { d.retireThreadsUntil(ctx) })
 	d.announcer = d.announce(ctx)
+	d.locks.clients.Start()
 	return d, nil
 }
 
@@ -116,16 +119,30 @@ func (d *Server) openStorage() error {
 	if d.policy, err = export.New(access); err != nil {
 		return err
 	}
-	d.locks, err = newLockService(&c.Locks, d.policy, d.store, c.StateDir, d.log)
-	return err
+	if d.locks, err = newLockService(&c.Locks, d.policy, d.store, c.StateDir, d.log); err != nil {
+		return err
+	}
+	// Even without NFSv4, so that no record outlives a grace period.
+	if d.locks.clients, err = nfs4state.Open(nfs4state.Config{
+		FS: d.fs, Locks: d.locks.table, Store: d.store, Key: files.Key, Lease: c.Lease, NoDelegations: c.NoDelegations, Logger: d.log,
+	}); err != nil {
+		return fmt.Errorf("state directory %s: %w", c.StateDir, err)
+	}
+	return nil
 }
 
 // programs returns all that the server offers. The small ones are also served on
 // UDP. FSINFO offers transfers that no datagram holds, so NFS is not.
 func (d *Server) programs() (large, small []oncrpc.Program) {
-	mountV3 := d.instrument(mount.Program(d.policy)) // its older versions count with it
-	small = slices.Concat(mountV3, mount.OlderVersions(mountV3[0]), d.instrument(d.locks.programs()...))
-	return d.instrument(nfs3.Program(d.policy), nfsacl.Program(d.policy)), small
+	if d.cfg.Versions.Has(NFS3) {
+		mountV3 := d.instrument(mount.Program(d.policy)) // its older versions count with it
+		small = slices.Concat(mountV3, mount.OlderVersions(mountV3[0]), d.instrument(d.locks.programs()...))
+		large = d.instrument(nfs3.Program(d.policy), nfsacl.Program(d.policy))
+	}
+	if minors := d.cfg.Versions.minors(); minors != nil {
+		large = append(large, d.instrument(nfs4.Program(nfs4.Config{Policy: d.policy, State: d.locks.clients, Minors: minors}))...)
+	}
+	return large, small
 }
 
 func (d *Server) instrument(programs ...oncrpc.Program) []oncrpc.Program {

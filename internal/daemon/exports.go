@@ -92,6 +92,7 @@ func (d *Server) Reload() (warnings []string, err error) {
 		return nil, err
 	}
 	d.rdma.server.Readmit()
+	d.locks.clients.LeaveUnserved()
 	d.log.Info("reloaded", "exports", len(table.Exports()))
 	unmatched, _ := d.checkDirectIO(table, false)
 	return append(warnings, unmatched...), nil

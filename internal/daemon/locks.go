@@ -14,6 +14,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/internal/export"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/lockd"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs4state"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nlm"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nsm"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/portmap"
@@ -38,6 +39,7 @@ type lockService struct {
 	table   *locks.Table
 	monitor *nsm.Monitor
 	manager *nlm.Manager
+	clients *nfs4state.Table
 
 	// The host's own, for its NFS mounts.
 	lockd lockd.Lockd
@@ -71,6 +73,9 @@ func (s *lockService) close() error {
 	s.watching.Wait()
 	s.manager.Close()
 	err := s.monitor.Close()
+	if s.clients != nil {
+		err = errors.Join(err, s.clients.Close())
+	}
 	s.table.Close()
 	return err
 }

@@ -32,6 +32,12 @@ func (p *Policy) Mount(call *oncrpc.Call, path string) (root localfs.Handle, err
 	return root, nil
 }
 
+// Refuse counts and logs a mount that is refused before it names a path.
+func (p *Policy) Refuse(call *oncrpc.Call, reason error) {
+	p.refusedMounts.Add(1)
+	p.log.Log(slog.LevelWarn, call.Peer.Addr(), "mount refused", slog.String("path", "(any)"), slog.String("reason", reason.Error()))
+}
+
 func (p *Policy) mount(call *oncrpc.Call, path string) (root localfs.Handle, err error) {
 	a := &Access{policy: p, rpc: call, view: p.current.Load()}
 	place, client, err := p.choose(a.view, call, path)

@@ -197,17 +197,17 @@ func (a *Access) Descend(dir localfs.File, name []byte) (Place, error) {
 
 // Ascend returns the directory above a real one.
 func (a *Access) Ascend(dir localfs.File) (Place, error) {
-	if n := a.MountedOn(dir); n != nil {
+	if n := a.MountedOn(dir.Handle()); n != nil {
 		return a.policy.Ascend(a.rpc, n)
 	}
 	found, _, err := dir.Lookup(&a.Call, []byte(".."))
 	return Place{Handle: found.Handle}, err
 }
 
-// MountedOn returns the node of f if that is the root of its export, and else nil.
-func (a *Access) MountedOn(f localfs.File) *Node {
-	if !f.IsRoot() {
+// MountedOn returns the node of a file that has just been used, if that is the root of its export.
+func (a *Access) MountedOn(h *localfs.Handle) *Node {
+	if h.Type() != localfs.Directory || !a.policy.fs.IsRoot(h) {
 		return nil
 	}
-	return a.view.namespace.byExport[f.Handle().Export()]
+	return a.view.namespace.byExport[h.Export()]
 }

@@ -127,6 +127,8 @@ type Buffers struct {
 	// Result takes the bulk result. If it is nil, the bulk result stays in the
 	// reply, so Message needs that much more, with its padding.
 	Result []byte
+	// Limit, if not zero, is the longest reply that the client can take.
+	Limit int
 }
 
 // A Reply is an RPC reply. Message is nil if the call gets none.

@@ -17,7 +17,9 @@ func planRead(_ *Request, args *nfsproto.RangeArgs, plan *oncrpc.Plan) {
 
 func read(r *Request, args *nfsproto.RangeArgs) {
 	buf := r.Reply.Bulk[:clamp(args.Count)]
-	if r.Reply.CanSplice() && splice(r, args.Offset, len(buf)) {
+	if n, attr := Splice(r.Reply, r.File, &r.Call, args.Offset, len(buf)); n > 0 {
+		res := nfsproto.ReadResult{Count: uint32(n), EOF: args.Offset+uint64(n) == attr.Size, Attr: PostOp(&attr)}
+		res.XDR(&r.Results)
 		return
 	}
 	// Success always comes with attributes. Linux's client learns from the first reply where
@@ -39,30 +41,28 @@ func readCached(r *Request, args *nfsproto.RangeArgs) bool {
 	return ok
 }
 
-// splice reads without a copy. It leaves every failure, and the end of the file,
-// to the ordinary way.
-func splice(r *Request, offset uint64, count int) bool {
-	attr, err := r.File.GetAttr()
+// Splice makes some of a file the bulk result without a copy, if the transport can. It
+// returns 0 otherwise, and leaves every failure and the end of the file to the ordinary way.
+func Splice(reply *oncrpc.Reply, f localfs.File, call *localfs.Call, offset uint64, count int) (n int, attr localfs.Attr) {
+	if !reply.CanSplice() {
+		return 0, attr
+	}
+	attr, err := f.GetAttr()
 	if err != nil || offset >= attr.Size {
-		return false
+		return 0, attr
 	}
 	// The attributes are older than the data, which must not go past their size.
 	count = int(min(uint64(count), attr.Size-offset))
 	// From a direct descriptor the disk fills pages of the pipe's own.
-	file := r.File.DirectReader(&r.Call, offset, count)
+	file := f.DirectReader(call, offset, count)
 	if file == nil {
-		if file, err = r.File.Reader(&r.Call); err != nil {
-			return false
+		if file, err = f.Reader(call); err != nil {
+			return 0, attr
 		}
 	}
 	defer file.Release()
-	n, err := r.Reply.ReadFile(file.Fd(), int64(offset), count)
-	if err != nil || n == 0 {
-		return false
-	}
-	res := nfsproto.ReadResult{Count: uint32(n), EOF: offset+uint64(n) == attr.Size, Attr: PostOp(&attr)}
-	res.XDR(&r.Results)
-	return true
+	n, _ = reply.ReadFile(file.Fd(), int64(offset), count)
+	return n, attr
 }
 
 func planWrite(r *Request, args *nfsproto.WriteArgs, _ *oncrpc.Plan) {

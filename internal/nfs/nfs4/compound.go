@@ -83,6 +83,12 @@ func (c *compound) run(reply *oncrpc.Reply, hurried bool) error {
 			return err
 		}
 	}
+	if head.Status == nfs4proto.ErrStale || head.Status == nfs4proto.ErrAccess {
+		if hurried {
+			return errWouldWait
+		}
+		c.abandon(steps[c.index:])
+	}
 	if c.inTail {
 		reply.Tail = c.out.Out
 	} else {

@@ -74,8 +74,8 @@ func (c *compound) gather(cur *cursor, mask nfs4proto.Bitmap) error {
 		s.limits = pseudoLimits
 		return nil
 	}
-	if attr.ExportRoot {
-		s.mountedOn = uint64(cur.access.Node().ID)
+	if n := cur.access.MountedOn(&cur.handle); n != nil {
+		s.mountedOn = uint64(n.ID)
 	}
 	if !mask.Meets(costlyAttrs) {
 		return nil
@@ -164,8 +164,8 @@ func access(c *compound, asked *nfs4proto.Access) error {
 	granted := nfs4proto.Access(rights)
 	if c.head.Minor >= 2 {
 		known |= nfs4proto.AccessXattrRead | nfs4proto.AccessXattrWrite | nfs4proto.AccessXattrList
-		if granted |= nfs4proto.AccessXattrList; rights&localfs.MayRead != 0 { // as on a local disk
-			granted |= nfs4proto.AccessXattrRead
+		if rights&localfs.MayRead != 0 {
+			granted |= nfs4proto.AccessXattrRead | nfs4proto.AccessXattrList
 		}
 		if rights&localfs.MayModify != 0 {
 			granted |= nfs4proto.AccessXattrWrite

@@ -217,6 +217,21 @@ func closeFile(c *compound, args *nfs4proto.CloseArgs) error {
 	return c.returnStateid(nfs4proto.Invalid, c.client().Close(c.current.resolve(args.Stateid), handle))
 }
 
+// abandon ends the opens and delegations that a call would have, had its file not been
+// out of reach. The client forgets them all the same, so nothing else would.
+func (c *compound) abandon(skipped []decoded) {
+	for _, d := range skipped {
+		switch s := d.step.(type) {
+		case *stepOf[nfs4proto.CloseArgs, *nfs4proto.CloseArgs]:
+			c.client().Abandon(s.args.Stateid)
+		case *stepOf[nfs4proto.Stateid, *nfs4proto.Stateid]:
+			if d.code == nfs4proto.OpDelegReturn {
+				c.client().Abandon(s.args)
+			}
+		}
+	}
+}
+
 func returnDelegation(c *compound, id *nfs4proto.Stateid) error {
 	handle, err := c.stateHandle()
 	if err != nil {

@@ -123,7 +123,7 @@ func (l *listing) takeReal(e *localfs.Entry) bool {
 	s.handle = append(s.handle, e.Handle.Bytes()...)
 	switch a := l.current.access; {
 	case !e.Attr.Valid() || a.MayCross(e.Name):
-		if s.Type, s.mountedOn, mask = e.Type, e.FileID, mask.And(briefAttrs); e.Type == 0 {
+		if s.Type, s.mountedOn, mask = e.Kind, e.FileID, mask.And(briefAttrs); e.Kind == 0 {
 			mask = mask.Without(nfs4proto.BitmapOf(nfs4proto.AttrType))
 		}
 	case mask.Meets(costlyAttrs):

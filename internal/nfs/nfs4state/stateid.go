@@ -132,3 +132,14 @@ func (c *Client) Free(id nfs4proto.Stateid) error {
 	}
 	return nfs4proto.ErrLocksHeld
 }
+
+// Abandon closes an open or returns a delegation, of whichever file. It never waits.
+func (c *Client) Abandon(id nfs4proto.Stateid) {
+	c.table.mu.Lock()
+	defer c.table.mu.Unlock()
+	c.table.background(func() {
+		if c.Close(id, nil) != nil {
+			_ = c.Return(id, nil) // nobody asks for the outcome
+		}
+	})
+}

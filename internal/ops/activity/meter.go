@@ -54,9 +54,9 @@ type shape struct {
 	writes bool // the bulk argument is written to a file
 }
 
-func shapeOf(program oncrpc.ProgramNumber, number oncrpc.ProcedureNumber) shape {
+func shapeOf(program oncrpc.ProgramNumber, version oncrpc.Version, number oncrpc.ProcedureNumber) shape {
 	switch {
-	case number == nfsproto.ProcNull:
+	case number == nfsproto.ProcNull, program == nfsproto.Program && version != nfsproto.Version:
 	case program == nfsproto.Program:
 		return shape{handle: true, status: true, reads: number == nfsproto.ProcRead, writes: number == nfsproto.ProcWrite}
 	case program == nfsproto.ACLProgram:
@@ -106,7 +106,7 @@ func (m *Meter) Wrap(programs ...oncrpc.Program) []oncrpc.Program {
 			if newTask == nil {
 				continue
 			}
-			p := m.procedure(program.Name, declared.Name, shapeOf(program.Number, oncrpc.ProcedureNumber(number)))
+			p := m.procedure(program.Name, declared.Name, shapeOf(program.Number, program.Version, oncrpc.ProcedureNumber(number)))
 			program.Procedures[number].NewTask = func() oncrpc.Task { return &counted{procedure: p, Task: newTask()} }
 		}
 	}

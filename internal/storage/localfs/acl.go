@@ -58,6 +58,24 @@ func (f File) GetACL() (ACLs, Attr, error) {
 	return acls, attr, nil
 }
 
+// ModeOfNew returns the mode that a new file in the directory f gets, if its maker asks for
+// mode and has umask. A default ACL takes the place of the umask, as on a local disk.
+func (f File) ModeOfNew(mode, umask uint32) (uint32, error) {
+	inherited, err := f.readACL(defaultACL)
+	if len(inherited) == 0 {
+		return mode &^ umask, err
+	}
+	perms := make(map[ACLTag]uint32)
+	for _, e := range inherited {
+		perms[e.Tag] = uint32(e.Perm)
+	}
+	group, masked := perms[ACLMask]
+	if !masked {
+		group = perms[ACLGroupObj]
+	}
+	return mode & (modeBits&^0o777 | perms[ACLUserObj]<<6 | group<<3 | perms[ACLOther]), nil
+}
+
 func (n *node) accessACL(attr *Attr) ([]ACLEntry, error) {
 	if acl, err := n.readACL(accessACL); err != nil || len(acl) > 0 {
 		return acl, err

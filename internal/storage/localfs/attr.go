@@ -43,9 +43,16 @@ func (n *node) alter(c *Call, change func(before *Attr) error) (wcc WCC, err err
 		return wcc, err
 	}
 	if err = n.mayChange(c); err == nil {
+		err = n.vol.fs.leases.makeWay(n.inode.key, &wcc.Before)
+	}
+	if err == nil {
 		err = change(&wcc.Before)
 	}
-	wcc.After, _ = n.stat()
+	if err == nil {
+		wcc.After, _ = n.statChanged()
+	} else {
+		wcc.After, _ = n.stat()
+	}
 	return wcc, err
 }
 

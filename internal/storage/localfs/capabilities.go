@@ -19,13 +19,13 @@ const (
 	capsToImpersonate        = capsToSwitch | 1<<unix.CAP_DAC_OVERRIDE
 
 	// capsToServe is what DropCapabilities keeps: enough to act as any caller,
-	// root included, to bind port 111, to pin memory for a device, and to
-	// work beside the kernel's lockd (see package lockd).
+	// root included, to bind port 111, to pin memory for a device, to take leases
+	// of any file, and to work beside the kernel's lockd (see package lockd).
 	capsToServe = capsToImpersonate | 1<<unix.CAP_DAC_READ_SEARCH | 1<<unix.CAP_CHOWN | 1<<unix.CAP_FOWNER |
-		1<<unix.CAP_MKNOD | 1<<unix.CAP_NET_BIND_SERVICE | 1<<unix.CAP_IPC_LOCK | 1<<unix.CAP_NET_ADMIN
+		1<<unix.CAP_MKNOD | 1<<unix.CAP_NET_BIND_SERVICE | 1<<unix.CAP_IPC_LOCK | 1<<unix.CAP_NET_ADMIN | 1<<unix.CAP_LEASE
 
 	// capsOfNoFile play no part in what may be done to a file.
-	capsOfNoFile = capsToSwitch | 1<<unix.CAP_NET_BIND_SERVICE | 1<<unix.CAP_IPC_LOCK | 1<<unix.CAP_NET_ADMIN
+	capsOfNoFile = capsToSwitch | 1<<unix.CAP_NET_BIND_SERVICE | 1<<unix.CAP_IPC_LOCK | 1<<unix.CAP_NET_ADMIN | 1<<unix.CAP_LEASE
 
 	// capsThatTaintWrites keep setuid bits and override quota. Without them a
 	// write has the same effect on whichever thread it runs.

@@ -32,7 +32,7 @@ func (f File) CopyFrom(c *Call, off uint64, src File, srcCall *Call, srcOff, cou
 	}
 	var err error
 	if w.Count, err = f.copyFrom(c, off, src, srcCall, srcOff, count); err == nil {
-		w.After, err = f.stat()
+		w.After, err = f.statChanged()
 	} else {
 		w.After, err = f.failed(err)
 	}

@@ -33,9 +33,9 @@ func onThread(f func(dir int, name string, mode uint32) (int, error)) maker {
 func (f File) Create(c *Call, name []byte, how *CreateHow) (Object, WCC, error) {
 	cr := creation{typ: Regular, attr: how.Attr, make: (*node).makeFile}
 	if how.Mode == Exclusive {
-		cr = creation{typ: Regular, make: onThread(func(dir int, name string, _ uint32) (int, error) {
-			return f.vol.fs.createExclusive(&c.Cred, dir, name, how.Verifier)
-		})}
+		cr.make = onThread(func(dir int, name string, mode uint32) (int, error) {
+			return f.vol.fs.createExclusive(&c.Cred, dir, name, mode, how.Verifier)
+		})
 	}
 	if cr.attr.Size == 0 {
 		cr.attr.Set &^= SetSize

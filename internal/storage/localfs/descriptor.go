@@ -106,6 +106,9 @@ func (n *node) authorize(c *Call, a access, locked bool) (descriptorRef, error) 
 	if err == nil && n.vol.judges {
 		opener, err = &fs.self.Cred, n.judge(c, a, &attr)
 	}
+	if err == nil && a == forWriting {
+		err = fs.leases.makeWay(n.inode.key, &attr)
+	}
 	if err != nil {
 		return descriptorRef{}, err
 	}

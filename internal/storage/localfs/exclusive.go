@@ -33,7 +33,7 @@ func holdsVerifier(a *Attr, v [8]byte) bool {
 }
 
 // createExclusive runs as c, under the directory's lock.
-func (fs *FS) createExclusive(c *Cred, dir int, name string, verifier [8]byte) (int, error) {
+func (fs *FS) createExclusive(c *Cred, dir int, name string, mode uint32, verifier [8]byte) (int, error) {
 	fd, err := unix.Openat(dir, name, createFlags, unfinishedMode)
 	if errors.Is(err, unix.EEXIST) {
 		fd, err = fs.openUnfinished(c, dir, name)
@@ -43,7 +43,7 @@ func (fs *FS) createExclusive(c *Cred, dir int, name string, verifier [8]byte) (
 	}
 	atime, mtime := verifierAsTimes(verifier)
 	if err = fs.proc.setTimes(fd, atime, mtime); err == nil {
-		err = unix.Fchmod(fd, exclusiveMode)
+		err = unix.Fchmod(fd, mode)
 		if errors.Is(err, errors.ErrUnsupported) || errors.Is(err, unix.EPERM) {
 			err = nil // a filesystem without modes has not kept the bit either
 		}

@@ -2,13 +2,9 @@ package localfs
 
 import "golang.org/x/sys/unix"
 
-// A File is an open file, directory or other object. It lasts until Close, however
-// long its user takes: one call, or an open of a client's. Each method takes the call
+// A File is an open file, directory or other object. It lasts until Close. Each method takes the call
 // that it acts for, and checks that caller's rights. It is safe for concurrent use.
-type File struct {
-	*node
-	retained bool
-}
+type File struct{ *node }
 
 // Open returns the file of a handle.
 func (fs *FS) Open(c *Call, h *Handle) (File, error) {
@@ -53,18 +49,31 @@ func (c *Call) check(h *Handle) error {
 	return nil
 }
 
-// Retain returns the same file, to be closed by itself. Until then the file and its
-// handle stay usable after its last name is removed, as a program's open file does.
-func (f File) Retain() File {
-	f.refs.Add(1)
-	f.retains.Add(1)
-	return File{f.node, true}
-}
-
 // Close never waits. What the file has opened stays cached for a moment.
-func (f File) Close() {
-	if f.retained {
-		f.retains.Add(-1)
+func (f File) Close() { f.release() }
+
+// Handle returns the file's handle, which must not be changed.
+func (f File) Handle() *Handle { return &f.handle }
+
+// An Identity is equal for the handles of one file in all exports. Once the file is
+// deleted and closed, it can pass to another.
+type Identity struct{ key inodeKey }
+
+// Number returns the inode number.
+func (id Identity) Number() uint64 { return id.key.ino }
+
+// Identity returns the file's identity.
+func (f File) Identity() Identity { return Identity{f.inode.key} }
+
+// Path returns the absolute path of a directory.
+func (f File) Path() (string, error) { return pathOf(f.fd) }
+
+// IsRoot reports whether a handle that has just been used names the root of its export. It never waits.
+func (fs *FS) IsRoot(h *Handle) bool {
+	n := fs.nodes.get(h, now())
+	if n == nil {
+		return false
 	}
-	f.release()
+	defer n.release()
+	return n.isRoot()
 }

@@ -135,17 +135,17 @@ func TestADescriptorInUseOutlastsItsName(t *testing.T) {
 	equal(t, string(buf), "data")
 }
 
-func TestRetainedFileOutlastsIdlenessAndItsName(t *testing.T) {
+func TestPinnedFileOutlastsIdlenessAndItsName(t *testing.T) {
 	eachWay(t, func(t *testing.T, s *site) {
 		h := s.file("f", "data", 0o644)
-		opened := s.open(h)
-		f := opened.Retain()
-		opened.Close()
+		f := s.open(h)
+		pin := f.Pin(false)
+		f.Close()
 		s.sweep(forever, false)
 		must(t, second(s.Remove(s.c, s.root, []byte("f"))))
 		must(t, second(f.Write(s.c, 4, []byte("base"), FileSync)))
 		s.holds(h, "database")
-		f.Close()
+		pin.Release()
 		s.is(h, unix.ESTALE)
 		s.forget()
 		equal(t, s.openHere(), 0)

@@ -60,6 +60,7 @@ type FS struct {
 
 	nodes        nodeTable
 	inodes       inodeTable
+	leases       leaseTable
 	hints        *hints
 	mounts       *mountLog
 	uuidSuffixes sync.Map // by f_fsid, so that the owner of an export can undo a chmod 0
@@ -97,6 +98,7 @@ func New(cfg Config) (*FS, error) {
 	unix.Umask(0)
 	fs.exports.Store(new(map[ExportID]*export))
 	fs.nodes.limit, fs.nodes.full = int64(cmp.Or(cfg.MaxDescriptors, descriptorShare())), make(chan struct{}, 1)
+	fs.leases.init(&fs.nodes)
 	fs.self = fs.threads.examineSelf()
 	if fs.self.impersonates {
 		fs.rings.init(&fs.threads, int(fs.nodes.limit/descriptorsPerRing))
@@ -162,6 +164,7 @@ func (fs *FS) Close() error {
 	fs.background.Wait()
 	fs.threads.close()
 	fs.rings.retire(forever)
+	fs.leases.close()
 	fs.secrets.close()
 	return unix.Close(int(fs.proc))
 }

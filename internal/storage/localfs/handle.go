@@ -64,11 +64,17 @@ func (h *Handle) Valid() bool { return h.size != 0 }
 // every method fail.
 func (h *Handle) Export() ExportID { return ExportID(binary.BigEndian.Uint64(h.b[offExport:])) }
 
+// Type returns the type of the file.
+func (h *Handle) Type() Type { return Type(h.b[offFlags] & typeMask >> 4) }
+
+// Covered reports whether h names the empty stand-in for a filesystem that is not served.
+func (h *Handle) Covered() bool { return h.kind() == kindCovered }
+
 // String returns the handle in hexadecimal, without the MAC that would let a
 // reader of the log use it.
 func (h *Handle) String() string { return hex.EncodeToString(h.b[:max(int(h.size)-macSize, 0)]) }
 
-func (h *Handle) fileType() Type { return Type(h.b[offFlags] & typeMask >> 4) }
+func (h *Handle) fileType() Type { return h.Type() }
 func (h *Handle) kind() kind     { return kind(h.b[offFlags] & kindMask) }
 func (h *Handle) height() uint8  { return h.b[offHeight] }
 func (h *Handle) root() uint32   { return binary.BigEndian.Uint32(h.b[offRoot:]) }

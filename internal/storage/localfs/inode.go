@@ -20,6 +20,9 @@ type inode struct {
 	// epoch advances after every change that may alter who is allowed what.
 	epoch atomic.Uint64
 
+	// seen is the last ctime that was read, in nanoseconds.
+	seen atomic.Uint64
+
 	// dirty says that a client still counts on a flush to report on its writes.
 	dirty   atomic.Bool
 	flusher flusher

@@ -46,6 +46,10 @@ func (n *node) openEntry(c *Call, name []byte) (entry, error) {
 		f.close()
 		return entry{}, unix.EACCES
 	}
+	if err := v.fs.leases.makeWay(f.key, &f.Attr); err != nil {
+		f.close()
+		return entry{}, err
+	}
 	if (!v.byHandle || v.best != kindKernel) && f.mount == v.top.mount {
 		if o, _ := v.describe(n.handle.scope(), &f); v.needsHint(&o.Handle) {
 			e.handle = o.Handle
@@ -230,7 +234,13 @@ func (f File) Link(c *Call, file File, name []byte) (Attr, WCC, error) {
 		} else if n.covered() {
 			return unix.EXDEV
 		}
-		err := fs.as(&c.Cred, func() error { return fs.proc.link(n.fd, dir.fd, name) })
+		attr, err := n.stat()
+		if err == nil {
+			err = fs.leases.makeWay(n.inode.key, &attr)
+		}
+		if err == nil {
+			err = fs.as(&c.Cred, func() error { return fs.proc.link(n.fd, dir.fd, name) })
+		}
 		if err == nil && n.vol.needsHint(h) {
 			n.vol.noteName(h.number(), dir.handle.number(), name)
 		}
@@ -246,6 +256,6 @@ func (f File) Link(c *Call, file File, name []byte) (Attr, WCC, error) {
 		attr, err := n.failed(err)
 		return attr, wcc, err
 	}
-	attr, _ := n.stat()
+	attr, _ := n.statChanged()
 	return attr, wcc, nil
 }

@@ -87,6 +87,7 @@ func (v *volume) adopt(h *Handle, f *file, fsid uint64) *node {
 	n := &node{handle: *h, vol: v.hold(), fd: f.fd, readable: f.readable, fsid: fsid}
 	n.refs.Store(1)
 	fs.inodes.join(f.key, n)
+	n.inode.see(f.Ctime)
 	fs.nodes.opened()
 	n, spare := fs.nodes.put(n)
 	if spare != nil {
@@ -162,6 +163,7 @@ func (n *node) fstat() (Attr, error) {
 	case attr.Nlink == 0 && n.retains.Load() == 0:
 		return Attr{}, unix.ESTALE
 	}
+	n.inode.see(attr.Ctime)
 	attr.FileID = n.handle.fileID(n.fsid, attr.FileID)
 	return attr, nil
 }

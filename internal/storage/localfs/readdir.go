@@ -64,7 +64,7 @@ func (l *lister) each(d listing, size int, visit func(e *Entry, dtype uint8) boo
 				Name:   name[:bytes.IndexByte(name, 0)],
 				FileID: binary.NativeEndian.Uint64(b[offIno:]), Cookie: binary.NativeEndian.Uint64(b[offNext:]),
 			}
-			if !visit(&l.entry, b[offType]) {
+			if l.entry.Kind = typeOf(uint32(b[offType]) << 12); !visit(&l.entry, b[offType]) {
 				return false, nil
 			}
 		}

@@ -68,7 +68,7 @@ func (n *node) changeSpace(c *Call, off, length uint64, change func(fd int) erro
 		_, err = n.failed(err)
 		return err
 	}
-	if n.vol.skipsSync(c) {
+	if _, _ = n.statChanged(); n.vol.skipsSync(c) {
 		return nil
 	}
 	return n.flushThrough(l.fd, FileSync, since)

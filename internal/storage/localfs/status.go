@@ -68,6 +68,7 @@ func statx(dir int, name *byte) (s status, filled uint32, err error) {
 		s.birth = Time{x.Btime.Sec, x.Btime.Nsec}
 	}
 	s.key = inodeKey{unix.Mkdev(x.Dev_major, x.Dev_minor), s.FileID}
+	s.Change = changeOf(s.key, s.Ctime)
 	s.knownFlags, s.flags = x.Attributes_mask, x.Attributes&x.Attributes_mask
 	return s, x.Mask, nil
 }
@@ -99,6 +100,7 @@ func attrOf(fd int, fsid uint64) (Attr, error) {
 		Type: typeOf(s.Mode), Mode: s.Mode & modeBits, Nlink: uint32(s.Nlink), UID: s.Uid, GID: s.Gid,
 		Size: uint64(s.Size), Used: uint64(s.Blocks) * 512, Rdev: Device{unix.Major(s.Rdev), unix.Minor(s.Rdev)},
 		FSID: fsid, FileID: s.Ino, Atime: timeOf(s.Atim), Mtime: timeOf(s.Mtim), Ctime: timeOf(s.Ctim),
+		Change: changeOf(inodeKey{s.Dev, s.Ino}, timeOf(s.Ctim)),
 	}, nil
 }
 

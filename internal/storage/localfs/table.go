@@ -11,12 +11,13 @@ const forever instant = math.MaxInt64
 
 // A nodeTable finds nodes by handle, and bounds their descriptors.
 type nodeTable struct {
-	shards  [shardCount]nodeShard
-	limit   int64
-	open    atomic.Int64 // descriptors, those of running calls' nodes included
-	private atomic.Int64 // those of them that are Private
-	excess  atomic.Int64 // counts those that were opened near the limit
-	full    chan struct{}
+	shards       [shardCount]nodeShard
+	limit        int64
+	open         atomic.Int64 // descriptors, those of running calls' nodes included
+	private      atomic.Int64 // those of them that are Private
+	pins, leases atomic.Int64 // and those that are held for these
+	excess       atomic.Int64 // counts those that were opened near the limit
+	full         chan struct{}
 }
 
 type nodeShard struct {
@@ -112,7 +113,7 @@ func (fs *FS) shed() {
 		}
 		s.mu.RUnlock()
 	}
-	if excess := len(lastUses) - int(t.limit-t.limit/3-t.private.Load()); excess > 0 && len(lastUses) > 0 {
+	if excess := len(lastUses) - int(t.limit-t.limit/3-t.private.Load()-t.leases.Load()); excess > 0 && len(lastUses) > 0 {
 		slices.Sort(lastUses)
 		fs.sweep(lastUses[min(excess, len(lastUses))-1]+1, true)
 	}

@@ -113,6 +113,7 @@ type Attr struct {
 	FSID                uint64 // lasts as long as handles do
 	FileID              uint64
 	Atime, Mtime, Ctime Time
+	Change              uint64 // differs after each change; see change.go
 }
 
 // Valid reports whether the attributes are known.
@@ -203,7 +204,7 @@ const (
 // CreateHow describes a new regular file.
 type CreateHow struct {
 	Mode     CreateMode
-	Attr     Change  // unless Exclusive
+	Attr     Change  // if Exclusive, no times, and a mode from [File.ModeOfNew]
 	Verifier [8]byte // if Exclusive
 }
 
@@ -212,6 +213,7 @@ type Entry struct {
 	Name   []byte
 	FileID uint64
 	Cookie uint64 // where to go on after this entry
+	Kind   Type   // zero if the directory does not say
 
 	// Object is filled in only on request. Even then it is zero for mount points,
 	// and for a name that changed or that the caller may not look up.

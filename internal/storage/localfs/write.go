@@ -47,7 +47,7 @@ func (f File) Write(c *Call, off uint64, data []byte, how Stability) (Written, e
 	var err error
 	w.Count, err = f.write(c, off, data, w.Committed)
 	if err == nil {
-		w.After, err = f.stat()
+		w.After, err = f.statChanged()
 	} else {
 		w.After, err = f.failed(err)
 	}
