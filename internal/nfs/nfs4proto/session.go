@@ -39,7 +39,7 @@ const (
 	ExchangeUpdate    ExchangeFlags = 0x40000000
 	ExchangeConfirmed ExchangeFlags = 0x80000000
 	// ExchangeAskable are all that a client may set.
-	ExchangeAskable ExchangeFlags = 0x40070107
+	ExchangeAskable ExchangeFlags = 0x40070103
 )
 
 // A Protection is how a client wants its state guarded from other users of its host.

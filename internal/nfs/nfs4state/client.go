@@ -107,13 +107,14 @@ func (t *Table) ExchangeID(from Caller, args *nfs4proto.ExchangeIDArgs) (nfs4pro
 	res := nfs4proto.ExchangeIDResult{
 		Flags: nfs4proto.ExchangeNoPNFS, Scope: t.derive("scope"), Server: t.derive(fmt.Sprint("server ", from.Transport, " ", from.Local)),
 	}
+	var after cleanup
 	t.mu.Lock()
-	c, err := t.introduce(from, args)
+	c, err := t.introduce(from, args, &after)
 	if err == nil && c.confirmed {
 		res.Flags |= nfs4proto.ExchangeConfirmed
 	}
 	t.mu.Unlock()
-	if err != nil {
+	if after.run(); err != nil {
 		return res, err
 	}
 	c.creating.Lock()
@@ -122,7 +123,7 @@ func (t *Table) ExchangeID(from Caller, args *nfs4proto.ExchangeIDArgs) (nfs4pro
 	return res, nil
 }
 
-func (t *Table) introduce(from Caller, args *nfs4proto.ExchangeIDArgs) (*Client, error) {
+func (t *Table) introduce(from Caller, args *nfs4proto.ExchangeIDArgs, after *cleanup) (*Client, error) {
 	who := identity{host{from.Peer.Addr(), from.Privileged}, string(args.Owner), from.Local.Addr(), from.Transport}
 	known, update := t.confirmed[who], args.Flags&nfs4proto.ExchangeUpdate != 0
 	switch {
@@ -137,6 +138,8 @@ func (t *Table) introduce(from Caller, args *nfs4proto.ExchangeIDArgs) (*Client,
 		return nil, nfs4proto.ErrNotSame
 	case known.user != from.Principal && !known.idle() && !known.expired():
 		return nil, nfs4proto.ErrClientIDInUse
+	case known.user != from.Principal:
+		known.forget(after)
 	}
 	if earlier := t.unconfirmed[who]; earlier != nil {
 		earlier.unlist()

@@ -160,6 +160,9 @@ func busyAsAccess(err error) error {
 	return err
 }
 
+// errSameFile keeps a rename between two names of one file, which does nothing, from counting as a change.
+var errSameFile = errors.New("both names are of one file")
+
 // Rename moves a name of f to a directory of the same export.
 func (f File) Rename(c *Call, fromName []byte, toDir File, toName []byte) (from, to WCC, err error) {
 	src, dst := f.node, toDir.node
@@ -187,9 +190,12 @@ func (f File) Rename(c *Call, fromName []byte, toDir File, toName []byte) (from,
 		if err == nil && moved.handle.Valid() {
 			dst.vol.noteName(moved.handle.number(), dst.handle.number(), toName)
 		}
+		if err == nil && moved.dir != nil && replaced.key == moved.key {
+			return errSameFile
+		}
 		return err
 	})
-	if err != nil {
+	if err != nil && !errors.Is(err, errSameFile) {
 		return from, to, busyAsAccess(err)
 	}
 	if replaced.key != moved.key {
