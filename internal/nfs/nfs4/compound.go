@@ -28,6 +28,7 @@ type compound struct {
 	attrs    attrSource
 	planning
 	running
+	observation
 }
 
 // running is the state of a COMPOUND as its operations run.
@@ -50,11 +51,13 @@ type running struct {
 
 // Answer implements [oncrpc.Cache].
 func (c *compound) Answer(_ *oncrpc.Call, reply *oncrpc.Reply) bool {
-	return !errors.Is(c.run(reply, true), errWouldWait)
+	return !errors.Is(c.runObserved(reply, true), errWouldWait)
 }
 
 // ServeRPC implements [oncrpc.Handler].
-func (c *compound) ServeRPC(_ *oncrpc.Call, reply *oncrpc.Reply) error { return c.run(reply, false) }
+func (c *compound) ServeRPC(_ *oncrpc.Call, reply *oncrpc.Reply) error {
+	return c.runObserved(reply, false)
+}
 
 // run runs the operations in order, up to the first that fails. A call that cannot be
 // parsed runs none. Its error is for RPC.
@@ -76,7 +79,7 @@ func (c *compound) run(reply *oncrpc.Reply, hurried bool) error {
 	headSize := len(c.out.Out)
 	for ; head.Status == nfs4proto.OK && c.index < len(steps); c.index++ {
 		var err error
-		if head.Status, err = c.runStep(steps[c.index]); errors.Is(err, errReplayed) {
+		if head.Status, err = c.runObservedStep(steps[c.index]); errors.Is(err, errReplayed) {
 			reply.Results = c.out.Out
 			return nil
 		} else if err != nil {

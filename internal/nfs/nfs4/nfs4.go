@@ -26,6 +26,8 @@ type Config struct {
 	State  *nfs4state.Table
 	// Minors are the versions to serve, of 1 and 2.
 	Minors []nfs4proto.Minor
+	// NewObserver, if set, is called once for each task, which serves many calls in turn.
+	NewObserver func() Observer
 }
 
 // Program returns version 4 of the NFS program.
@@ -33,7 +35,7 @@ func Program(cfg Config) oncrpc.Program {
 	cfg.Minors = slices.Clone(cfg.Minors)
 	return oncrpc.Program{Name: "nfs4", Number: nfs4proto.Program, Version: nfs4proto.Version, Procedures: []oncrpc.Procedure{
 		oncrpc.Null(),
-		nfs4proto.ProcCompound: {Name: "COMPOUND", NewTask: func() oncrpc.Task { return &compound{cfg: &cfg} }},
+		nfs4proto.ProcCompound: {Name: "COMPOUND", NewTask: func() oncrpc.Task { return newCompound(&cfg) }},
 	}}
 }
 
