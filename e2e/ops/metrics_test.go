@@ -60,6 +60,7 @@ func TestPrometheus(t *testing.T) {
 	if _, err := l.volume.Stat(t.Context(), l.place("missing")); !errors.Is(err, os.ErrNotExist) {
 		t.Fatal("looking up a missing file:", err)
 	}
+	must(l.volume.NewSession(t.Context())) // for the panels of NFSv4
 	must(get("http://" + metricsAddr + "/debug/pprof/heap"))
 
 	promtool := exec.Command("promtool", "check", "metrics")

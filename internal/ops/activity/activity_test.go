@@ -67,7 +67,7 @@ func newRig() *rig {
 		reply.Results = xdr.AppendUint32(xdr.AppendUint32(reply.Results[:0], r.status), uint32(readSize))
 		return r.err
 	})
-	r.program = r.Wrap(oncrpc.Program{Name: "nfs", Number: nfsproto.Program, Procedures: []oncrpc.Procedure{
+	r.program = r.Wrap(oncrpc.Program{Name: "nfs", Number: nfsproto.Program, Version: nfsproto.Version, Procedures: []oncrpc.Procedure{
 		nfsproto.ProcNull:    {Name: "NULL", Handler: handler},
 		nfsproto.ProcGetattr: {Name: "GETATTR", Handler: handler},
 		nfsproto.ProcRead:    {Name: "READ", Handler: handler},
@@ -255,9 +255,9 @@ func TestReport(t *testing.T) {
 			{"address":"2001:db8::1","transport":"tcp","name":"\"\\x1b[2J\\xff\\u009b\"",$W},{"address":"192.0.2.3","transport":"rdma",$G}],
 		"users":[{"uid":1000,$R},{"uid":0,$W},{"uid":null,$G}],
 		"exports":[{"path":"/a",$R},{"path":"/b",$W}],
-		"procedures":[{"program":"nfs","procedure":"READ",$R},{"program":"nfs","procedure":"WRITE",$W},{"program":"nfs","procedure":"GETATTR",$G}],
+		"procedures":[{"program":"nfs","procedure":"READ","nfs_version":"3",$R},{"program":"nfs","procedure":"WRITE","nfs_version":"3",$W},{"program":"nfs","procedure":"GETATTR","nfs_version":"3",$G}],
 		"files":[{"path":"\"/a/\\x1b7\"","export":"/a","inode":7,$R},{"path":"\"/a/\\x1b8\"","export":"/b","inode":8,$W}],
-		"unlisted_calls":0}`)
+		"unlisted_calls":0,"delegations":0}`)
 	if string(got) != want {
 		t.Errorf("got  %s\nwant %s", got, want)
 	}

@@ -1,6 +1,11 @@
 package activity
 
-import "github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
+import (
+	"strconv"
+
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs4proto"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
+)
 
 // These stand for the outcomes that have no status of NFS.
 const (
@@ -9,7 +14,7 @@ const (
 )
 
 // faults names the statuses of failed calls. MOUNT and NFSACL give theirs the numbers that NFS does.
-var faults = map[nfsproto.Status]string{
+var faults = withNFS4(map[nfsproto.Status]string{
 	statusRPC:               "RPC",
 	statusOther:             "OTHER",
 	nfsproto.ErrNoEnt:       "NOENT",
@@ -40,6 +45,17 @@ var faults = map[nfsproto.Status]string{
 	nfsproto.ErrServerFault: "SERVERFAULT",
 	nfsproto.ErrBadType:     "BADTYPE",
 	nfsproto.ErrJukebox:     "JUKEBOX",
+})
+
+// withNFS4 adds the statuses that only NFSv4 has. The others keep one name in all
+// versions, so that a query for JUKEBOX also finds DELAY.
+func withNFS4(names map[nfsproto.Status]string) map[nfsproto.Status]string {
+	for s := nfs4proto.ErrDelay + 1; s <= nfs4proto.ErrXattrTooBig; s++ {
+		if name := s.String(); name != strconv.Itoa(int(s)) {
+			names[nfsproto.Status(s)] = name
+		}
+	}
+	return names
 }
 
 // namesExport reports whether a call with this outcome had a valid handle, so that

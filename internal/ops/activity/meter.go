@@ -14,10 +14,12 @@ import (
 	"encoding/binary"
 	"errors"
 	"slices"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs4proto"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/xdr"
@@ -28,6 +30,8 @@ const (
 	shardCount = 1 << shardBits
 	// transportCount covers the values of oncrpc.Transport, less one.
 	transportCount = int(oncrpc.RDMA)
+	// nfsProgram is the name of all versions of NFS.
+	nfsProgram = "nfs"
 )
 
 // A Meter counts calls. Its methods are safe for concurrent use.
@@ -36,6 +40,7 @@ type Meter struct {
 
 	mu         sync.Mutex
 	procedures []*procedure
+	operations []*procedure // of NFSv4
 	// watches is replaced under mu, and is nil while there are none.
 	watches atomic.Pointer[[]*Watch]
 }
@@ -72,6 +77,7 @@ type procedure struct {
 	meter         *Meter
 	index         uint16 // in meter.procedures
 	program, name string
+	version       string // only of NFS
 	shape
 	// by is indexed by transport less one. An entry is made by its first call.
 	by [transportCount]atomic.Pointer[series]
@@ -93,7 +99,8 @@ type seriesShard struct {
 }
 
 // Wrap returns programs that do what the given ones do, and are counted.
-// Versions of one program share their counts.
+// Versions of one program share their counts, except those of NFS. Its COMPOUND is
+// left to [Meter.Compounds].
 func (m *Meter) Wrap(programs ...oncrpc.Program) []oncrpc.Program {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -101,12 +108,17 @@ func (m *Meter) Wrap(programs ...oncrpc.Program) []oncrpc.Program {
 	for i := range programs {
 		program := &programs[i]
 		program.Procedures = slices.Clone(program.Procedures)
+		name, version := program.Name, ""
+		if program.Number == nfsproto.Program {
+			name, version = nfsProgram, strconv.Itoa(int(program.Version))
+		}
 		for number, declared := range program.Procedures {
 			newTask := declared.Tasks()
-			if newTask == nil {
+			compound := program.Number == nfs4proto.Program && program.Version == nfs4proto.Version && number == int(nfs4proto.ProcCompound)
+			if newTask == nil || compound {
 				continue
 			}
-			p := m.procedure(program.Name, declared.Name, shapeOf(program.Number, program.Version, oncrpc.ProcedureNumber(number)))
+			p := m.procedure(name, version, declared.Name, shapeOf(program.Number, program.Version, oncrpc.ProcedureNumber(number)))
 			program.Procedures[number].NewTask = func() oncrpc.Task { return &counted{procedure: p, Task: newTask()} }
 		}
 	}
@@ -114,13 +126,13 @@ func (m *Meter) Wrap(programs ...oncrpc.Program) []oncrpc.Program {
 }
 
 // procedure finds or adds a procedure. The caller holds m.mu.
-func (m *Meter) procedure(program, name string, s shape) *procedure {
+func (m *Meter) procedure(program, version, name string, s shape) *procedure {
 	for _, p := range m.procedures {
-		if p.program == program && p.name == name {
+		if p.program == program && p.version == version && p.name == name {
 			return p
 		}
 	}
-	p := &procedure{meter: m, index: uint16(len(m.procedures)), program: program, name: name, shape: s}
+	p := &procedure{meter: m, index: uint16(len(m.procedures)), program: program, version: version, name: name, shape: s}
 	m.procedures = append(m.procedures, p)
 	return p
 }
@@ -162,12 +174,7 @@ func (p *counted) ServeRPC(call *oncrpc.Call, reply *oncrpc.Reply) error {
 
 // count accounts for run, if that answers the call.
 func (p *counted) count(call *oncrpc.Call, reply *oncrpc.Reply, run func() (answered bool, err error)) error {
-	s := p.by[call.Transport-1].Load()
-	if s == nil {
-		s = p.firstCall(call.Transport)
-	}
-	// Clients choose their ports at random, so the port alone spreads connections.
-	shard := spread(uint64(call.Peer.Port()), shardBits)
+	s, shard := p.on(call.Transport), shardOf(call)
 	c := &s.shards[shard]
 	var start time.Duration
 	weight := c.sampler.draw(c.calls.Load() + uint64(call.XID)<<32)
@@ -188,29 +195,56 @@ func (p *counted) count(call *oncrpc.Call, reply *oncrpc.Reply, run func() (answ
 		status = nfsproto.Status(binary.BigEndian.Uint32(results))
 	case p.reads: // reply.Bulk is empty when the data is spliced
 		this.ReadBytes = uint64(binary.BigEndian.Uint32(results[len(results)-xdr.Unit:]))
-		c.read.Add(this.ReadBytes)
 	case p.writes:
 		this.WrittenBytes = uint64(len(call.Bulk))
-		c.written.Add(this.WrittenBytes)
-	}
-	c.calls.Add(1)
-	if status != nfsproto.OK {
-		this.Errors = 1
-		cmp.Or(s.errors[status], s.errors[statusOther]).Add(1)
 	}
 	if weight > 0 {
 		end := p.meter.clock()
-		took := end - start + call.Waited
-		this.timed, this.took = weight, took*time.Duration(weight)
-		s.latency.add(took, weight)
+		this.timed, this.took = weight, (end-start+call.Waited)*time.Duration(weight)
 		c.sampler.adapt(end)
 	}
+	s.add(shard, status, &this)
 	if watches := p.meter.watches.Load(); watches != nil {
+		var handle []byte
+		if p.handle {
+			handle = nfsproto.FirstHandle(call.Args)
+		}
 		for _, w := range *watches {
-			w.shards[shard].record(p.procedure, call, status, &this)
+			w.shards[shard].record(p.procedure, call, handle, status, &this)
 		}
 	}
 	return err
+}
+
+// shardOf spreads connections by their ports alone, which clients choose at random.
+func shardOf(call *oncrpc.Call) int { return spread(uint64(call.Peer.Port()), shardBits) }
+
+// add counts one call, and notes in it whether it failed.
+func (s *series) add(shard int, status nfsproto.Status, this *callSum) {
+	c := &s.shards[shard]
+	c.calls.Add(1)
+	if this.ReadBytes > 0 {
+		c.read.Add(this.ReadBytes)
+	}
+	if this.WrittenBytes > 0 {
+		c.written.Add(this.WrittenBytes)
+	}
+	if status != nfsproto.OK {
+		this.Errors = 1
+		s.fail(status)
+	}
+	if this.timed > 0 {
+		s.latency.add(this.took/time.Duration(this.timed), this.timed)
+	}
+}
+
+func (s *series) fail(status nfsproto.Status) { cmp.Or(s.errors[status], s.errors[statusOther]).Add(1) }
+
+func (p *procedure) on(t oncrpc.Transport) *series {
+	if s := p.by[t-1].Load(); s != nil {
+		return s
+	}
+	return p.firstCall(t)
 }
 
 func (p *procedure) firstCall(t oncrpc.Transport) *series {
@@ -227,45 +261,6 @@ const golden = 0x9e3779b97f4a7c15
 
 // spread is Fibonacci hashing, to a number of the given bits.
 func spread(n uint64, bits int) int { return int(n * golden >> (64 - bits)) }
-
-// A Total is what a procedure has done on a transport since the start.
-type Total struct {
-	Program, Procedure string
-	Transport          oncrpc.Transport
-	Calls              uint64
-	// BytesRead and BytesWritten count the data of NFS's READ and WRITE.
-	BytesRead, BytesWritten uint64
-	// Errors is keyed by the status's name in RFC 1813, such as NOENT, or RPC for
-	// an answer of RPC's own. Errors that never happened are absent.
-	Errors  map[string]uint64
-	Latency Latencies
-}
-
-// Totals lists the procedures that were called, once for each transport.
-func (m *Meter) Totals() []Total {
-	var totals []Total
-	for _, p := range m.all() {
-		for i := range p.by {
-			s := p.by[i].Load()
-			if s == nil {
-				continue
-			}
-			t := Total{Program: p.program, Procedure: p.name, Transport: oncrpc.Transport(i + 1), Errors: map[string]uint64{}, Latency: s.latency.read()}
-			for shard := range s.shards {
-				t.Calls += s.shards[shard].calls.Load()
-				t.BytesRead += s.shards[shard].read.Load()
-				t.BytesWritten += s.shards[shard].written.Load()
-			}
-			for status, count := range s.errors {
-				if n := count.Load(); n > 0 {
-					t.Errors[faults[status]] = n
-				}
-			}
-			totals = append(totals, t)
-		}
-	}
-	return totals
-}
 
 func (m *Meter) all() []*procedure {
 	m.mu.Lock()

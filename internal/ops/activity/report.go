@@ -25,6 +25,8 @@ const (
 type Names struct {
 	Export func(localfs.ExportID) string
 	File   func(*localfs.Handle) (path string, inode uint64)
+	// Delegations, if set, counts those that clients hold.
+	Delegations func() int
 }
 
 // A Report is the activity of an interval. Each list has the busiest first, and
@@ -40,6 +42,8 @@ type Report struct {
 	Files      []File      `json:"files"`
 	// Unlisted is the calls that are only in Total, because the lists were full.
 	Unlisted uint64 `json:"unlisted_calls"`
+	// Delegations is how many clients hold at the end of the interval.
+	Delegations int `json:"delegations"`
 }
 
 // Counts is what happened in the interval.
@@ -78,6 +82,8 @@ type Export struct {
 type Procedure struct {
 	Program string `json:"program"`
 	Name    string `json:"procedure"`
+	// Version is as in [Total].
+	Version string `json:"nfs_version,omitempty"`
 	Counts
 }
 
@@ -149,6 +155,9 @@ func (w *Watch) Report() Report {
 	}
 	r := Report{Time: time.Now().UTC().Round(time.Millisecond), Seconds: (now - w.since).Seconds(), Unlisted: total.Calls}
 	w.since = now
+	if w.names.Delegations != nil {
+		r.Delegations = w.names.Delegations()
+	}
 
 	clients, users, exports, procedures := grouping[clientKey]{}, grouping[int64]{}, grouping[string]{}, grouping[uint16]{}
 	machines := map[clientKey][]byte{}
@@ -180,7 +189,7 @@ func (w *Watch) Report() Report {
 	r.Exports = rank(exports, len(exports), strings.Compare, func(path string, c Counts) Export { return Export{Printable(path), c} })
 	all := w.meter.all()
 	r.Procedures = rank(procedures, len(procedures), cmp.Compare, func(i uint16, c Counts) Procedure {
-		return Procedure{all[i].program, all[i].name, c}
+		return Procedure{all[i].program, all[i].name, all[i].version, c}
 	})
 	byBytes := func(a, b localfs.Handle) int { return slices.Compare(a.Bytes(), b.Bytes()) }
 	r.Files = rank(files, maxFiles, byBytes, func(h localfs.Handle, c Counts) File {

@@ -101,14 +101,14 @@ type watchShard struct {
 	files    *fileTable
 }
 
-func (s *watchShard) record(p *procedure, call *oncrpc.Call, status nfsproto.Status, this *callSum) {
+func (s *watchShard) record(p *procedure, call *oncrpc.Call, handle []byte, status nfsproto.Status, this *callSum) {
 	var export localfs.ExportID
 	s.mu.Lock()
 	if s.files == nil {
 		s.files, s.index = new(fileTable), make(map[flowKey]int)
 	}
-	if p.handle && namesExport(status) {
-		if file := s.files.find(nfsproto.FirstHandle(call.Args)); file != nil {
+	if namesExport(status) {
+		if file := s.files.find(handle); file != nil {
 			export = file.handle.Export()
 			file.add(this)
 			file.served = file.served || status == nfsproto.OK || status == nfsproto.ErrNoEnt

@@ -6,6 +6,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/nfsrdma/nfsrdma/internal/export"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs4state"
 	"github.com/nfsrdma/nfsrdma/internal/ops/activity"
 	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
 	"github.com/nfsrdma/nfsrdma/internal/storage/locks"
@@ -15,13 +16,14 @@ import (
 
 // A Snapshot is the server's figures at one moment.
 type Snapshot struct {
-	Version, Backend string
-	Healthy          bool
-	Exports, LeftOut int
-	Calls            []activity.Total
-	RDMA             svcrdma.Stats
-	RDMAConns        []svcrdma.ConnStats
-	TCP              oncrpc.ServerStats
+	Version, Backend  string
+	Healthy           bool
+	Exports, LeftOut  int
+	Calls, Operations []activity.Total
+	NFS4              nfs4state.Stats
+	RDMA              svcrdma.Stats
+	RDMAConns         []svcrdma.ConnStats
+	TCP               oncrpc.ServerStats
 	// These are the bounds on bulk memory.
 	RDMABulkLimit, TCPBulkLimit int
 	Mux                         oncrpc.MuxStats
@@ -40,7 +42,10 @@ func (s Snapshot) Collect(out chan<- prometheus.Metric) {
 	m.gauge("exports", "Exported directories.", s.Exports)
 	m.gauge("export_entries_left_out", "Entries of the exports files that are not served. The status command lists them.", s.LeftOut)
 
-	collectCalls(m, s.Calls)
+	collectCalls(m, activity.AcrossVersions(s.Calls))
+	collectVersions(m, s.Calls)
+	collectOperations(m, s.Operations)
+	collectState(m, s.NFS4)
 	m.counter("calls_refused_total", "Calls from an address or port that their export does not admit.", s.Policy.RefusedCalls)
 	m.counter("calls_postponed_total", "Calls told to try again because their export hangs.", s.Mux.TurnedAway)
 	m.counter("mounts_refused_total", "Mounts that failed. The log gives the reasons.", s.Policy.RefusedMounts)
@@ -87,17 +92,32 @@ func collectCalls(m sink, calls []activity.Total) {
 	read, written := map[oncrpc.Transport]uint64{}, map[oncrpc.Transport]uint64{}
 	for _, t := range calls {
 		m := m.with("program", t.Program).with("procedure", t.Procedure).with("transport", t.Transport.String())
-		m.counter("calls_total", "Calls that ran.", t.Calls)
+		m.counter("calls_total", "Calls that ran. One of NFSv4 has the name of its main operation.", t.Calls)
 		for status, n := range t.Errors {
 			m.with("status", status).counter("call_errors_total", "Calls that failed, by NFS status.", n)
 		}
-		duration := m.describe("call_duration_seconds", "Time that calls took, less their transfers. Under load it is estimated from a sample.")
-		m.out <- prometheus.MustNewConstHistogram(duration, t.Latency.Count, t.Latency.Seconds, t.Latency.AtMost)
+		m.histogram("call_duration_seconds", "Time that calls took, less their transfers. Under load it is estimated from a sample.", t.Latency)
 		read[t.Transport] += t.BytesRead
 		written[t.Transport] += t.BytesWritten
 	}
 	byTransport(m, sink.counter, "read_bytes_total", "Data that READ returned.", read[oncrpc.RDMA], read[oncrpc.TCP])
 	byTransport(m, sink.counter, "written_bytes_total", "Data that WRITE stored.", written[oncrpc.RDMA], written[oncrpc.TCP])
+}
+
+func collectVersions(m sink, calls []activity.Total) {
+	type key struct {
+		version   string
+		transport oncrpc.Transport
+	}
+	sums := map[key]uint64{}
+	for _, t := range calls {
+		if t.Version != "" {
+			sums[key{t.Version, t.Transport}] += t.Calls
+		}
+	}
+	for k, n := range sums {
+		m.with("nfs_version", k.version).with("transport", k.transport.String()).counter("nfs_calls_total", "Calls of NFS that ran, by its version.", n)
+	}
 }
 
 // A sink takes series, and gives each its labels.
@@ -122,6 +142,10 @@ func (m sink) counter(name, help string, value uint64) {
 
 func (m sink) gauge(name, help string, value int) {
 	m.out <- prometheus.MustNewConstMetric(m.describe(name, help), prometheus.GaugeValue, float64(value))
+}
+
+func (m sink) histogram(name, help string, l activity.Latencies) {
+	m.out <- prometheus.MustNewConstHistogram(m.describe(name, help), l.Count, l.Seconds, l.AtMost)
 }
 
 func (m sink) flag(name, help string, set bool) {

@@ -14,6 +14,7 @@ import (
 
 	"go.uber.org/goleak"
 
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs4state"
 	"github.com/nfsrdma/nfsrdma/internal/ops/activity"
 	"github.com/nfsrdma/nfsrdma/internal/ops/metrics"
 	"github.com/nfsrdma/nfsrdma/internal/testing/transcript"
@@ -28,14 +29,17 @@ func snapshot() metrics.Snapshot {
 		Version: "v1", Backend: "soft", Healthy: true,
 		Calls: []activity.Total{
 			{
-				Program: "nfs", Procedure: "READ", Transport: oncrpc.RDMA, Calls: 7, BytesRead: 4096, Errors: map[string]uint64{"STALE": 2},
+				Program: "nfs", Procedure: "READ", Version: "3", Transport: oncrpc.RDMA, Calls: 7, BytesRead: 4096, Errors: map[string]uint64{"STALE": 2},
 				Latency: activity.Latencies{Count: 7, Seconds: 0.5, AtMost: map[float64]uint64{0.001: 3, 1: 7}},
 			},
-			{Program: "nfs", Procedure: "WRITE", Transport: oncrpc.TCP, Calls: 1, BytesWritten: 512},
+			{Program: "nfs", Procedure: "WRITE", Transport: oncrpc.TCP, Version: "3", Calls: 1, BytesWritten: 500},
+			{Program: "nfs", Procedure: "WRITE", Transport: oncrpc.TCP, Version: "4.2", Calls: 2, BytesWritten: 12},
 		},
-		RDMA:      svcrdma.Stats{Open: 2, CompletionErrors: 9},
-		RDMAConns: []svcrdma.ConnStats{{Credits: 64, Running: 1}, {Credits: 2, Running: 2}},
-		TCP:       oncrpc.ServerStats{Open: 5},
+		Operations: []activity.Total{{Procedure: "PUTFH", Transport: oncrpc.TCP, Calls: 3, Errors: map[string]uint64{"STALE": 1}}},
+		NFS4:       nfs4state.Stats{Delegations: 4},
+		RDMA:       svcrdma.Stats{Open: 2, CompletionErrors: 9},
+		RDMAConns:  []svcrdma.ConnStats{{Credits: 64, Running: 1}, {Credits: 2, Running: 2}},
+		TCP:        oncrpc.ServerStats{Open: 5},
 	}
 }
 
@@ -79,6 +83,10 @@ func TestScrape(t *testing.T) {
 		`nfsrdmad_written_bytes_total{transport="tcp"} 512`,
 		`nfsrdmad_connections{transport="rdma"} 2`,
 		`nfsrdmad_connections{transport="tcp"} 5`,
+		`nfsrdmad_calls_total{procedure="WRITE",program="nfs",transport="tcp"} 3`,
+		`nfsrdmad_nfs_calls_total{nfs_version="4.2",transport="tcp"} 2`,
+		`nfsrdmad_nfs4_operations_total{operation="PUTFH",transport="tcp"} 3`,
+		`nfsrdmad_nfs4_delegations 4`,
 		`nfsrdmad_rdma_credits 66`,
 		`nfsrdmad_rdma_running_calls 3`,
 		`nfsrdmad_rdma_completion_errors_total 9`,

@@ -111,6 +111,9 @@ func summary(r *activity.Report) string {
 	t, s := &r.Total, r.Seconds
 	text := fmt.Sprintf("%s  %s calls/s, read %s/s, write %s/s, latency %s", r.Time.Local().Format(time.TimeOnly),
 		formatCount(t.Calls, s), formatBytes(t.ReadBytes, s), formatBytes(t.WrittenBytes, s), formatLatency(uint64(t.Latency), s))
+	if r.Delegations > 0 {
+		text += fmt.Sprintf(", delegations %d", r.Delegations)
+	}
 	if r.Unlisted > 0 {
 		text += fmt.Sprintf(", %s calls/s not listed", formatCount(r.Unlisted, s))
 	}

@@ -59,7 +59,7 @@ func tablesOf(r *activity.Report, users userNames) [tables]table {
 		}),
 		tableOf("USER", r.Users, func(u activity.User) row { return row{name: users.of(u.UID), Counts: u.Counts} }),
 		tableOf("EXPORT", r.Exports, func(e activity.Export) row { return row{name: e.Path, Counts: e.Counts} }),
-		tableOf("PROCEDURE", r.Procedures, func(p activity.Procedure) row { return row{p.Name, p.Program, p.Counts} }),
+		tableOf("PROCEDURE", r.Procedures, func(p activity.Procedure) row { return row{p.Name, p.Program + p.Version, p.Counts} }),
 		tableOf("FILE", r.Files, func(f activity.File) row {
 			return row{name: cmp.Or(f.Path, fmt.Sprintf("%s (inode %d)", f.Export, f.Inode)), Counts: f.Counts}
 		}),
