@@ -126,6 +126,7 @@ linters:
             - github.com/nfsrdma/nfsrdma/rpcrdma
             - github.com/nfsrdma/nfsrdma/oncrpc
             - github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto
+            - github.com/nfsrdma/nfsrdma/internal/nfs/nfs4proto
             - github.com/nfsrdma/nfsrdma/internal/nfs/portmap
             - github.com/nfsrdma/nfsrdma/internal/client
         ops:

@@ -49,6 +49,7 @@ func TestDoctor(t *testing.T) {
 		{"full-server", (*doctorRig).fullServer},
 		{"stopped-server", (*doctorRig).stoppedServer},
 		{"unwilling-server", (*doctorRig).unwillingServer},
+		{"only-nfs4", (*doctorRig).onlyNFS4},
 		{"device-access", (*doctorRig).deviceAccess},
 		{"storage", (*doctorRig).storage},
 		{"other-servers", (*doctorRig).otherServers},

@@ -93,6 +93,24 @@ func (c *doctorRig) unwillingServer(ctx context.Context) error {
 	})
 }
 
+// onlyNFS4 expects no finding on either side, and that the command which doctor gives
+// mounts. The server then lists that client's delegation.
+func (c *doctorRig) onlyNFS4(ctx context.Context) error {
+	const use = `grep ' /mnt nfs4 .*vers=4.2,.*proto=rdma' /proc/mounts; cat /mnt/sample >/dev/null`
+	d := &rig.Daemon{Node: c.ServerNode, Dir: c.dir, Backend: "verbs", Flags: []string{"--nfs-versions", "4"}, StateDir: c.Daemon.StateDir}
+	mount := func() error {
+		report, err := c.fromClient(c.server + ":" + c.dir).finds(ctx)
+		if err != nil {
+			return err
+		}
+		return trace.InTurn(shellStep(ctx, c.Client, report.Mount), shellStep(ctx, c.Client, use), func() error {
+			out, err := c.ServerNode.Nfsrdmad(ctx, "locks", "--state-dir", d.StateDir)
+			return trace.Join(err, expect(strings.Contains(out, c.dir+"/sample"), "no delegation is in:\n%s", out))
+		}, shellStep(ctx, c.Client, "umount /mnt"))
+	}
+	return c.stopped(ctx, func() error { return d.Start(ctx) }, c.onServer().step(ctx), mount, func() error { return d.Stop(ctx) })
+}
+
 // onHost runs steps while the host, which has no device, serves with a backend.
 func (c *doctorRig) onHost(ctx context.Context, backend string, steps ...func() error) error {
 	d := &rig.Daemon{Node: c.Host, Dir: c.Host.Dir + "/export", Backend: backend}

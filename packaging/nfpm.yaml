@@ -7,7 +7,7 @@ maintainer: The nfsrdmad authors
 homepage: https://github.com/nfsrdma/nfsrdma
 license: MIT
 description: |-
-  NFSv3 server for RDMA and TCP, in user space
+  NFS 3, 4.1 and 4.2 server for RDMA and TCP, in user space
   Stock Linux clients mount it with proto=rdma, over InfiniBand, RoCE or iWARP.
   Installing it starts nothing and exports nothing.
 umask: 0o022

@@ -52,7 +52,8 @@ server is asked for its settings. Otherwise give those that serve would get; a
 DIR begins with / or a dot.
 
 With HOST it follows the way of a mount from here: the rpcrdma module, the port
-mapper, MOUNT, the exports, the RDMA connection, and small and large transfers.
+mapper, MOUNT, the exports, the RDMA connection, small and large transfers, and an
+NFSv4 session with the walk to PATH. It says when a mount would fall back to NFSv3.
 It also lists the mounts of HOST that run over TCP.
 
 The exit status is 0 without a problem, 2 with one, and 1 if doctor could not run.`,
@@ -75,6 +76,7 @@ The exit status is 0 without a problem, 2 with one, and 1 if doctor could not ru
 		{"backend", "the server's; with HOST, soft checks the way of nfsrdmad's own client, which needs no device"},
 		{"rdma-port", "the server's `PORT` for RDMA"},
 		{"tcp-port", "the server's `PORT` for TCP"},
+		{"nfs-versions", "without HOST: the server's `LIST` of versions"},
 		{"portmap", "off asks no port mapper, and misses none"},
 	} {
 		flag := ofServe.Flags().Lookup(shared.name)
@@ -166,7 +168,8 @@ func (o *doctorOptions) server(dir string) (doctor.Server, error) {
 		StateDir: stateDir, Dir: dir, ExportsFile: serve.ExportsFile, Backend: doctor.Backend(serve.Backend),
 		RDMAPort: serve.RDMAPort, TCPPort: serve.TCPPort, PortmapPort: o.portmapPort, Timeout: o.timeout,
 		LeastMemlock: daemon.LeastMemlock, AmpleMemlock: fitted.AmpleMemlock(),
-		Limits: serve.FitSystem,
+		Limits:   serve.FitSystem,
+		OnlyNFS4: !serve.Versions.Has(daemon.NFS3), Delegates: serve.Versions.Newest() != daemon.NFS3,
 	}, err
 }
 

@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/nfsrdma/nfsrdma/internal/client"
+	"github.com/nfsrdma/nfsrdma/internal/export"
 	"github.com/nfsrdma/nfsrdma/internal/export/exports"
 )
 
@@ -41,7 +42,7 @@ It fails if the file has an error or an entry would be left out. Warnings do not
 		Use:   "explain FILE ADDRESS PATH",
 		Short: "Say which entry admits an address to a path, and with which rights",
 		Long: `Explain tries each entry of the exports that contain PATH, in the server's order.
-It fails unless ADDRESS is admitted.`,
+PATH is the one on the server, as NFSv3 names it. It fails unless ADDRESS is admitted.`,
 		Example: "  nfsrdmad exports explain /etc/exports 10.0.0.7 /data/run7",
 		Args:    argumentCount(3),
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -78,8 +79,9 @@ func checkExports(ctx context.Context, out io.Writer, config exports.Config, fil
 		fmt.Fprintln(out)
 	}
 	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	paths := export.NFS4Paths(table)
 	for _, e := range table.All() {
-		fmt.Fprintln(w, describeExport(e))
+		fmt.Fprintln(w, describeExport(e)+describeNFS4Path(e, paths))
 		for _, c := range e.Entries() {
 			rights := c.String()
 			if c.LeftOut != "" {
@@ -108,6 +110,27 @@ func describeExport(e *exports.Export) string {
 		text += "  only while " + e.Mountpoint + " is mounted"
 	}
 	return text
+}
+
+// describeNFS4Path is empty for an export that is not served.
+func describeNFS4Path(e *exports.Export, paths map[*exports.Export]string) string {
+	switch {
+	case paths[e] != "":
+		return "  NFSv4 path " + client.Printable(paths[e])
+	case len(e.Clients) > 0:
+		return "  NFSv3 only: outside the export with fsid=0"
+	}
+	return ""
+}
+
+// explainNFS4Path says how NFSv4 names dir, which is in e and has no symbolic links.
+func explainNFS4Path(out io.Writer, table *exports.Table, e *exports.Export, dir string) {
+	paths := export.NFS4Paths(table)
+	if paths[e] != "" {
+		fmt.Fprintf(out, "By NFSv4 the path is %s.\n", client.Printable(path.Join(paths[e], strings.TrimPrefix(dir, e.RealPath))))
+	} else {
+		fmt.Fprintln(out, "NFSv4 does not reach that export, which lies outside the one with fsid=0.")
+	}
 }
 
 func explainExports(ctx context.Context, out io.Writer, config exports.Config, file, address, name string) error {
@@ -163,6 +186,7 @@ func explainPlaces(ctx context.Context, out io.Writer, table *exports.Table, add
 	}
 	fmt.Fprintf(out, "%s may mount %s, by %s(%s) at %s.\n", addr, name, admitting.Name, &admitting.Options, admitting.Position)
 	explainRights(out, &admitting.Options)
+	explainNFS4Path(out, table, chosen.Export, resolved)
 	return nil
 }
 

@@ -39,16 +39,27 @@ func (labResolver) Netgroup(context.Context, string) ([]string, error) {
 func TestExportsCommands(t *testing.T) {
 	const lab = "$R *(all_squash,insecure) gpu*(rw,no_root_squash)\n$R/sub 10.1.0.0/16(rw,fsid=7)\n"
 	for name, tc := range map[string]struct{ file, args, out, err string }{
-		"check": {lab, "check $F", `$R
+		"check": {lab, "check $F", `$R  NFSv4 path $R
     gpu*  rw,sync,secure,no_root_squash
     *     ro,sync,insecure,root_squash,all_squash
-$R/sub  fsid=7
+$R/sub  fsid=7  NFSv4 path $R/sub
     10.1.0.0/16  rw,sync,secure,root_squash
+`, ""},
+		"check beside a root": {"$R *\n$R/sub *(fsid=0)", "check $F", `$R  NFSv3 only: outside the export with fsid=0
+    *  ro,sync,secure,root_squash
+$R/sub  fsid=0  NFSv4 path /
+    *  ro,sync,secure,root_squash
+`, ""},
+		"explain beneath a root": {"$R *(fsid=0,insecure)", "explain $F 10.0.0.1 $R/sub", `$R  fsid=0
+    $F:1  *  matches
+10.0.0.1 may mount $R/sub, by *(ro,sync,insecure,root_squash) at $F:1.
+It may only read. Its root acts as user 65534, group 65534.
+By NFSv4 the path is /sub.
 `, ""},
 		"check passes warnings": {"$R typo", "check $F", `$F:1: warning: there is no host named typo
     correct the name, or write the address; if it is part of the path, put the path in double quotes
 
-$R
+$R  NFSv4 path $R
     typo  ro,sync,secure,root_squash
 `, ""},
 		"check fails on an error": {"\n$R *(rww)", "check $F", "$F:2: error: unknown option \"rww\"\n    did you mean rw?\n\n$R\n    *  left out\n", "cannot be served"},
@@ -69,6 +80,7 @@ $R
 10.0.0.1 may mount $R/sub/x, by gpu*(rw,sync,secure,no_root_squash) at $F:1.
 It may read and write. Its root acts as root.
 Over TCP it must connect from a port below 1024.
+By NFSv4 the path is $R/sub/x.
 `, ""},
 		"explain a stranger": {lab, "explain $F [2001:db8::1] $R", `$R
     $F:1  gpu*  does not match
@@ -76,6 +88,7 @@ Over TCP it must connect from a port below 1024.
 2001:db8::1 has no name that resolves back to it, so no pattern matches it.
 2001:db8::1 may mount $R, by *(ro,sync,insecure,root_squash,all_squash) at $F:1.
 It may only read. All its users act as user 65534, group 65534.
+By NFSv4 the path is $R.
 `, ""},
 		"explain a refusal": {"$R 10.50.*", "explain $F 10.50.0.1 $R", `$R
     $F:1  10.50.*  does not match

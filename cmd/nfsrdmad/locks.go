@@ -19,9 +19,10 @@ func newLocksCommand() *cobra.Command {
 		Use:   "locks",
 		Short: "List who holds file locks, and who waits for them",
 		Long: `List who holds file locks on the running server, and who waits for them.
+The delegations of NFSv4 clients follow.
 
-PROCESS is the number that the client gives the lock's owner. From Linux that is
-not a process id; run lslocks on the client to find the program.`,
+PROCESS is the number that an NFSv3 client gives the lock's owner. From Linux that
+is not a process id; run lslocks on the client to find the program.`,
 		Args: cobra.NoArgs,
 	}, admin.ListLocks, printLocks)
 	cmd.AddCommand(
@@ -31,7 +32,8 @@ not a process id; run lslocks on the client to find the program.`,
 			Long: `Free the locks of a client that will not come back.
 
 The client is not told. If it is still running, its programs go on as if they held
-their locks, so switch it off first.`,
+their locks, so switch it off first. An NFSv4 client loses its opens and
+delegations too.`,
 			Args: cobra.ExactArgs(1),
 		}, releaseLocks),
 		onServer(&cobra.Command{
@@ -39,8 +41,9 @@ their locks, so switch it off first.`,
 			Short: "Take over the lock holders of a dead server",
 			Long: `Take over the lock holders of a dead server, whose state is in STATE-DIR.
 
-Give this host the dead server's address first. Its clients are notified from that
-address, and all new locks wait for a grace period while they reclaim theirs.`,
+Give this host the dead server's address first. Its NFSv3 clients are notified from
+that address, and its NFSv4 clients find out by themselves. All new locks wait for
+a grace period while they reclaim theirs.`,
 			Args: cobra.ExactArgs(1),
 		}, adoptLocks),
 	)
@@ -86,19 +89,19 @@ func joinAddresses(addrs []netip.Addr) string { return strings.Trim(fmt.Sprint(a
 
 func printLocks(out io.Writer, r *admin.LockReport) error {
 	if r.Unavailable != "" {
-		fmt.Fprintf(out, "Clients cannot lock: %s.\n", r.Unavailable)
+		fmt.Fprintf(out, "NFSv3 clients cannot lock: %s.\n", r.Unavailable)
 	}
 	if len(r.Reclaiming) > 0 {
 		fmt.Fprintf(out, "New locks wait for %.0f s more, while these clients reclaim theirs: %s\n", r.GraceSeconds, joinAddresses(r.Reclaiming))
 	}
-	if len(r.Locks) == 0 {
-		_, err := fmt.Fprintln(out, "No locks are held.")
-		return err
-	}
 	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(w, "STATE\tMODE\tRANGE\tCLIENT\tNAME\tPROCESS\tPATH")
+	if len(r.Locks) == 0 {
+		fmt.Fprintln(w, "No locks are held.")
+	} else {
+		fmt.Fprintln(w, "STATE\tMODE\tRANGE\tCLIENT\tNAME\tPROCESS\tNFS\tPATH")
+	}
 	for _, l := range r.Locks {
-		state, mode, last, path := "held", l.Mode, "end", activity.Printable(l.Path)
+		state, mode, last, process := "held", l.Mode, "end", fmt.Sprint(l.Process)
 		if l.Waiting {
 			state = "waiting"
 		}
@@ -108,10 +111,27 @@ func printLocks(out io.Writer, r *admin.LockReport) error {
 		if l.Length > 0 {
 			last = fmt.Sprint(l.Offset + l.Length - 1)
 		}
-		if l.Path == "" {
-			path = fmt.Sprintf("(inode %d)", l.Inode)
+		if l.Version == "4" {
+			process = "-"
 		}
-		fmt.Fprintf(w, "%s\t%s\t%d-%s\t%s\t%s\t%d\t%s\n", state, mode, l.Offset, last, l.Client, activity.Printable(l.Name), l.Process, path)
+		fmt.Fprintf(w, "%s\t%s\t%d-%s\t%s\t%s\t%s\t%s\t%s\n", state, mode, l.Offset, last, l.Client, activity.Printable(l.Name), process, l.Version, fileName(l.Path, l.Inode))
+	}
+	if len(r.Delegations) > 0 {
+		fmt.Fprintln(w, "\nDELEGATION\tCLIENT\tNAME\tPATH")
+	}
+	for _, d := range r.Delegations {
+		state := "held"
+		if d.Recalled {
+			state = "recalled"
+		}
+		fmt.Fprintf(w, "%s\t%s\t%s\t%s\n", state, d.Client, activity.Printable(d.Name), fileName(d.Path, d.Inode))
 	}
 	return w.Flush()
+}
+
+func fileName(path string, inode uint64) string {
+	if path == "" {
+		return fmt.Sprintf("(inode %d)", inode)
+	}
+	return activity.Printable(path)
 }

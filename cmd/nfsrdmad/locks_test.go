@@ -123,18 +123,18 @@ func (s *lockSite) says(args []string, want ...string) {
 func TestLocksListsAndReleases(t *testing.T) {
 	s := newLockSite(t, "--max-locks-per-address", "1")
 	s.log.Await(t, `(?s)must mount with nolock.*,nolock .*\nWith nolock, `)
-	s.says(s.locks(), "Clients cannot lock", "--portmap off", "No locks are held.")
+	s.says(s.locks(), "NFSv3 clients cannot lock", "--portmap off", "No locks are held.")
 	s.lock(0, 7, false, lockGranted)
 	s.lock(1, 8, false, lockBlocked)
 	s.lock(1, 9, false, lockNoLocks)
 	path := s.dir + "/db"
-	s.says(s.locks(), "held exclusive 10-14 127.0.0.2 gpu1 7 "+path, `waiting exclusive 10-14 127.0.0.3 "gpu\x1b2" 8 `+path)
+	s.says(s.locks(), "held exclusive 10-14 127.0.0.2 gpu1 7 3 "+path, `waiting exclusive 10-14 127.0.0.3 "gpu\x1b2" 8 3 `+path)
 	var report admin.LockReport
 	if err := json.Unmarshal([]byte(succeeds(t, s.locks("--json")...)), &report); err != nil || len(report.Locks) != 2 {
 		t.Fatalf("%+v: %v", report, err)
 	}
 	got := report.Locks[0]
-	if want := (admin.Lock{Path: path, Inode: got.Inode, Client: s.hosts[0].Addr, Name: "gpu1", Process: 7, Mode: "exclusive", Offset: 10, Length: 5}); got != want {
+	if want := (admin.Lock{Path: path, Inode: got.Inode, Client: s.hosts[0].Addr, Name: "gpu1", Process: 7, Version: "3", Mode: "exclusive", Offset: 10, Length: 5}); got != want {
 		t.Errorf("got %+v, want %+v", got, want)
 	}
 

@@ -1,4 +1,4 @@
-// Nfsrdmad serves directories by NFSv3 over RDMA and TCP, and is a small client
+// Nfsrdmad serves directories by NFS over RDMA and TCP, and is a small client
 // for both. Run it with --help for its subcommands.
 package main
 
@@ -29,8 +29,8 @@ func main() {
 func newRootCommand() *cobra.Command {
 	root := &cobra.Command{
 		Use:               "nfsrdmad",
-		Short:             "An NFSv3 server for RDMA and TCP, in user space",
-		Long:              "An NFSv3 server for RDMA and TCP, in user space.\n\n" + environmentHelp,
+		Short:             "An NFS server for RDMA and TCP, in user space",
+		Long:              "An NFS server for RDMA and TCP, in user space.\n\n" + environmentHelp,
 		PersistentPreRunE: applyEnvironment,
 		SilenceErrors:     true,
 		SilenceUsage:      true,

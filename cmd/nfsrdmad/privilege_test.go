@@ -79,7 +79,7 @@ func TestServeDropsCapabilitiesOnEveryThread(t *testing.T) {
 
 // A plain mount tries version 4 first, and falls back only on this answer.
 func TestOtherVersionsAreToldOfThree(t *testing.T) {
-	conn, err := net.Dial("tcp", startServer(t, openDir(t)).tcp.String())
+	conn, err := net.Dial("tcp", startServer(t, openDir(t), "--nfs-versions", "3").tcp.String())
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -83,9 +83,21 @@ func (o *remoteOptions) withVolume(ctx context.Context, url string, f func(v *cl
 		return err
 	}
 	v, err := client.Open(ctx, u, o.client)
+	if errors.Is(err, oncrpc.ProgUnavail) && o.lacksNFS3(ctx, u) {
+		return fmt.Errorf("%s serves only NFSv4, and this command speaks only NFSv3; mount it instead, or add 3 to the server's --nfs-versions", u.Host)
+	}
 	if err != nil {
 		return err
 	}
 	defer v.Close()
 	return f(v, u.Path)
+}
+
+func (o *remoteOptions) lacksNFS3(ctx context.Context, u client.URL) bool {
+	c, err := client.Dial(ctx, u, o.client)
+	if err != nil {
+		return false
+	}
+	defer c.Close()
+	return client.OnlyNFS4(c.Null(ctx))
 }

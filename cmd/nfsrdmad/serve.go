@@ -21,7 +21,7 @@ func newServeCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "serve [DIR]",
 		Short: "Serve a directory, or an exports file",
-		Long: `Serve DIR, or the exports of a file, by NFSv3 over RDMA and TCP.
+		Long: `Serve DIR, or the exports of a file, by NFS 3, 4.1 and 4.2 over RDMA and TCP.
 
 DIR is exported under its absolute path, as rw,sync. A user of this host acts only as
 itself, and other hosts are believed only from a privileged port. Once it listens,
@@ -29,8 +29,8 @@ serve prints one line on standard output:
 
   ready rdma=ADDR:PORT tcp=ADDR:PORT backend=NAME
 
-With --exports /etc/exports, the groups, ports and grace time of /etc/nfs.conf apply
-where neither a flag nor the environment gives them.
+With --exports /etc/exports, the versions, groups, ports and times of /etc/nfs.conf
+apply where neither a flag nor the environment gives them.
 
 Logs, and mount commands to paste, go to standard error. SIGHUP reads the exports
 again, SIGUSR1 logs counters, and SIGTERM or SIGINT ends the server once the

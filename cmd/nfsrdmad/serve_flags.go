@@ -18,6 +18,9 @@ import (
 	"github.com/nfsrdma/nfsrdma/svcrdma"
 )
 
+// The range of --lease-time.
+const leastLease, longestLease = 10 * time.Second, time.Hour
+
 // serveOptions holds the command line of serve.
 type serveOptions struct {
 	daemon.Config
@@ -107,7 +110,7 @@ func (o *serveOptions) check() error {
 		return errors.New("--max-locks-per-address must be at least 1")
 	case o.Locks.Grace < time.Second:
 		return errors.New("--grace-period must be at least 1s")
-	case o.Lease < 10*time.Second || o.Lease > time.Hour || o.Lease%time.Second != 0:
+	case o.Lease < leastLease || o.Lease > longestLease || o.Lease%time.Second != 0:
 		return errors.New("--lease-time must be a whole number of seconds, from 10s to 1h")
 	case o.Credits < 1 || o.Credits > svcrdma.MaxCredits:
 		return fmt.Errorf("--credits must be from 1 to %d", svcrdma.MaxCredits)

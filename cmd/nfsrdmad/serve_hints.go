@@ -20,13 +20,17 @@ func printHints(w io.Writer, r daemon.Reach) {
 	if r.Host.Is6() {
 		host, six = "["+host+"]", "6"
 	}
-	nolock := ",nolock"
-	if r.Locks {
-		nolock = ""
+	version, path := r.Versions.Newest(), r.NFS4Path
+	forNFS3 := fmt.Sprintf(",mountproto=tcp%s,mountport=%d", six, r.TCP.Port())
+	if !r.Locks {
+		forNFS3 += ",nolock"
+	}
+	more := ""
+	if version == daemon.NFS3 {
+		more, path = forNFS3, r.Path
 	}
 	mount := func(proto string, port uint16) string {
-		return fmt.Sprintf("  mount -t nfs -o vers=3,proto=%s%s,port=%d,mountproto=tcp%s,mountport=%d%s %s /mnt\n",
-			proto, six, port, six, r.TCP.Port(), nolock, doctor.Quote(host+":"+r.Path))
+		return fmt.Sprintf("  mount -t nfs -o vers=%s,proto=%s%s,port=%d%s %s /mnt\n", version, proto, six, port, more, doctor.Quote(host+":"+path))
 	}
 	var b strings.Builder
 	scheme, port, query := "nfs", r.TCP.Port(), ""
@@ -41,11 +45,21 @@ func printHints(w io.Writer, r daemon.Reach) {
 		b.WriteString("To mount over RDMA, as root on " + client + ":\n" + mount("rdma", r.RDMA.Port()))
 	}
 	b.WriteString("To mount over TCP:\n" + mount("tcp", r.TCP.Port()))
-	if !r.Locks {
+	hasNFS3 := r.Versions.Has(daemon.NFS3)
+	if hasNFS3 && version != daemon.NFS3 {
+		fmt.Fprintf(&b, "For NFSv3, write vers=3%s in place of vers=%s", forNFS3, version)
+		if path != r.Path {
+			b.WriteString(", and the path " + doctor.Quote(r.Path))
+		}
+		b.WriteString(".\n")
+	}
+	if hasNFS3 && !r.Locks {
 		b.WriteString("With nolock, a file lock holds only among the programs of one client.\n")
 	}
-	link := url.URL{Scheme: scheme, Host: netip.AddrPortFrom(r.Host, port).String(), Path: r.Path, RawQuery: query}
-	b.WriteString("To look without mounting, as " + r.Users + ":\n  nfsrdmad ls " + doctor.Quote(link.String()) + "\n")
+	if hasNFS3 { // which is all that ls speaks
+		link := url.URL{Scheme: scheme, Host: netip.AddrPortFrom(r.Host, port).String(), Path: r.Path, RawQuery: query}
+		b.WriteString("To look without mounting, as " + r.Users + ":\n  nfsrdmad ls " + doctor.Quote(link.String()) + "\n")
+	}
 	if r.OnlyLocal {
 		b.WriteString("Only this host is admitted. Admit others with --allow, as in --allow 192.0.2.0/24.\n")
 	}

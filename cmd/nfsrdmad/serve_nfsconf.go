@@ -9,9 +9,12 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
+	"strings"
+	"time"
 
 	"github.com/spf13/pflag"
 
+	"github.com/nfsrdma/nfsrdma/internal/daemon"
 	"github.com/nfsrdma/nfsrdma/internal/export/exports"
 	"github.com/nfsrdma/nfsrdma/internal/export/nfsconf"
 )
@@ -27,8 +30,8 @@ func (o *serveOptions) applyNFSConf(root string) error {
 	for _, problem := range h.conf.Problems {
 		h.log.Warn(msgNFSConf, "finding", problem)
 	}
-	if s, ok := h.get("nfsd", "vers3"); ok && h.isSwitched(s, false) {
-		return fmt.Errorf("%s turns NFSv3 off, and nfsrdmad serves no other version; write vers3=y, or name another file with --exports", s.Position)
+	if err := h.applyVersions(); err != nil {
+		return err
 	}
 	if s, ok := h.get("exports", "rootdir"); ok && filepath.Clean(s.Value) != "/" {
 		return fmt.Errorf("%s puts the exports beneath %s, where nfsrdmad would not look; remove rootdir, and write their full paths", s.Position, s.Value)
@@ -36,6 +39,7 @@ func (o *serveOptions) applyNFSConf(root string) error {
 
 	h.apply("manage-gids", "mountd", "manage-gids", switchValue)
 	h.apply("grace-period", "nfsd", "grace-time", secondsValue)
+	h.apply("lease-time", "nfsd", "lease-time", leaseValue)
 	h.apply("tcp-port", "nfsd", "port", portValue)
 	h.apply("rdma-port", "nfsd", "rdma-port", portValue)
 	if s, ok := h.get("nfsd", "rdma"); ok {
@@ -122,6 +126,39 @@ func (h hostSettings) set(flag, value, source string) {
 	}
 }
 
+// applyVersions leaves out the versions that are turned off. vers4=n holds for every minor one.
+func (h hostSettings) applyVersions() error {
+	var off []string // the positions
+	isOff := func(name string) bool {
+		s, ok := h.get("nfsd", name)
+		if ok = ok && h.isSwitched(s, false); ok {
+			off = append(off, s.Position)
+		}
+		return ok
+	}
+	var versions daemon.Versions
+	if !isOff("vers3") {
+		versions = append(versions, daemon.NFS3)
+	}
+	if !isOff("vers4") {
+		for _, v := range []daemon.Version{daemon.NFS41, daemon.NFS42} {
+			if !isOff("vers" + string(v)) {
+				versions = append(versions, v)
+			}
+		}
+		if s, ok := h.get("nfsd", "vers4.0"); ok && h.isSwitched(s, true) {
+			h.ignore(s, errors.New("NFS 4.0 is not served; clients that lack 4.1 can use 3"))
+		}
+	}
+	switch source := strings.Join(off, ", "); {
+	case len(versions) == 0 && !h.flags.Changed("nfs-versions"):
+		return fmt.Errorf("%s: every version of NFS that nfsrdmad serves is turned off; turn on vers3, vers4.1 or vers4.2, or give --nfs-versions", source)
+	case len(off) > 0:
+		h.set("nfs-versions", versions.String(), source)
+	}
+	return nil
+}
+
 // warnOfTheRest names the settings that clients may notice the lack of.
 func (h hostSettings) warnOfTheRest() {
 	if s, ok := h.get("nfsd", "host"); ok && !h.flags.Changed("listen") {
@@ -154,6 +191,14 @@ func secondsValue(s nfsconf.Setting) (string, error) {
 	default:
 		return fmt.Sprint(n, "s"), nil
 	}
+}
+
+func leaseValue(s nfsconf.Setting) (string, error) {
+	value, err := secondsValue(s)
+	if lease, _ := time.ParseDuration(value); value != "" && (lease < leastLease || lease > longestLease) {
+		return "", fmt.Errorf("give from %.0f to %.0f seconds", leastLease.Seconds(), longestLease.Seconds())
+	}
+	return value, err
 }
 
 func portValue(s nfsconf.Setting) (string, error) {

@@ -15,8 +15,8 @@ import (
 func TestNFSConf(t *testing.T) {
 	const (
 		all      = "[mountd]\nmanage-gids=y\nport=20048\n[nfsd]\nport=3049\nrdma=y\nrdma-port=30049\ngrace-time=15\nvers3=y\nvers4=n\n"
-		applied  = "manage-gids=true mount-port=20048 tcp-port=3049 rdma-port=30049 grace-period=15s"
-		defaults = "manage-gids=false tcp-port=2049 rdma-port=20049"
+		applied  = "manage-gids=true mount-port=20048 tcp-port=3049 rdma-port=30049 grace-period=15s nfs-versions=3"
+		defaults = "manage-gids=false tcp-port=2049 rdma-port=20049 nfs-versions=3,4.1,4.2 lease-time=45s"
 		own      = "--exports $R/etc/exports"
 	)
 	type files = map[string]string
@@ -47,7 +47,13 @@ func TestNFSConf(t *testing.T) {
 		"host":              {files: conf("[nfsd]\nhost=192.0.2.1"), args: own, flags: defaults, warning: "--listen"},
 		"UDP":               {files: conf("[nfsd]\nudp=y"), args: own, flags: defaults, warning: "not served on UDP"},
 		"no TCP":            {files: conf("[nfsd]\ntcp=n"), args: own, flags: defaults, warning: "TCP is always served"},
-		"no NFSv3":          {files: conf("[nfsd]\nvers3=n"), args: own, refuse: "nfs.conf:2 turns NFSv3 off"},
+		"no NFSv3":          {files: conf("[nfsd]\nvers3=n"), args: own, flags: "nfs-versions=4.1,4.2"},
+		"no 4.2":            {files: conf("[nfsd]\nvers4=y\nvers4.0=n\nvers4.2=n\nlease-time=20"), args: own, flags: "nfs-versions=3,4.1 lease-time=20s"},
+		"vers4 comes first": {files: conf("[nfsd]\nvers4=n\nvers4.0=y\nvers4.1=y"), args: own, flags: "nfs-versions=3"},
+		"4.0":               {files: conf("[nfsd]\nvers4.0=y"), args: own, flags: defaults, warning: "4.0 is not served"},
+		"a short lease":     {files: conf("[nfsd]\nlease-time=5"), args: own, flags: defaults, warning: "from 10 to 3600"},
+		"no version":        {files: conf("[nfsd]\nvers3=n\nvers4=n"), args: own, refuse: "nfs.conf:3: every version"},
+		"versions by flag":  {files: conf("[nfsd]\nvers3=n\nvers4=n"), args: own + " --nfs-versions 4.2", flags: "nfs-versions=4.2"},
 		"rootdir":           {files: conf("[exports]\nrootdir=/export"), args: own, refuse: "nfs.conf:2 puts the exports beneath /export"},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -138,7 +138,7 @@ func TestServeNamesTheCauseAndTheWayOut(t *testing.T) {
 func TestHintsSayNolockOnlyWithoutLocks(t *testing.T) {
 	for _, locks := range []bool{true, false} {
 		var hints strings.Builder
-		printHints(&hints, daemon.Reach{Host: netip.MustParseAddr("192.0.2.1"), Path: "/srv", Locks: locks})
+		printHints(&hints, daemon.Reach{Host: netip.MustParseAddr("192.0.2.1"), Path: "/srv", Versions: daemon.Versions{daemon.NFS3}, Locks: locks})
 		if strings.Contains(hints.String(), "nolock") == locks {
 			t.Errorf("with locks %v, the hints are:\n%s", locks, &hints)
 		}

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net/netip"
+	"strings"
 	"text/tabwriter"
 	"time"
 
@@ -24,7 +25,8 @@ func newStatusCommand() *cobra.Command {
 		Short: "Show the running server's listeners, exports and clients",
 		Long: `Show the running server's listeners, its exports, and each connection with its
 transport. For RDMA it adds the credits, the calls that use one now, and the
-largest call and reply that travel inline.`,
+largest call and reply that travel inline. NFSv4 clients are also listed with their
+opens and delegations, whether they are connected or not.`,
 		Args: cobra.NoArgs,
 	}, readStatus, writeStatus)
 }
@@ -57,6 +59,7 @@ func readStatus(ctx context.Context, stateDir string) (admin.Status, error) {
 func writeStatus(out io.Writer, s *admin.Status) error {
 	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	fmt.Fprintf(w, "nfsrdmad %s, pid %d, up %v, backend %s\n", s.Version, s.PID, time.Since(s.Started).Round(time.Second), s.Backend)
+	fmt.Fprintln(w, "NFS versions:", strings.Join(s.NFSVersions, ", "))
 	for _, problem := range s.Problems {
 		fmt.Fprintln(w, "problem:", problem)
 	}
@@ -83,6 +86,8 @@ func writeStatus(out io.Writer, s *admin.Status) error {
 		fmt.Fprintf(w, "%s\t%s\t%s: %s\n", cmp.Or(o.Path, "-"), cmp.Or(o.Hosts, "-"), o.Position, o.Reason)
 	}
 
+	writeNFS4Clients(w, s.NFS4Clients)
+
 	if len(s.Connections) == 0 {
 		fmt.Fprintln(w, "\nNo client is connected.")
 		return w.Flush()
@@ -96,4 +101,17 @@ func writeStatus(out io.Writer, s *admin.Status) error {
 		fmt.Fprintf(w, "%v\t%s\t%d\t%s\n", netip.AddrPortFrom(c.Address, c.Port), c.Transport, c.Calls, details)
 	}
 	return w.Flush()
+}
+
+func writeNFS4Clients(w io.Writer, clients []admin.NFS4Client) {
+	if len(clients) > 0 {
+		fmt.Fprintln(w, "\nNFSv4 CLIENT\tTRANSPORT\tVERSION\tOPENS\tDELEGATIONS\tCALLBACKS\tSILENT\tNAME")
+	}
+	for _, c := range clients {
+		callbacks := "no"
+		if c.Callbacks {
+			callbacks = "yes"
+		}
+		fmt.Fprintf(w, "%v\t%s\t%s\t%d\t%d\t%s\t%.0fs\t%s\n", c.Address, c.Transport, c.Version, c.Opens, c.Delegations, callbacks, c.SilentSeconds, c.Name)
+	}
 }

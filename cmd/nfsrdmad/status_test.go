@@ -137,7 +137,7 @@ func TestMetricsFlag(t *testing.T) {
 		`^nfsrdmad_calls_total{procedure="CREATE",program="nfs",transport="rdma"} 1$`,
 		`^nfsrdmad_call_errors_total{procedure="MNT",program="mount",status="ACCES",transport="tcp"} [1-9]`,
 		`^nfsrdmad_rdma_bundles_total [1-9]`, `^nfsrdmad_mounts_refused_total [1-9]`, `^nfsrdmad_healthy 1$`)
-	wantMatches(t, get("/healthz"), "^200 OK\nok$", "^note: clients cannot take file locks: .*--portmap off")
+	wantMatches(t, get("/healthz"), "^200 OK\nok$", "^note: NFSv3 clients cannot take file locks: .*--portmap off")
 	wantMatches(t, get("/debug/pprof/"), "^404")
 }
 

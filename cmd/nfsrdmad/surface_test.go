@@ -97,7 +97,8 @@ func commandSurface(cmd *cobra.Command) []string {
 
 // metricSurface reads a scrape in which every metric has a series.
 func metricSurface(t *testing.T) (names []string) {
-	snapshot := metrics.Snapshot{Calls: []activity.Total{{Errors: map[string]uint64{"IO": 1}}}}
+	totals := []activity.Total{{Version: "3", Errors: map[string]uint64{"IO": 1}}}
+	snapshot := metrics.Snapshot{Calls: totals, Operations: totals}
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(prometheus.CollectorFunc(snapshot.Collect))
 	families, err := registry.Gather()

@@ -56,6 +56,7 @@ func (d *Server) Snapshot() metrics.Snapshot {
 	return metrics.Snapshot{
 		Version: d.cfg.Version, Backend: string(d.rdma.choice), Healthy: len(d.problems()) == 0,
 		Exports: len(d.policy.Table().Exports()), LeftOut: len(d.policy.Table().LeftOut()), Calls: d.meter.Totals(),
+		Operations: d.meter.Operations(), NFS4: d.locks.clients.Stats(),
 		RDMA: d.rdma.server.Stats(), RDMAConns: d.rdma.server.Conns(), TCP: d.sockets.tcp.Stats(),
 		RDMABulkLimit: d.rdma.bulkLimit, TCPBulkLimit: d.cfg.BulkMiB * mebibyte,
 		Mux: calls, Policy: d.policy.Stats(), Files: d.fs.Stats(),
@@ -85,7 +86,8 @@ func (d *Server) LogCounters() {
 }
 
 func (d *Server) watch() (*activity.Watch, error) {
-	return d.meter.Watch(activity.Names{Export: d.policy.ExportPath, File: d.fs.Describe})
+	delegations := func() int { return d.locks.clients.Stats().Delegations }
+	return d.meter.Watch(activity.Names{Export: d.policy.ExportPath, File: d.fs.Describe, Delegations: delegations})
 }
 
 func (d *Server) status() admin.Status {
@@ -93,6 +95,7 @@ func (d *Server) status() admin.Status {
 		Version: d.cfg.Version, PID: os.Getpid(), Started: d.started.UTC().Round(time.Millisecond), Backend: string(d.rdma.choice),
 		Problems: d.problems(), Notes: d.locks.notes(), Listeners: d.listeners(), Connections: d.connections(),
 		Exports: []admin.Export{}, LeftOut: []admin.Omission{},
+		NFSVersions: d.cfg.Versions.names(), Delegates: d.cfg.Versions.Newest() != NFS3 && !d.cfg.NoDelegations, NFS4Clients: d.nfs4Clients(),
 	}
 	for _, e := range d.policy.Table().Exports() {
 		export := admin.Export{Path: activity.Printable(e.Path), Mountpoint: activity.Printable(e.Mountpoint), Clients: []admin.Grant{}}
@@ -144,5 +147,16 @@ func (d *Server) connections() []admin.Connection {
 	slices.SortFunc(list, func(a, b admin.Connection) int {
 		return cmp.Or(a.Address.Compare(b.Address), cmp.Compare(a.Transport, b.Transport), cmp.Compare(a.Port, b.Port))
 	})
+	return list
+}
+
+func (d *Server) nfs4Clients() []admin.NFS4Client {
+	list := []admin.NFS4Client{}
+	for _, c := range d.locks.clients.Clients() {
+		list = append(list, admin.NFS4Client{
+			Address: c.Addr, Transport: c.Transport.String(), Name: activity.Printable(c.Name), Version: fmt.Sprint("4.", c.Minor),
+			Opens: c.Opens, Delegations: c.Delegations, Callbacks: c.Callbacks, SilentSeconds: c.Silence.Round(time.Millisecond).Seconds(),
+		})
+	}
 	return list
 }

@@ -53,7 +53,7 @@ type Server struct {
 	metrics   *metrics.Server // nil without a MetricsAddr
 	control   *admin.Control
 	services  []portmap.Service  // what a port mapper should know
-	announcer *portmap.Announcer // nil with PortmapOff
+	announcer *portmap.Announcer // nil with PortmapOff, or without NFSv3
 
 	cancel    context.CancelFunc // ends the work in the background
 	serving   sync.WaitGroup     // the transports, and the work that ends with cancel
@@ -122,6 +122,11 @@ func (d *Server) openStorage() error {
 	if d.locks, err = newLockService(&c.Locks, d.policy, d.store, c.StateDir, d.log); err != nil {
 		return err
 	}
+	if !c.Versions.Has(NFS3) {
+		if err := d.locks.doWithoutNLM(); err != nil {
+			return fmt.Errorf("state directory %s: %w", c.StateDir, err)
+		}
+	}
 	// Even without NFSv4, so that no record outlives a grace period.
 	if d.locks.clients, err = nfs4state.Open(nfs4state.Config{
 		FS: d.fs, Locks: d.locks.table, Store: d.store, Key: files.Key, Lease: c.Lease, NoDelegations: c.NoDelegations, Logger: d.log,
@@ -140,7 +145,8 @@ func (d *Server) programs() (large, small []oncrpc.Program) {
 		large = d.instrument(nfs3.Program(d.policy), nfsacl.Program(d.policy))
 	}
 	if minors := d.cfg.Versions.minors(); minors != nil {
-		large = append(large, d.instrument(nfs4.Program(nfs4.Config{Policy: d.policy, State: d.locks.clients, Minors: minors}))...)
+		v4 := nfs4.Config{Policy: d.policy, State: d.locks.clients, Minors: minors, NewObserver: d.meter.Compounds()}
+		large = append(large, d.instrument(nfs4.Program(v4))...)
 	}
 	return large, small
 }

@@ -4,10 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net/netip"
-	"os"
-	"path/filepath"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -18,7 +14,6 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nlm"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nsm"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/portmap"
-	"github.com/nfsrdma/nfsrdma/internal/ops/admin"
 	"github.com/nfsrdma/nfsrdma/internal/storage/locks"
 	"github.com/nfsrdma/nfsrdma/internal/storage/state"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
@@ -40,6 +35,8 @@ type lockService struct {
 	monitor *nsm.Monitor
 	manager *nlm.Manager
 	clients *nfs4state.Table
+	// withoutNLM says that NFSv3 is not served, so that monitor and manager stay idle.
+	withoutNLM bool
 
 	// The host's own, for its NFS mounts.
 	lockd lockd.Lockd
@@ -80,63 +77,16 @@ func (s *lockService) close() error {
 	return err
 }
 
-func (s *lockService) List() admin.LockReport {
-	left, awaited := s.monitor.Grace()
-	r := admin.LockReport{
-		Unavailable: s.current().unavailable, GraceSeconds: left.Seconds(), Locks: []admin.Lock{},
-		Reclaiming: addressesOf(awaited, func(p nsm.Peer) netip.Addr { return p.Client }),
-	}
-	for _, e := range s.table.List() {
-		l := admin.Lock{
-			Path: e.Path, Inode: e.Inode, Client: e.Addr, Name: e.Name(), Process: e.Process(),
-			Waiting: e.Waiting, Mode: e.Mode.String(), Offset: e.First, Length: e.Length(),
+// doWithoutNLM takes the clients of an earlier run off the record. They cannot reclaim,
+// so none is notified of the restart, and no grace period waits for them.
+func (s *lockService) doWithoutNLM() error {
+	s.withoutNLM = true
+	_, awaited := s.monitor.Grace()
+	for _, p := range awaited {
+		s.log.Warn("NFSv3 is not served, so a client loses the locks that it held", "peer", p.Client.String())
+		if _, _, err := s.monitor.Release(p.Client); err != nil {
+			return err
 		}
-		if e.Share != nil {
-			l.Mode, l.Access, l.Deny = "reservation", e.Share.Access.String(), e.Share.Deny.String()
-		}
-		r.Locks = append(r.Locks, l)
 	}
-	return r
-}
-
-func addressesOf(peers []nsm.Peer, side func(nsm.Peer) netip.Addr) []netip.Addr {
-	addrs := make([]netip.Addr, len(peers))
-	for i, p := range peers {
-		addrs[i] = side(p)
-	}
-	slices.SortFunc(addrs, netip.Addr.Compare)
-	return slices.Compact(addrs)
-}
-
-func (s *lockService) Release(client netip.Addr) (int, error) {
-	items, known, err := s.monitor.Release(client)
-	if !known {
-		return 0, fmt.Errorf("%v has no locks; 'nfsrdmad locks' lists who has", client)
-	}
-	s.log.Warn("a client's locks are released on request", "peer", client.String(), "locks", items)
-	return items, err
-}
-
-func (s *lockService) Adopt(stateDir string) (admin.Adoption, error) {
-	// Opening would make a state directory of any other.
-	if _, err := os.Stat(filepath.Join(stateDir, "format")); err != nil {
-		return admin.Adoption{}, fmt.Errorf("%s is not a server's state directory: %w", stateDir, err)
-	}
-	dead, err := state.Open(stateDir)
-	if errors.Is(err, state.ErrLocked) {
-		return admin.Adoption{}, fmt.Errorf("the server of %s is still running; stop it first", stateDir)
-	} else if err != nil {
-		return admin.Adoption{}, err
-	}
-	defer dead.Close()
-	adopted, left, err := s.monitor.Adopt(dead)
-	if err != nil {
-		err = fmt.Errorf("adopting from %s: %w", stateDir, err)
-	}
-	grace, _ := s.monitor.Grace()
-	return admin.Adoption{
-		Clients:      len(addressesOf(adopted, func(p nsm.Peer) netip.Addr { return p.Client })),
-		GraceSeconds: grace.Seconds(),
-		Missing:      addressesOf(left, func(p nsm.Peer) netip.Addr { return p.Server }),
-	}, err
+	return nil
 }

@@ -15,12 +15,16 @@ import (
 const standingInterval = 3 * time.Second
 
 // announce lists the daemon's services in the port mapper, and starts the locks
-// that depend on it. It returns nil with --portmap off.
+// that depend on it. It returns nil with --portmap off, and without NFSv3, since no
+// client of NFSv4 asks a port mapper.
 func (d *Server) announce(ctx context.Context) *portmap.Announcer {
 	s := d.locks
 	context.AfterFunc(ctx, s.manager.Stop)
 	// Clients are told to reclaim last, when they can find the lock manager.
 	defer s.monitor.Start()
+	if !d.cfg.Versions.Has(NFS3) {
+		return nil
+	}
 	if d.cfg.Portmap != PortmapAuto {
 		s.update(lockStanding{unavailable: "they find the lock manager only through the port mapper; leave out --portmap off", expected: true})
 		return nil
@@ -48,7 +52,8 @@ func (d *Server) announce(ctx context.Context) *portmap.Announcer {
 	return announcer
 }
 
-// A lockStanding is how well file locks work, for clients and for this host's mounts.
+// A lockStanding is how well the file locks of NFSv3 work, for clients and for this host's
+// mounts. Those of NFSv4 depend on nothing outside the server.
 type lockStanding struct {
 	// unavailable is why clients cannot find the lock manager, and how to put that right.
 	unavailable string
@@ -69,7 +74,7 @@ func standingOf(status portmap.Status) lockStanding {
 	case slices.Contains(status.Unlisted, nlm.ProgramNumber):
 		return lockStanding{unavailable: only + "where this host's own has the entry; run the server as root, or make this host's NFSv3 mounts with nolock"}
 	case slices.Contains(status.Unlisted, nsm.ProgramNumber):
-		return lockStanding{flaws: []string{"this host's rpc.statd gets the clients' restart notices, so a client that crashes keeps its locks until it locks again; " +
+		return lockStanding{flaws: []string{"this host's rpc.statd gets the clients' restart notices, so an NFSv3 client that crashes keeps its locks until it locks again; " +
 			"run the server as root, or free such locks with 'nfsrdmad locks release'"}}
 	}
 	return lockStanding{}
@@ -112,7 +117,7 @@ func (s *lockService) update(now lockStanding) {
 	before := s.current()
 	s.standing.Store(&now)
 	if now.unavailable != "" && now.unavailable != before.unavailable {
-		s.log.Warn("clients cannot take file locks, and must mount with nolock", "reason", now.unavailable)
+		s.log.Warn("NFSv3 clients cannot take file locks, and must mount with nolock", "reason", now.unavailable)
 	}
 	for _, flaw := range now.flaws {
 		if !slices.Contains(before.flaws, flaw) {
@@ -136,7 +141,7 @@ func (s *lockService) current() lockStanding {
 // available reports whether clients can find the lock manager.
 func (s *lockService) available() bool { return s.current().unavailable == "" }
 
-const cannotLock = "clients cannot take file locks: "
+const cannotLock = "NFSv3 clients cannot take file locks: "
 
 // problems is for a server whose locks should work, and do not.
 func (s *lockService) problems() []string {

@@ -7,6 +7,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/nfsrdma/nfsrdma/internal/export"
 )
 
 // A Reach tells how clients get to a server.
@@ -14,21 +16,28 @@ type Reach struct {
 	RDMA, TCP netip.AddrPort // the first listeners; RDMA is zero while there is none
 	Backend   Backend        // never BackendAuto
 	Host      netip.Addr     // the address that admitted clients most likely use
-	Path      string         // the first export, if there is one
-	OnlyLocal bool           // no host was named, so only this one is admitted
-	Locks     bool           // a mount can do without nolock
-	Users     string         // who may use nfsrdmad's own client, in words
+	Path      string         // the first export that the newest version reaches, if there is one
+	NFS4Path  string         // the same export, as NFSv4 names it
+	Versions  Versions
+	OnlyLocal bool   // no host was named, so only this one is admitted
+	Locks     bool   // an NFSv3 mount can do without nolock
+	Users     string // who may use nfsrdmad's own client, in words
 }
 
 // Reach tells how clients get to the server now.
 func (d *Server) Reach() Reach {
 	c, local := d.cfg, !d.cfg.admitsOtherUsers()
-	r := Reach{TCP: d.sockets.main.tcp[0], Backend: d.rdma.choice, Users: c.clientUsers()}
+	r := Reach{TCP: d.sockets.main.tcp[0], Backend: d.rdma.choice, Users: c.clientUsers(), Versions: c.Versions}
 	if bound := d.rdma.addresses(); len(bound) > 0 {
 		r.RDMA = bound[0]
 	}
-	if all := d.policy.Table().Exports(); len(all) > 0 {
-		r.Path = all[0].Path
+	table := d.policy.Table()
+	paths := export.NFS4Paths(table)
+	for _, e := range table.Exports() {
+		if paths[e] != "" || c.Versions.Newest() == NFS3 {
+			r.Path, r.NFS4Path = e.Path, paths[e]
+			break
+		}
 	}
 	r.Host = hintHost(hostAddresses(), d.sockets.main.tcp, c.Directory.Allow, local, r.RDMA.IsValid())
 	r.OnlyLocal = c.ExportsFile == "" && len(c.Directory.Allow) == 0

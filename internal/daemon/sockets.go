@@ -24,7 +24,8 @@ type socketService struct {
 	main, mount socketPort
 }
 
-// A socketPort is the addresses of one port. udp is empty if the port is taken there.
+// A socketPort is the addresses of one port. udp is empty if the port is taken there,
+// or without NFSv3.
 type socketPort struct{ tcp, udp []netip.AddrPort }
 
 func newSocketService(c *Config, tcp, udp *oncrpc.Mux, admit func(oncrpc.Origin) oncrpc.Admission) *socketService {
@@ -38,7 +39,11 @@ func newSocketService(c *Config, tcp, udp *oncrpc.Mux, admit func(oncrpc.Origin)
 }
 
 func (s *socketService) listen(c *Config) (err error) {
-	s.main, err = s.open(binding{addrs: c.Listen, port: c.TCPPort, flag: "--tcp-port"}, "MOUNT and file locks are served on TCP only, so clients' restarts may go unnoticed")
+	if !c.Versions.Has(NFS3) { // UDP and MOUNT's own port serve only what goes with it
+		s.listeners, s.main.tcp, err = bind(binding{addrs: c.Listen, port: c.TCPPort, what: "TCP", flag: "--tcp-port"}, listenTCP)
+		return err
+	}
+	s.main, err = s.open(binding{addrs: c.Listen, port: c.TCPPort, flag: "--tcp-port"}, "MOUNT and the file locks of NFSv3 are served on TCP only, so clients' restarts may go unnoticed")
 	if err != nil || c.MountPort == nil || *c.MountPort == s.main.tcp[0].Port() {
 		return err
 	}

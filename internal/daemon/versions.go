@@ -42,16 +42,21 @@ func ParseVersions(list string) (versions Versions, err error) {
 	return slices.Compact(versions), nil
 }
 
-func (vs Versions) String() string {
+func (vs Versions) String() string { return strings.Join(vs.names(), ",") }
+
+func (vs Versions) names() []string {
 	names := make([]string, len(vs))
 	for i, v := range vs {
 		names[i] = string(v)
 	}
-	return strings.Join(names, ",")
+	return names
 }
 
 // Has reports whether v is offered.
 func (vs Versions) Has(v Version) bool { return slices.Contains(vs, v) }
+
+// Newest returns the version that a Linux client takes if it is given none.
+func (vs Versions) Newest() Version { return vs[len(vs)-1] }
 
 // minors returns those of version 4.
 func (vs Versions) minors() (minors []nfs4proto.Minor) {

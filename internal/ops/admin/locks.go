@@ -16,12 +16,13 @@ type LockActions interface {
 
 // A LockReport is what "nfsrdmad locks --json" prints.
 type LockReport struct {
-	// Unavailable says why clients cannot find the lock manager, if they cannot.
+	// Unavailable says why NFSv3 clients cannot find the lock manager, if they cannot.
 	Unavailable  string  `json:"unavailable,omitempty"`
 	GraceSeconds float64 `json:"grace_seconds"`
 	// Reclaiming has the clients for which the grace period runs.
-	Reclaiming []netip.Addr `json:"reclaiming"`
-	Locks      []Lock       `json:"locks"`
+	Reclaiming  []netip.Addr `json:"reclaiming"`
+	Locks       []Lock       `json:"locks"`
+	Delegations []Delegation `json:"delegations"`
 }
 
 // A Lock is held or waited for.
@@ -32,6 +33,8 @@ type Lock struct {
 	Name    string     `json:"name"`
 	Process uint32     `json:"process"`
 	Waiting bool       `json:"waiting"`
+	// Version is 3 or 4. A lock of NFSv4 has no Process.
+	Version string `json:"nfs_version"`
 	// Mode is "shared", "exclusive" or "reservation" (NLM_SHARE). Only that has Access and Deny.
 	Mode   string `json:"mode"`
 	Access string `json:"access,omitempty"`
@@ -39,6 +42,16 @@ type Lock struct {
 	// A Length of 0 reaches to the end of the file.
 	Offset int64 `json:"offset"`
 	Length int64 `json:"length"`
+}
+
+// A Delegation lets an NFSv4 client read a file from its cache without asking.
+type Delegation struct {
+	Path   string     `json:"path"`
+	Inode  uint64     `json:"inode"`
+	Client netip.Addr `json:"client"`
+	Name   string     `json:"name"`
+	// Recalled says that the client has been asked to return it.
+	Recalled bool `json:"recalled"`
 }
 
 // An Adoption is the outcome of [LockActions.Adopt].

@@ -12,6 +12,10 @@ type Status struct {
 	PID     int       `json:"pid"`
 	Started time.Time `json:"started"`
 	Backend string    `json:"backend"`
+	// NFSVersions are those that are served, such as 3 and 4.2.
+	NFSVersions []string `json:"nfs_versions"`
+	// Delegates says that NFSv4 clients may get delegations.
+	Delegates bool `json:"delegates"`
 	// Problems is why the server is not healthy.
 	Problems []string `json:"problems"`
 	// Notes is what it does not do although it is healthy.
@@ -20,6 +24,7 @@ type Status struct {
 	Exports     []Export     `json:"exports"`
 	LeftOut     []Omission   `json:"left_out"`
 	Connections []Connection `json:"connections"`
+	NFS4Clients []NFS4Client `json:"nfs4_clients"`
 }
 
 // A Listener is an address that the server listens on.
@@ -72,6 +77,20 @@ type RDMAConnection struct {
 	InlineCall         int  `json:"inline_call_bytes"`
 	InlineReply        int  `json:"inline_reply_bytes"`
 	RemoteInvalidation bool `json:"remote_invalidation"`
+}
+
+// An NFS4Client is a client that the server has state for, connected or not.
+type NFS4Client struct {
+	Address   netip.Addr `json:"address"`
+	Transport string     `json:"transport"`
+	// Name is the client's own choice, quoted unless it is plain text.
+	Name        string `json:"name"`
+	Version     string `json:"nfs_version"`
+	Opens       int    `json:"opens"`
+	Delegations int    `json:"delegations"`
+	// Callbacks says that its back channel works.
+	Callbacks     bool    `json:"callbacks"`
+	SilentSeconds float64 `json:"silent_seconds"`
 }
 
 // ReadStatus asks the server that runs on stateDir to describe itself.

@@ -115,6 +115,10 @@ func (r *reaching) checkConnection(ctx context.Context, s *step) {
 	}
 	s.say("%s to port %d: %v", fabric, r.RDMAPort, reason(err))
 	r.explainConnection(ctx, s, fabric, err)
+	if last := len(s.findings) - 1; last >= 0 && r.nfs4.works() {
+		options := fmt.Sprintf("vers=%s,proto=tcp%s,port=%d", r.nfs4.version, r.family(), r.TCPPort)
+		s.findings[last].fix("Meanwhile, NFSv4 works over TCP", fmt.Sprintf("mount -t nfs -o %s %s /mnt", options, Quote(r.source(cmp.Or(r.Path, "/")))))
+	}
 }
 
 func (r *reaching) explainConnection(ctx context.Context, s *step, fabric verbs.Fabric, err error) {
@@ -132,7 +136,7 @@ func (r *reaching) explainConnection(ctx context.Context, s *step, fabric verbs.
 		s.find(Problem, fabricMismatch, "This end speaks iWARP. The server does not listen for that on port %d, and it takes RoCE packets (UDP port %d is open). Fabrics do not mix.", r.RDMAPort, r.rocePort).
 			fix("Give this host a RoCE device in place of the iWARP one", r.replaceDevice(verbs.RoCE)).
 			fix("Or have the server speak iWARP", "nfsrdmad serve --backend soft DIR")
-	case refused && r.found(noMountService):
+	case refused && r.found(noMountService) && !r.nfs4.offered():
 		s.skip("%s to port %d: refused too", fabric, r.RDMAPort)
 	case refused:
 		s.find(Problem, rdmaNotListening, "Nothing on the server listens for %s on port %d. It serves only TCP, uses another port or fabric, or is not running.", fabric, r.RDMAPort).

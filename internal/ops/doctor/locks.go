@@ -22,7 +22,7 @@ func (r *serving) checkLocks(ctx context.Context, s *step, reg registrations) {
 		s.say("the kernel's lockd runs; the server will take its entry, and pass its calls on")
 	case lockd:
 		s.say("the kernel's lockd has the entry")
-		f := s.find(Problem, lockdClash, "The port mapper lists one lock manager, and that is this host's own lockd, so clients cannot take file locks. "+
+		f := s.find(Problem, lockdClash, "The port mapper lists one lock manager, and that is this host's own lockd, so NFSv3 clients cannot take file locks. "+
 			"The kernel runs it while it has an NFSv3 mount with locks, and only a server that runs as root can take the entry.").
 			fix("Run the server as root", "nfsrdmad serve "+r.served())
 		for _, m := range r.mounts() {
@@ -32,11 +32,11 @@ func (r *serving) checkLocks(ctx context.Context, s *step, reg registrations) {
 		}
 	case r.running != "" && reg.locks == 0:
 		s.say("the port mapper lists no lock manager")
-		s.find(Warning, noLockManager, "The port mapper lists no lock manager, so a client's first file lock hangs. The server registers again soon after the kernel's lockd has left.").
+		s.find(Warning, noLockManager, "The port mapper lists no lock manager, so an NFSv3 client's first file lock hangs. The server registers again soon after the kernel's lockd has left.").
 			fix("If this lasts, read why", "journalctl -u nfsrdmad -g 'not registered'")
 	case !willTake && r.statdGetsNotices(ctx):
 		s.say("rpc.statd has the status monitor's entry")
-		s.find(Warning, statdClash, "This host's rpc.statd gets the clients' restart notices, so a client that crashes keeps its locks until it locks again.").
+		s.find(Warning, statdClash, "This host's rpc.statd gets the clients' restart notices, so an NFSv3 client that crashes keeps its locks until it locks again.").
 			fix("Run the server as root, which shares them with rpc.statd", "nfsrdmad serve "+r.served()).
 			fix("Or, if this host mounts no NFSv3, stop rpc.statd", "systemctl mask --now rpc-statd")
 	default:
@@ -70,7 +70,7 @@ func (r *reaching) checkLockManager(ctx context.Context, s *step) {
 	}
 	s.say("TCP port %d: %v", port, reason(err))
 	s.find(Warning, noLockManager, "The lock manager that the server's port mapper lists, on TCP port %d, does not serve this host (%v). "+
-		"It may be the kernel's, for the server's own NFS mounts, or behind a firewall. Unless the mount has nolock, file locks hang or fail.", port, reason(err)).
+		"It may be the kernel's, for the server's own NFS mounts, or behind a firewall. Unless an NFSv3 mount has nolock, file locks hang or fail.", port, reason(err)).
 		fix(askServer, "nfsrdmad doctor")
 }
 

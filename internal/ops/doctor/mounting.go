@@ -15,9 +15,12 @@ import (
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
-// The steps of a mount that go over TCP, also beside RDMA.
+// The steps of an NFSv3 mount that go over TCP, also beside RDMA.
 
-const askServer = "On the server, ask why"
+const (
+	askServer   = "On the server, ask why"
+	onlyForNFS3 = "only NFSv3 needs it, which is not served"
+)
 
 func (r *reaching) checkPortmapper(ctx context.Context, s *step) {
 	if r.PortmapPort == 0 {
@@ -36,7 +39,7 @@ func (r *reaching) checkPortmapper(ctx context.Context, s *step) {
 		s.find(Warning, noPortmapper, "The server's port mapper lists no MOUNT service, so %s.", withoutPortmapper).fix(askServer, "nfsrdmad doctor")
 	case reg.locks == 0:
 		s.say("lists MOUNT on port %d, and no lock manager", reg.mount)
-		s.find(Warning, noLockManager, "The server's port mapper lists no lock manager. Unless the mount has nolock, a program's first file lock hangs.").fix(askServer, "nfsrdmad doctor")
+		s.find(Warning, noLockManager, "The server's port mapper lists no lock manager. Unless an NFSv3 mount has nolock, a program's first file lock hangs.").fix(askServer, "nfsrdmad doctor")
 	default:
 		s.say("lists MOUNT on port %d, and a lock manager on %d", reg.mount, reg.locks)
 	}
@@ -51,7 +54,12 @@ func (r *reaching) checkMountService(ctx context.Context, s *step) {
 		return
 	}
 	s.say("TCP port %d: %v", r.MountPort, reason(err))
-	s.find(Problem, noMountService, "No MOUNT service answers on TCP port %d (%v). A mount over RDMA needs that too. The server is not running, has another port, or is behind a firewall.", r.MountPort, reason(err)).
+	if r.nfs4.offered() {
+		s.find(Warning, noMountService, "No MOUNT service answers on TCP port %d (%v), so NFSv3 cannot mount. NFSv4 needs neither that nor a port mapper.", r.MountPort, reason(err)).
+			fix("For NFSv3, let that port through the firewall. On the server, this names it", "rpcinfo -p")
+		return
+	}
+	s.find(Problem, noMountService, "No MOUNT service answers on TCP port %d (%v). An NFSv3 mount over RDMA needs that too. The server is not running, has another port, or is behind a firewall.", r.MountPort, reason(err)).
 		fix(askServer, "nfsrdmad doctor").
 		fix("If it runs on other ports, name them", "nfsrdmad doctor --tcp-port PORT --rdma-port PORT "+Quote(r.Host))
 }
@@ -90,6 +98,10 @@ func (r *reaching) checkExports(ctx context.Context, s *step) {
 			return
 		}
 		refusal = cmp.Or(refusal, err)
+	}
+	if r.Path != "" && r.nfs4.works() {
+		s.skip("%s is a path of NFSv4 alone; the list has %s", client.Printable(r.Path), cmp.Or(enumerate(listed), "nothing"))
+		return
 	}
 	r.explainRefusal(s, candidates[0], refusal, exports, listed)
 }

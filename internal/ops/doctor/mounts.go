@@ -18,27 +18,37 @@ func (r *reaching) mountable() bool {
 
 // mountCommand returns a mount command with the options that reach this server,
 // followed by the given ones.
-func (r *reaching) mountCommand(source, dir string, options ...string) string {
-	family := ""
-	if r.addr.Is6() {
-		family = "6"
-	}
-	way := []string{"vers=3", "proto=rdma" + family}
+func (r *reaching) mountCommand(version, source, dir string, options ...string) string {
+	family := r.family()
+	way := []string{"vers=" + version, "proto=rdma" + family}
 	if r.RDMAPort != defaultRDMAPort {
 		way = append(way, fmt.Sprint("port=", r.RDMAPort))
 	}
-	if r.MountPort != r.registered.mount {
+	if version == "3" && r.MountPort != r.registered.mount {
 		way = append(way, "mountproto=tcp"+family, fmt.Sprint("mountport=", r.MountPort))
 	}
 	return fmt.Sprintf("mount -t nfs -o %s %s %s", Quote(strings.Join(append(way, options...), ",")), Quote(source), Quote(dir))
 }
 
-// firstMount returns the command for a directory that is not mounted yet.
+// firstMount returns the command for a directory that is not mounted yet, if one is known.
 func (r *reaching) firstMount() string {
-	if r.MountPort != r.registered.mount || r.registered.locks == 0 || r.found(noLockManager) {
-		return r.mountCommand(r.source(r.Path), "/mnt", "nolock")
+	switch {
+	case r.nfs4.works() && (r.Path != "" || r.mounter == nil):
+		return r.mountCommand(r.nfs4.version, r.source(r.nfs4.path), "/mnt")
+	case r.Path == "", r.mounter == nil:
+		return ""
+	case r.MountPort != r.registered.mount || r.registered.locks == 0 || r.found(noLockManager):
+		return r.mountCommand("3", r.source(r.Path), "/mnt", "nolock")
 	}
-	return r.mountCommand(r.source(r.Path), "/mnt")
+	return r.mountCommand("3", r.source(r.Path), "/mnt")
+}
+
+// family is what the options proto and mountproto end with.
+func (r *reaching) family() string {
+	if r.addr.Is6() {
+		return "6"
+	}
+	return ""
 }
 
 func (r *reaching) checkMounts(s *step) {
@@ -67,7 +77,7 @@ func (r *reaching) checkMounts(s *step) {
 // fixMount proposes to unmount only what doctor has seen would mount again.
 func (r *reaching) fixMount(f *Finding, m mountEntry) {
 	port, _ := strconv.ParseUint(m.option("port"), 10, 16) // zero is the port mapper's choice
-	switch untried := m.untried(); {
+	switch untried := r.untried(m); {
 	case untried != "":
 		f.fix("It has "+untried+", which doctor does not try. If the server offers that over RDMA, mount it anew with proto=rdma and its other options", "findmnt --mountpoint "+Quote(m.dir))
 	case !r.mountable():
@@ -77,14 +87,14 @@ func (r *reaching) fixMount(f *Finding, m mountEntry) {
 	case !slices.Contains([]uint16{0, r.TCPPort, r.registered.nfs}, uint16(port)):
 		f.fix("It uses another port, and so perhaps another server. Check the way to that", fmt.Sprintf("nfsrdmad doctor --portmap off --rdma-port PORT --tcp-port %d %s", port, Quote(r.Host)))
 	default:
-		f.fix("Mount it anew, since a remount cannot change that, and correct /etc/fstab", "umount "+Quote(m.dir), r.mountCommand(m.source, m.dir, m.lastingOptions()...))
+		f.fix("Mount it anew, since a remount cannot change that, and correct /etc/fstab", "umount "+Quote(m.dir), r.mountCommand(m.option("vers"), m.source, m.dir, m.lastingOptions()...))
 	}
 }
 
-// untried returns an option by which a mount is other than plain NFSv3, if it has one.
-func (m mountEntry) untried() string {
+// untried returns an option by which a mount differs from those that were tried, if it has one.
+func (r *reaching) untried(m mountEntry) string {
 	switch vers, sec, tls := m.option("vers"), m.option("sec"), m.option("xprtsec"); {
-	case m.kind != "nfs" || vers != "3":
+	case (vers != "3" || r.mounter == nil) && (vers != r.nfs4.version || !r.nfs4.works()):
 		return "vers=" + vers
 	case strings.Contains(sec, "krb5"):
 		return "sec=" + sec

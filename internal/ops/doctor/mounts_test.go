@@ -42,7 +42,7 @@ func TestNoRemountUnlessItCanWork(t *testing.T) {
 		fault          func(*way)
 		findings, says string
 	}{
-		{"NFSv4", "nfs4 rw,vers=4.2,proto=tcp,sec=sys,addr=127.0.0.1", nil, "tcp-mount?", "vers=4.2"},
+		{"NFS 4.0", "nfs4 rw,vers=4.0,proto=tcp,sec=sys,addr=127.0.0.1", nil, "tcp-mount?", "vers=4.0"},
 		{"Kerberos", "nfs rw,vers=3,proto=tcp,sec=krb5p,addr=127.0.0.1", nil, "tcp-mount?", "sec=krb5p"},
 		{"TLS", plain + ",xprtsec=tls", nil, "tcp-mount?", "xprtsec=tls"},
 		{"another port", plain + ",port=7", nil, "tcp-mount?", "--tcp-port 7 127.0.0.1"},

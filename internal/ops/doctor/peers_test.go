@@ -113,7 +113,17 @@ func portWithMTU(t *testing.T, mtu int) uint16 {
 	config.SetMultipathTCP(false)
 	l, err := config.Listen(t.Context(), "tcp4", "127.0.0.1:0")
 	servertest.Must(t, err)
-	t.Cleanup(func() { l.Close() })
+	var serving sync.WaitGroup
+	serving.Go(func() {
+		for conn, err := l.Accept(); err == nil; conn, err = l.Accept() {
+			_, _ = conn.Read(make([]byte, 1)) // it ends at the first call
+			conn.Close()
+		}
+	})
+	t.Cleanup(func() {
+		l.Close()
+		serving.Wait()
+	})
 	return l.Addr().(*net.TCPAddr).AddrPort().Port()
 }
 

@@ -81,7 +81,7 @@ func (r *serving) checkPorts(s *step) {
 	}
 	if len(kernels) > 0 {
 		explainKernelServer(s.find(Problem, kernelServer, "The kernel's NFS server is running, and has %s.", enumerate(kernels))).
-			fix("Or run beside it, on other ports and without file locks", "nfsrdmad serve --tcp-port 2050 --rdma-port 20050 --portmap off "+r.served())
+			fix("Or run beside it, on other ports and without the file locks of NFSv3", "nfsrdmad serve --tcp-port 2050 --rdma-port 20050 --portmap off "+r.served())
 	}
 	if len(taken) > 0 {
 		s.say("in use: %s", enumerate(taken))
@@ -140,8 +140,12 @@ func askPortmapper(ctx context.Context, at netip.AddrPort, timeout time.Duration
 
 func (r *serving) checkRegistrations(ctx context.Context) {
 	var reg registrations
-	ours := r.checkIf(r.PortmapPort != 0, "--portmap is off", "port mapper", func(s *step) { reg = r.checkPortmapper(ctx, s) })
-	r.checkIf(ours && !r.found(portmapAbsent), "need the port mapper", "file locks", func(s *step) { r.checkLocks(ctx, s, reg) })
+	lack := "--portmap is off"
+	if r.OnlyNFS4 {
+		lack = onlyForNFS3
+	}
+	ours := r.checkIf(r.PortmapPort != 0 && !r.OnlyNFS4, lack, "port mapper", func(s *step) { reg = r.checkPortmapper(ctx, s) })
+	r.checkIf(ours && !r.found(portmapAbsent), "those of NFSv3 need the port mapper", "file locks", func(s *step) { r.checkLocks(ctx, s, reg) })
 }
 
 // otherListener returns who listens on a registered port, unless that is our server, or
@@ -153,7 +157,7 @@ func (r *serving) otherListener(port uint16) (owner process, found bool) {
 	return r.holder(port)
 }
 
-const withoutPortmapper = "mounts need port options and nolock"
+const withoutPortmapper = "NFSv3 mounts need port options and nolock"
 
 func (r *serving) checkPortmapper(ctx context.Context, s *step) (reg registrations) {
 	mapper, present := r.holder(r.PortmapPort)
@@ -187,7 +191,7 @@ func (r *serving) checkPortmapper(ctx context.Context, s *step) (reg registratio
 		s.say("does not list the server")
 		s.find(Warning, portmapAbsent, "The port mapper does not list the server, so %s.", withoutPortmapper).
 			fix("Start the server without --portmap off. If its log says that an entry was declined, remove the old ones",
-				"rpcinfo -d 100003 3", "rpcinfo -d 100005 1", "rpcinfo -d 100005 2", "rpcinfo -d 100005 3")
+				"rpcinfo -d 100003 3", "rpcinfo -d 100003 4", "rpcinfo -d 100005 1", "rpcinfo -d 100005 2", "rpcinfo -d 100005 3")
 	default:
 		s.say("lists the server")
 	}

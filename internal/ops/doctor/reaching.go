@@ -42,6 +42,10 @@ type reaching struct {
 	via         netInterface
 	port        *rdmaPort // on via; nil if there is none
 
+	tcp      *client.Client
+	nfs4     trial // the latest
+	onlyNFS4 bool
+
 	registered registrations
 	mounter    *client.Mounter
 	root       nfsproto.Handle // of Path
@@ -63,9 +67,14 @@ func (h *Machine) CheckReaching(ctx context.Context, target Target) *Report {
 	}
 	const unreached = "the server is out of reach"
 	reached := r.check("network", with(r.checkNetwork))
-	r.checkIf(reached, unreached, "port mapper", with(r.checkPortmapper))
-	mounting := r.checkIf(reached, unreached, "MOUNT", with(r.checkMountService))
-	r.checkIf(mounting, "needs MOUNT", "exports", with(r.checkExports))
+	r.checkIf(reached, unreached, "NFS versions", with(r.checkVersions))
+	lack := unreached
+	if r.onlyNFS4 {
+		lack = onlyForNFS3
+	}
+	r.checkIf(reached && !r.onlyNFS4, lack, "port mapper", with(r.checkPortmapper))
+	r.checkIf(reached && !r.onlyNFS4, lack, "MOUNT", with(r.checkMountService))
+	r.checkIf(r.mounter != nil, "needs MOUNT", "exports", with(r.checkExports))
 	r.checkIf(r.registered.locks != 0 && r.root != nil, "need a lock manager and an export", "file locks", with(r.checkLockManager))
 
 	if kernel {
@@ -74,14 +83,18 @@ func (h *Machine) CheckReaching(ctx context.Context, target Target) *Report {
 	working := r.checkIf(reached, unreached, "RDMA connection", with(r.checkConnection))
 	working = r.checkIf(working, "needs the connection", "NULL call", with(r.checkNull))
 	r.checkTransfers(ctx, working)
+	r.checkIf(reached, unreached, "NFSv4 mount", with(r.checkNFS4))
 	r.checkIf(len(r.addrs) > 0, "needs the server's address", "mounts", r.checkMounts)
-	if r.mountable() && r.Path != "" {
+	if r.mountable() {
 		r.report.Mount = r.firstMount()
 	}
 	return &r.report
 }
 
 func (r *reaching) close() {
+	if r.tcp != nil {
+		r.tcp.Close()
+	}
 	if r.mounter != nil {
 		r.mounter.Close()
 	}

@@ -83,12 +83,13 @@ func TestReaching(t *testing.T) {
 		{"no mount.nfs", func(w *way) { w.remove("sbin") }, "mount-helper-missing", "nfs-common"},
 
 		{"bad name", func(w *way) { w.Host = "no..name" }, "host-unknown", "getent hosts no..name"}, // no name server is asked for that
-		{"no port mapper", func(w *way) { w.PortmapPort = closedPort(w.t) }, "no-portmapper?", ",nolock 127.0.0.1:/"},
-		{"no lock manager", func(w *way) { w.PortmapPort = startPortmapper(w.t, registrations{mount: w.TCPPort}) }, "no-lock-manager?", ",nolock"},
+		{"no port mapper", func(w *way) { w.PortmapPort = closedPort(w.t) }, "no-portmapper?", "NFSv3 mounts need"},
+		{"no lock manager", func(w *way) { w.PortmapPort = startPortmapper(w.t, registrations{mount: w.TCPPort}) }, "no-lock-manager?", "has nolock"},
 		{"lock manager gone", func(w *way) { w.listsLockManager(closedPort(w.t)) }, "no-lock-manager?", "connection refused"},
 		{"lock manager of no server", func(w *way) { w.listsLockManager(startLockManager(w.t, lockNoLocks)) }, "no-lock-manager?", "grants no locks"},
-		{"lock manager of another server", func(w *way) { w.listsLockManager(startLockManager(w.t, lockStale)) }, "no-lock-manager?", ",nolock"},
-		{"no MOUNT", func(w *way) { w.MountPort = closedPort(w.t) }, "no-mount-service", "connection refused"},
+		{"lock manager of another server", func(w *way) { w.listsLockManager(startLockManager(w.t, lockStale)) }, "no-lock-manager?", "has nolock"},
+		{"no MOUNT", func(w *way) { w.serveVersions("3", ""); w.MountPort = closedPort(w.t) }, "no-mount-service", "connection refused"},
+		{"no port mapper for NFSv3", func(w *way) { w.serveVersions("3", "$R 127.0.0.1(insecure)"); w.PortmapPort = closedPort(w.t) }, "no-portmapper?", ",nolock 127.0.0.1:/"},
 		{"no exports", func(w *way) { w.MountPort = startMount(w.t, nfsproto.ErrAccess) }, "no-exports", "exports nothing"},
 		{"wrong path", func(w *way) { w.Path = "/elsewhere" }, "not-exported", "It exports /"},
 		{"missing directory", func(w *way) { w.Path = w.server.Path("absent") }, "export-missing", "no directory"},

@@ -1,12 +1,15 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/nfsrdma/nfsrdma/backend/verbs"
 	"github.com/nfsrdma/nfsrdma/internal/ops/admin"
@@ -32,6 +35,8 @@ type Server struct {
 	RDMAPort, TCPPort uint16
 	// PortmapPort is zero if the server does without a port mapper.
 	PortmapPort uint16
+	// OnlyNFS4 says that NFSv3 is not served, and Delegates that clients may get delegations.
+	OnlyNFS4, Delegates bool
 	// A server stops with less locked memory than LeastMemlock, and runs fewer
 	// transfers at once with less than AmpleMemlock.
 	LeastMemlock, AmpleMemlock uint64
@@ -63,6 +68,9 @@ func (h *Machine) CheckServing(ctx context.Context, server Server) *Report {
 	}
 	r.check("ports", r.checkPorts)
 	r.checkRegistrations(ctx)
+	if r.Delegates {
+		r.check("delegations", r.checkLeases)
+	}
 	r.check("exports", func(s *step) { r.checkExports(ctx, s) })
 	r.check("state directory", r.checkState)
 	return &r.report
@@ -97,6 +105,7 @@ func (r *serving) findServer(ctx context.Context, s *step) {
 
 func (r *serving) adopt(status *admin.Status) {
 	r.status, r.running = status, process(strconv.Itoa(status.PID))
+	r.OnlyNFS4, r.Delegates = len(status.NFSVersions) > 0 && !slices.Contains(status.NFSVersions, "3"), status.Delegates
 	for _, l := range status.Listeners {
 		switch l.Transport {
 		case oncrpc.RDMA.String():
@@ -221,5 +230,19 @@ func (r *serving) checkLimits(s *step) {
 		s.say("too few descriptors, or too little memory")
 		s.find(Problem, limitLow, "A server that is started from here would stop: %v.", err).
 			fix("Start it with more", "systemd-run -p LimitNOFILE=65536 -p MemoryMax=infinity nfsrdmad serve "+r.served())
+	}
+}
+
+// checkLeases has no finding for a server that acts only as itself, and so mostly serves its own files.
+func (r *serving) checkLeases(s *step) {
+	p := cmp.Or(r.running, thisProcess)
+	if r.capable(p, unix.CAP_LEASE) {
+		s.say("of any user's files")
+		return
+	}
+	if s.say("only of the server's own files"); r.capable(p, unix.CAP_SETUID) {
+		s.find(Warning, noLeases, "Without CAP_LEASE the server cannot delegate other users' files, so NFSv4 clients ask about each one whenever they open it.").
+			fix("In a container, add the capability", "docker run --cap-add LEASE IMAGE").
+			fix("Under systemd, see what takes it away", "systemctl cat nfsrdmad")
 	}
 }

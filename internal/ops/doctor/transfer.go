@@ -69,7 +69,7 @@ func stalled(err error) bool { return lost(err) || postponed(err) }
 
 func (r *reaching) checkNull(ctx context.Context, s *step) {
 	start := time.Now()
-	switch err := r.try(ctx, r.nfs.Null); {
+	switch err := r.try(ctx, r.ping); {
 	case err == nil:
 		s.say("answered in %v", time.Since(start).Round(10*time.Microsecond))
 	case lost(err):
@@ -77,7 +77,7 @@ func (r *reaching) checkNull(ctx context.Context, s *step) {
 		r.explainDeadLink(s, "The connection came about, but the smallest call gets no answer.")
 	default:
 		s.say("%v", err)
-		s.find(Problem, callFailed, "What listens on RDMA port %d does not answer as NFS version 3: %v.", r.RDMAPort, err).fix(askServer, "nfsrdmad doctor")
+		s.find(Problem, callFailed, "What listens on RDMA port %d does not answer as NFS: %v.", r.RDMAPort, err).fix(askServer, "nfsrdmad doctor")
 	}
 }
 
@@ -89,7 +89,7 @@ func (r *reaching) explainDeadLink(s *step, symptom string) {
 
 func (r *reaching) checkTransfers(ctx context.Context, working bool) {
 	lack := "needs the NULL call"
-	if working && r.root == nil && !r.found(mountNeedsRoot) {
+	if working && r.root == nil && !r.found(mountNeedsRoot) && !r.nfs4.works() {
 		working, lack = false, "needs an export"
 	}
 	if working {
@@ -100,14 +100,14 @@ func (r *reaching) checkTransfers(ctx context.Context, working bool) {
 	if working && !sent && (r.found(mtuFault) || r.found(linkDead)) {
 		working, lack = false, "would be lost too"
 	} else if working && r.root == nil {
-		working, lack = false, "needs an export"
+		working, lack = false, "needs an export by NFSv3"
 	}
 	r.checkIf(working, lack, "large, from server", func(s *step) { r.checkReceiving(ctx, s) })
 }
 
 // pad sends n bytes. An RPC error is an answer too, and so shows that they arrived.
 func (r *reaching) pad(ctx context.Context, n size) error {
-	err := r.try(ctx, func(ctx context.Context) error { return r.nfs.PaddedNull(ctx, int(n)) })
+	err := r.try(ctx, func(ctx context.Context) error { return r.null(ctx, int(n)) })
 	if _, answered := errors.AsType[oncrpc.AcceptStat](err); answered {
 		return nil
 	}
@@ -148,7 +148,7 @@ func (r *reaching) explainStall(ctx context.Context, s *step, name string, err e
 	case postponed(err):
 		s.say("told to try again later")
 		r.fixFilesystem(s.find(Problem, filesystemSlow, cause, name, fmt.Sprintf("has been told for %v to try again later", r.Timeout)))
-	case r.try(ctx, r.nfs.Null) != nil:
+	case r.try(ctx, r.ping) != nil:
 		s.say("no answer, nor to NULL since then")
 		r.explainDeadLink(s, "NULL was answered a moment ago, and now nothing is.")
 	default:
@@ -201,7 +201,7 @@ func (r *reaching) explainTransfer(ctx context.Context, s *step, n size, err err
 	case !lost(err):
 		s.say("%v: %v", n, err)
 		s.find(Problem, callFailed, "A transfer of %v failed: %v.", n, err).fix(askServer, "nfsrdmad doctor")
-	case r.try(ctx, r.nfs.Null) != nil:
+	case r.try(ctx, r.ping) != nil:
 		s.say("%v lost, and small calls too since then", n)
 		r.explainDeadLink(s, fmt.Sprintf("A transfer of %v was lost, and now the smallest call is too.", n))
 	case n <= fullPackets:

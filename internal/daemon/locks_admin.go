@@ -1,0 +1,118 @@
+package daemon
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs4state"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nsm"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/portmap"
+	"github.com/nfsrdma/nfsrdma/internal/ops/admin"
+	"github.com/nfsrdma/nfsrdma/internal/storage/locks"
+	"github.com/nfsrdma/nfsrdma/internal/storage/state"
+)
+
+// This file implements [admin.LockActions], for the clients of all versions.
+
+func (s *lockService) List() admin.LockReport {
+	left, awaited := s.monitor.Grace()
+	r := admin.LockReport{
+		Unavailable: s.current().unavailable, GraceSeconds: left.Seconds(), Locks: []admin.Lock{}, Delegations: []admin.Delegation{},
+		Reclaiming: addressesOf(s.clients.Awaited(), awaited, clientOf),
+	}
+	for _, e := range s.table.List() {
+		l := admin.Lock{
+			Path: e.Path, Inode: e.Inode, Client: e.Addr, Name: e.Name(), Process: e.Process(), Version: "3",
+			Waiting: e.Waiting, Mode: e.Mode.String(), Offset: e.First, Length: e.Length(),
+		}
+		if isNFS4(e.Client) {
+			l.Version = "4"
+		}
+		if e.Share != nil {
+			l.Mode, l.Access, l.Deny = "reservation", e.Share.Access.String(), e.Share.Deny.String()
+		}
+		r.Locks = append(r.Locks, l)
+	}
+	for _, d := range s.clients.Delegations() {
+		r.Delegations = append(r.Delegations, admin.Delegation{Path: d.Path, Inode: d.Inode, Client: d.Addr, Name: d.Name, Recalled: d.Recalled})
+	}
+	return r
+}
+
+func isNFS4(c locks.Client) bool {
+	_, is := c.ClientID.(*nfs4state.Client)
+	return is
+}
+
+func clientOf(p nsm.Peer) netip.Addr { return p.Client }
+func serverOf(p nsm.Peer) netip.Addr { return p.Server }
+
+// addressesOf returns the addresses of NFSv4 and one side of the peers of NFSv3, each once.
+func addressesOf(v4 []netip.Addr, v3 []nsm.Peer, side func(nsm.Peer) netip.Addr) []netip.Addr {
+	addrs := append([]netip.Addr{}, v4...)
+	for _, p := range v3 {
+		addrs = append(addrs, side(p))
+	}
+	slices.SortFunc(addrs, netip.Addr.Compare)
+	return slices.Compact(addrs)
+}
+
+// Release begins with NFSv4. The monitor frees every lock of the address, and would
+// leave an NFSv4 client with stateids for locks that it no longer has.
+func (s *lockService) Release(client netip.Addr) (int, error) {
+	items := 0
+	for _, e := range s.table.List() {
+		if e.Addr == client && isNFS4(e.Client) {
+			items++
+		}
+	}
+	knownToNFS4 := s.clients.Release(client)
+	more, known, err := s.monitor.Release(client)
+	if !known && !knownToNFS4 {
+		return 0, fmt.Errorf("%v has no locks; 'nfsrdmad locks' lists who has", client)
+	}
+	s.log.Warn("a client's locks are released on request", "peer", client.String(), "locks", items+more)
+	return items + more, err
+}
+
+func (s *lockService) Adopt(stateDir string) (admin.Adoption, error) {
+	// Opening would make a state directory of any other.
+	if _, err := os.Stat(filepath.Join(stateDir, "format")); err != nil {
+		return admin.Adoption{}, fmt.Errorf("%s is not a server's state directory: %w", stateDir, err)
+	}
+	dead, err := state.Open(stateDir)
+	if errors.Is(err, state.ErrLocked) {
+		return admin.Adoption{}, fmt.Errorf("the server of %s is still running; stop it first", stateDir)
+	} else if err != nil {
+		return admin.Adoption{}, err
+	}
+	defer dead.Close()
+
+	// Otherwise the clients of one version could end the period before the others are awaited.
+	grace := s.table.Grace()
+	grace.Hold()
+	v4, err := s.clients.Adopt(dead, isOwnAddress)
+	var adopted, left []nsm.Peer
+	if !s.withoutNLM {
+		var failure error
+		adopted, left, failure = s.monitor.Adopt(dead)
+		err = errors.Join(err, failure)
+	}
+	grace.Start()
+	if err != nil {
+		err = fmt.Errorf("adopting from %s: %w", stateDir, err)
+	}
+	_, remaining := grace.Progress()
+	return admin.Adoption{
+		Clients: len(addressesOf(v4.Clients, adopted, clientOf)), GraceSeconds: remaining.Seconds(), Missing: addressesOf(v4.Missing, left, serverOf),
+	}, err
+}
+
+func isOwnAddress(addr netip.Addr) bool {
+	own, _ := portmap.HostAddresses() // if it fails, the clients stay on the other record
+	return addr.IsLoopback() || slices.Contains(own, addr.WithZone(""))
+}
