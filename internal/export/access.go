@@ -38,7 +38,7 @@ type Access struct {
 func (p *Policy) Check(call *oncrpc.Call, handle []byte, a *Access) (err error) {
 	groups := a.Call.Groups[:0]
 	*a = Access{policy: p, rpc: call, view: p.current.Load()}
-	a.Call.Groups = groups
+	a.Call.UID, a.Call.GID, a.Call.Groups = nobody, nobody, groups // which the storage refuses, and not root
 	if a.Handle, err = localfs.ParseHandle(handle); err != nil {
 		return err
 	}

@@ -69,12 +69,12 @@ type Principal struct {
 	UID        uint32
 }
 
-// anonymous is the user of a call without AUTH_SYS.
-const anonymous = ^uint32(0)
+// nobody is the id that no user or group has.
+const nobody = ^uint32(0)
 
 // PrincipalOf may wait.
 func (p *Policy) PrincipalOf(call *oncrpc.Call) (Principal, error) {
-	claimed := anonymous
+	claimed := nobody
 	if call.Cred.Flavor == oncrpc.AuthSys {
 		claimed = uint32(call.Cred.UID)
 	}

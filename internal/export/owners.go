@@ -21,7 +21,7 @@ var ErrNoSuchOwner = errors.New("no such user or group")
 // IDOf returns the user or the group that an NFSv4 client names, by its number or as
 // name@domain. The domain is not checked: a client could as well send any number.
 func IDOf(ctx context.Context, who string, group bool) (uint32, error) {
-	if id, err := strconv.ParseUint(who, 10, 32); err == nil && uint32(id) != anonymous {
+	if id, err := strconv.ParseUint(who, 10, 32); err == nil && uint32(id) != nobody {
 		return uint32(id), nil
 	}
 	at, database := strings.LastIndexByte(who, '@'), "passwd"

@@ -83,7 +83,7 @@ func (c *compound) run(reply *oncrpc.Reply, hurried bool) error {
 			return err
 		}
 	}
-	if head.Status == nfs4proto.ErrStale || head.Status == nfs4proto.ErrAccess {
+	if (head.Status == nfs4proto.ErrStale || head.Status == nfs4proto.ErrAccess) && onlyReaches(steps[c.index-1].code) {
 		if hurried {
 			return errWouldWait
 		}

@@ -102,24 +102,30 @@ func (c *compound) moveTo(place export.Place) error {
 func (c *compound) moveToFile(handle *localfs.Handle) error {
 	c.current.leave()
 	c.current.handle = *handle
-	a, err := c.accessTo(c.current.handle.Bytes(), handle.Export())
+	d := c.decide(c.current.handle.Bytes(), handle.Export())
 	switch {
-	case err != nil:
-	case c.hurried && !a.Ready():
-		err = errWouldWait
+	case d.refusal != nil:
+	case c.hurried && !d.Ready():
+		return errWouldWait
 	default:
-		err = a.Await()
+		d.refusal = d.Await()
 	}
-	if err == nil {
-		c.current.access = a
+	if d.refusal == nil {
+		c.current.access = &d.Access
 	}
-	return err
+	return d.refusal
 }
 
-// An accessList has what the call may do in each export that it has come to. Its first
-// entry is the one that a worker acts as.
+// A decision is what the call may do in one export, or why it may do nothing.
+type decision struct {
+	export.Access
+	refusal error
+}
+
+// An accessList has a decision for each export that the call has come to. The first is
+// the one that a worker acts by.
 type accessList struct {
-	all  []*export.Access // those from used on are spare
+	all  []*decision // those from used on are spare
 	used int
 }
 
@@ -127,23 +133,24 @@ func (l *accessList) first() *export.Access {
 	if l.used == 0 {
 		return nil
 	}
-	return l.all[0]
+	return &l.all[0].Access
 }
 
 func (l *accessList) reset() { l.used = 0 }
 
-// accessTo never waits. After an error the call goes no further, so only good entries are found again.
-func (c *compound) accessTo(handle []byte, id localfs.ExportID) (*export.Access, error) {
+// decide never waits.
+func (c *compound) decide(handle []byte, id localfs.ExportID) *decision {
 	l := &c.accesses
-	for _, a := range l.all[:l.used] {
-		if a.Handle.Export() == id {
-			return a, nil
+	for _, d := range l.all[:l.used] {
+		if d.Handle.Export() == id {
+			return d
 		}
 	}
 	if l.used == len(l.all) {
-		l.all = append(l.all, new(export.Access))
+		l.all = append(l.all, new(decision))
 	}
-	a := l.all[l.used]
+	d := l.all[l.used]
 	l.used++
-	return a, c.cfg.Policy.Check(c.call, handle, a)
+	d.refusal = c.cfg.Policy.Check(c.call, handle, &d.Access)
+	return d
 }

@@ -52,7 +52,8 @@ func read(c *compound, args *nfs4proto.ReadArgs) error {
 		if err != nil {
 			return err
 		}
-		if c.hasBulk() && !c.keep && c.splice(f, call, args.Offset, count) {
+		// What is spliced is read only when it is sent, so no change may follow.
+		if c.hasBulk() && c.index == len(c.steps)-1 && !c.keep && c.splice(f, call, args.Offset, count) {
 			return nil
 		}
 		if n, eof, _, err = f.Read(call, args.Offset, buf); err != nil {

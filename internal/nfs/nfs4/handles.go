@@ -29,13 +29,12 @@ func planPutHandle(c *compound, arg *nfs4proto.Handle) {
 	if err != nil || c.plan.Volume != 0 {
 		return
 	}
-	a, err := c.accessTo(*arg, handle.Export())
-	switch c.plan.Volume = a.Volume(); {
-	case err == nil:
-	case len(c.steps) == 2:
-		c.plan.TurnAway = err
-	default:
-		c.accesses.reset() // it is refused in its turn
+	d := c.decide(*arg, handle.Export())
+	if c.plan.Volume = d.Volume(); len(c.steps) == 2 {
+		c.plan.TurnAway = d.refusal
+	}
+	if d.refusal == nil && d.Ready() {
+		c.plan.Worker = c
 	}
 }
 

@@ -16,8 +16,10 @@ type opening struct {
 	args *nfs4proto.OpenArgs
 	res  nfs4proto.OpenResult
 	// dir is the directory of a file that was found by name.
-	dir               localfs.Handle
-	created, truncate bool
+	dir localfs.Handle
+	// created says that this call has made the file, and repeated that an earlier copy of it may have.
+	created, repeated bool
+	truncate          bool
 }
 
 func planOpen(c *compound, args *nfs4proto.OpenArgs) {
@@ -106,9 +108,9 @@ func (o *opening) create(dir localfs.File, call *localfs.Call, s *setting) error
 		return err
 	}
 	err = o.moveToNew(&made, s)
-	o.created, o.res.Dir, o.res.Set = true, changeInfo(&wcc), s.mask
-	if info := &o.res.Dir; info.Before == info.After { // the same create, sent again after a restart
-		info.Atomic, info.Before = false, info.After-1
+	o.res.Dir, o.res.Set = changeInfo(&wcc), s.mask
+	if o.created = o.res.Dir.Before != o.res.Dir.After; !o.created {
+		o.repeated, o.res.Dir.Atomic, o.res.Dir.Before = true, false, o.res.Dir.After-1
 	}
 	return err
 }
@@ -117,7 +119,11 @@ func (o *opening) create(dir localfs.File, call *localfs.Call, s *setting) error
 func (o *opening) openCurrent() error {
 	cur, attr := &o.current, o.current.attr
 	f, call, err := o.openAs(cur, localfs.Regular)
-	if err == nil && !attr.Valid() {
+	switch {
+	case errors.Is(err, nfs4proto.ErrWrongType):
+		// Linux opens a FIFO or a device by itself after the status of version 4.0, and fails with EIO after the new one.
+		err = nfs4proto.ErrSymlink
+	case err == nil && (!o.created || !attr.Valid()):
 		attr, err = o.authorize(f, call)
 	}
 	if err != nil {
@@ -152,7 +158,7 @@ func (o *opening) authorize(f localfs.File, call *localfs.Call) (localfs.Attr, e
 		err = nfs4proto.ErrInval
 	case writes && call.ReadOnly:
 		err = nfs4proto.ErrROFS
-	case claim == nfs4proto.ClaimReclaim:
+	case claim == nfs4proto.ClaimReclaim, o.repeated:
 		err = f.MayLock(call, writes)
 	case !writes && (claim == nfs4proto.ClaimDelegatedName || claim == nfs4proto.ClaimDelegatedHandle):
 		// A program has the file open already. The recall may be for a new mode that would refuse it.
@@ -215,6 +221,11 @@ func closeFile(c *compound, args *nfs4proto.CloseArgs) error {
 		return err
 	}
 	return c.returnStateid(nfs4proto.Invalid, c.client().Close(c.current.resolve(args.Stateid), handle))
+}
+
+// onlyReaches reports whether an operation fails only for a file that is out of the client's reach.
+func onlyReaches(code nfs4proto.Opcode) bool {
+	return code == nfs4proto.OpPutFH || code == nfs4proto.OpGetattr
 }
 
 // abandon ends the opens and delegations that a call would have, had its file not been

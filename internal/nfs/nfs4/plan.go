@@ -68,9 +68,6 @@ func (c *compound) Plan(call *oncrpc.Call) (oncrpc.Plan, error) {
 		*c.room += (int(c.wanted()) - len(c.steps)) * unplannedRoom
 	}
 	c.plan.Room.Results, c.plan.Room.Tail = min(c.plan.Room.Results, nfs4state.MaxMessage), min(c.plan.Room.Tail, nfs4state.MaxMessage)
-	if first := c.accesses.first(); first != nil && first.Ready() {
-		c.plan.Worker = c
-	}
 	if !c.needsWorker && c.split == nil {
 		c.plan.Cache = c
 	}

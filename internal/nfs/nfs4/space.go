@@ -2,7 +2,6 @@ package nfs4
 
 import (
 	"errors"
-	"syscall"
 
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs4proto"
 	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
@@ -76,9 +75,5 @@ func cloneRange(c *compound, args *nfs4proto.CloneArgs) error {
 	if err != nil {
 		return err
 	}
-	err = t.to.CloneFrom(t.toCall, args.ToOffset, t.from, t.fromCall, args.FromOffset, args.Count)
-	if errors.Is(err, syscall.ENOTTY) {
-		return nfs4proto.ErrNotSupp
-	}
-	return err
+	return t.to.CloneFrom(t.toCall, args.ToOffset, t.from, t.fromCall, args.FromOffset, args.Count)
 }

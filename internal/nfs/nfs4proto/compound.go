@@ -6,7 +6,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
-// An Op is one operation, as a client makes it. Args and Result may be nil.
+// An Op is one operation, as a client makes it. Args and Result are nil if it has none.
 type Op struct {
 	Code         Opcode
 	Args, Result xdr.Value

@@ -89,7 +89,8 @@ func (c *Client) reachable() *Session {
 
 // tell makes a callback until the client has taken it, or until ctx ends. A recall can
 // overtake the reply that grants the delegation, so the client's ignorance may pass too.
-func (c *Client) tell(ctx context.Context, args *nfs4proto.CallbackArgs) {
+// heard gets the outcome of each try.
+func (c *Client) tell(ctx context.Context, args *nfs4proto.CallbackArgs, heard func(error)) {
 	t := c.table
 	for pause := firstRetry; ; pause = min(2*pause, lastRetry) {
 		t.mu.Lock()
@@ -98,6 +99,7 @@ func (c *Client) tell(ctx context.Context, args *nfs4proto.CallbackArgs) {
 		err := errNoBackchannel
 		if s != nil {
 			err = s.call(ctx, args)
+			heard(err)
 		}
 		if status, answered := errors.AsType[nfs4proto.Status](err); err == nil || answered && !passing(status, args.Op) {
 			return

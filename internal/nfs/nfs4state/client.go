@@ -68,9 +68,6 @@ type ownerKey struct {
 	handle localfs.Handle
 }
 
-// ID returns the id by which the client knows itself.
-func (c *Client) ID() nfs4proto.ClientID { return c.id }
-
 // Name implements [locks.ClientID]. Linux's owner ends with its host name.
 func (c *Client) Name() string {
 	if rest, ok := strings.CutPrefix(c.who.owner, "Linux NFSv4."); ok {

@@ -2,7 +2,9 @@ package nfs4state
 
 import (
 	"context"
+	"errors"
 	"log/slog"
+	"sync/atomic"
 	"time"
 
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs4proto"
@@ -27,8 +29,9 @@ type delegation struct {
 	ctx context.Context
 	end context.CancelFunc
 
-	recalled time.Time // zero until then
-	revoked  bool      // it has ended, and the client has yet to free its stateid
+	recalled time.Time   // zero until then
+	revoked  bool        // it has ended, and the client has yet to free its stateid
+	disowned atomic.Bool // the client says that it does not have it, and so would never free it
 }
 
 // Delegate grants a read delegation of a file that the client has just opened for reading.
@@ -153,7 +156,9 @@ func (d *delegation) recall() {
 	args := nfs4proto.CallbackArgs{Op: nfs4proto.CallbackRecall, Delegation: d.id, File: d.handle.Bytes()}
 	t.background(func() {
 		defer context.AfterFunc(t.ctx, d.end)()
-		c.tell(d.ctx, &args)
+		c.tell(d.ctx, &args, func(err error) {
+			d.disowned.Store(errors.Is(err, nfs4proto.ErrBadHandle) || errors.Is(err, nfs4proto.ErrBadStateid))
+		})
 	})
 }
 
@@ -162,6 +167,10 @@ func (d *delegation) recall() {
 func (d *delegation) revoke(after *cleanup) {
 	c, t := d.client, d.client.table
 	if !d.active() {
+		return
+	}
+	if d.disowned.Load() {
+		d.drop(after)
 		return
 	}
 	t.log.Log(slog.LevelWarn, c.who.addr, "an NFSv4 client loses a delegation", slog.String("reason", "it has not returned it in time"))

@@ -40,8 +40,8 @@ func (e journalEntry) bytes() []byte {
 	return append(binary.BigEndian.AppendUint64(b, e.inode), byte(e.held))[:entrySize]
 }
 
-// thisBoot differs after each start of the kernel. Tests replace it.
-var thisBoot = func() string {
+// thisBoot differs after each start of the kernel.
+func thisBoot() string {
 	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // without it, only a clean stop counts
 	return string(bytes.TrimSpace(id))
 }

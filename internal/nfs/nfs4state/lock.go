@@ -35,9 +35,22 @@ func (l *locker) uses() (nfs4proto.Use, error) { return l.open.uses() }
 func (l *locker) drop(*cleanup) {
 	if l.unlist() {
 		delete(l.client.lockers, ownerKey{string(l.owner), l.handle})
-		l.open.lockers = slices.DeleteFunc(l.open.lockers, func(other *locker) bool { return other == l })
+		l.leaveOpen()
 		l.client.account.Lockers--
 	}
+}
+
+func (l *locker) leaveOpen() {
+	l.open.lockers = slices.DeleteFunc(l.open.lockers, func(other *locker) bool { return other == l })
+}
+
+// moveTo makes the locks last as long as the open that their owner has used last.
+func (l *locker) moveTo(o *open) {
+	l.leaveOpen()
+	o.lockers = append(o.lockers, l)
+	l.client.mu.Lock()
+	defer l.client.mu.Unlock()
+	l.open = o
 }
 
 // A Target is the file of a lock, with the rights of the caller.
@@ -181,11 +194,12 @@ func (c *Client) locked(o *open, owner ownerName) (nfs4proto.Stateid, bool) {
 	c.table.mu.Lock()
 	defer c.table.mu.Unlock()
 	key := ownerKey{string(owner), o.handle}
-	if l := c.lockers[key]; l != nil {
-		return l.advance(), true
-	}
 	if !o.listed() {
 		return nfs4proto.Invalid, false
+	}
+	if l := c.lockers[key]; l != nil {
+		l.moveTo(o)
+		return l.advance(), true
 	}
 	l := &locker{owner: owner, open: o}
 	c.add(l, &o.handle)
@@ -258,7 +272,7 @@ func (c *Client) watch(target Target, l locks.Lock) {
 		t.background(func() {
 			ctx, cancel := context.WithTimeout(t.ctx, t.cfg.Lease)
 			defer cancel()
-			c.tell(ctx, &notice)
+			c.tell(ctx, &notice, func(error) {})
 		})
 	})
 	if err == nil {

@@ -117,6 +117,16 @@ func (c *Client) commitOpen(r *OpenRequest, kept *note) (nfs4proto.Stateid, erro
 		return nfs4proto.Invalid, nfs4proto.ErrDelay
 	}
 	o := c.opens[key]
+	var pin *localfs.Pin
+	if o != nil {
+		pin = o.pin
+	}
+	if pin == nil {
+		pin = r.File.Pin(r.Share.Deny != 0)
+	}
+	if pin == nil && r.Share.Deny != 0 { // it could pass to a new file with the same inode number
+		return nfs4proto.Invalid, errLimit
+	}
 	if o != nil {
 		o.advance()
 	} else {
@@ -126,11 +136,7 @@ func (c *Client) commitOpen(r *OpenRequest, kept *note) (nfs4proto.Stateid, erro
 		c.account.Opens++
 		t.counts.Opens++
 	}
-	if o.pin == nil {
-		// Without a pin, a deny mode could pass to a new file with the same inode number.
-		o.pin = r.File.Pin(r.Share.Deny != 0)
-	}
-	if o.note == nil {
+	if o.pin = pin; o.note == nil {
 		o.note, kept = kept, nil
 	}
 	o.setShare(nfs4proto.Share{Access: o.share.Access | r.Share.Access, Deny: o.share.Deny | r.Share.Deny})

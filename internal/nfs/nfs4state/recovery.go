@@ -54,14 +54,15 @@ func (a *awaitedFiles) rulesOut(id localfs.Identity, ctime localfs.Time, want nf
 	return has(a.denied) || want.Access&nfs4proto.UseWrite != 0 && has(a.delegated)
 }
 
-// withholds is what the storage asks before any change, also by NFSv3.
-func (t *Table) withholds(id localfs.Identity, ctime localfs.Time) bool {
-	if !t.grace.Active() {
-		return false
-	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return t.awaited.rulesOut(id, ctime, nfs4proto.Share{Access: nfs4proto.UseWrite})
+// An embargo is a Table as what the storage asks before any change, also by NFSv3.
+type embargo Table
+
+func (e *embargo) Active() bool { return e.grace.Active() }
+
+func (e *embargo) Holds(id localfs.Identity, ctime localfs.Time) bool {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.awaited.rulesOut(id, ctime, nfs4proto.Share{Access: nfs4proto.UseWrite})
 }
 
 // filesOf returns the journal's entries for some clients. If it cannot be trusted, any file may be theirs.
@@ -78,6 +79,9 @@ func filesOf(dir *state.Dir, clients map[recordKey]holdings) (entries []journalE
 	return entries
 }
 
+// longestTick is how far the clock of time stamps may lag.
+const longestTick = 10 * time.Millisecond
+
 // recover reads the records of the last run.
 func (t *Table) recover() error {
 	list, err := loadClients(t.cfg.Store)
@@ -90,10 +94,11 @@ func (t *Table) recover() error {
 		return err
 	}
 	t.grace.Register((*graceRecord)(t))
-	t.cfg.FS.Withhold(t.withholds)
+	t.cfg.FS.SetEmbargo((*embargo)(t))
 	if len(list.clients) > 0 {
 		t.await(list, entries, notes)
 		t.start = t.grace.Start
+		time.Sleep(longestTick) // or a new file could have a ctime from before the grace period
 		if list.lease < t.cfg.Lease {
 			return t.save(t.records.generation) // with the longer lease, before a client learns of that
 		}

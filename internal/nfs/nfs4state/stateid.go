@@ -1,6 +1,8 @@
 package nfs4state
 
 import (
+	"errors"
+
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs4proto"
 	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
 )
@@ -123,9 +125,10 @@ func (c *Client) Free(id nfs4proto.Stateid) error {
 			return nil
 		}
 	case *locker:
+		before := s.id
 		t.mu.Unlock()
 		holds := t.cfg.Locks.HoldsAny(s.key(), s.lockOwner())
-		if t.mu.Lock(); !holds {
+		if t.mu.Lock(); !holds && s.id == before {
 			s.drop(&after)
 			return nil
 		}
@@ -138,8 +141,8 @@ func (c *Client) Abandon(id nfs4proto.Stateid) {
 	c.table.mu.Lock()
 	defer c.table.mu.Unlock()
 	c.table.background(func() {
-		if c.Close(id, nil) != nil {
-			_ = c.Return(id, nil) // nobody asks for the outcome
+		if c.Close(id, nil) != nil && errors.Is(c.Return(id, nil), nfs4proto.ErrDelegRevoked) {
+			_ = c.Free(id) // nobody asks for the outcome
 		}
 	})
 }

@@ -107,7 +107,7 @@ func (n *node) authorize(c *Call, a access, locked bool) (descriptorRef, error) 
 		opener, err = &fs.self.Cred, n.judge(c, a, &attr)
 	}
 	if err == nil && a == forWriting {
-		err = fs.leases.makeWay(n.inode.key, &attr)
+		err = fs.leases.breakLeases(n.inode.key)
 	}
 	if err != nil {
 		return descriptorRef{}, err

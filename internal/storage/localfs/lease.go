@@ -35,9 +35,9 @@ type leasedFile struct {
 }
 
 type leaseTable struct {
-	nodes    *nodeTable
-	watcher  func() (*lease.Watcher, error) // starts it on first use
-	withheld atomic.Pointer[func(Identity, Time) bool]
+	nodes   *nodeTable
+	watcher func() (*lease.Watcher, error) // starts it on first use
+	embargo atomic.Pointer[Embargo]
 
 	mu      sync.Mutex // never held while the watcher is called
 	started bool
@@ -200,18 +200,47 @@ func (fs *FS) BreakOutdatedLeases() {
 	}
 }
 
-// Withhold makes a change of a regular file fail with EAGAIN for as long as held reports
-// true of it and its ctime. That is for the leases of the run before this one.
-func (fs *FS) Withhold(held func(Identity, Time) bool) { fs.leases.withheld.Store(&held) }
+// An Embargo stands in for the leases of the run before this one.
+type Embargo interface {
+	// Active reports whether it may hold any file. It is asked before each write.
+	Active() bool
+	// Holds reports whether a regular file with that ctime must not change yet.
+	Holds(file Identity, ctime Time) bool
+}
 
-// makeWay comes before any change to a file, and returns once no lease is in its way.
+// SetEmbargo makes the changes that e holds back fail with EAGAIN. Locks are no changes.
+func (fs *FS) SetEmbargo(e Embargo) { fs.leases.embargo.Store(&e) }
+
+func (t *leaseTable) activeEmbargo() Embargo {
+	if e := t.embargo.Load(); e != nil && (*e).Active() {
+		return *e
+	}
+	return nil
+}
+
+// writer is acquire for a change of the file's data.
+func (n *node) writer(c *Call) (descriptorRef, error) {
+	if e := n.vol.fs.leases.activeEmbargo(); e != nil {
+		if attr, err := n.stat(); err == nil && e.Holds(Identity{n.inode.key}, attr.Ctime) {
+			return descriptorRef{}, unix.EAGAIN
+		}
+	}
+	return n.acquire(c, forWriting)
+}
+
+// makeWay comes before any other change to a file.
 func (t *leaseTable) makeWay(key inodeKey, attr *Attr) error {
 	if attr.Type != Regular {
 		return nil
 	}
-	if held := t.withheld.Load(); held != nil && (*held)(Identity{key}, attr.Ctime) {
+	if e := t.activeEmbargo(); e != nil && e.Holds(Identity{key}, attr.Ctime) {
 		return unix.EAGAIN
 	}
+	return t.breakLeases(key)
+}
+
+// breakLeases returns once a file has none.
+func (t *leaseTable) breakLeases(key inodeKey) error {
 	if t.nodes.leases.Load() == 0 {
 		return nil
 	}

@@ -4,10 +4,10 @@ package localfs
 // open file does. Its methods never wait, and may be called on nil.
 type Pin struct{ node *node }
 
-// Pin returns nil if pins have an eighth of MaxDescriptors already, unless it is forced.
-func (f File) Pin(forced bool) *Pin {
+// Pin returns nil if pins have an eighth of MaxDescriptors already, or a quarter for one that is needed.
+func (f File) Pin(needed bool) *Pin {
 	t := &f.vol.fs.nodes
-	if t.pins.Add(1) > t.limit/8 && !forced {
+	if pins := t.pins.Add(1); pins > t.limit/4 || pins > t.limit/8 && !needed {
 		t.pins.Add(-1)
 		return nil
 	}

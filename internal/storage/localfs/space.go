@@ -83,7 +83,7 @@ func (n *node) rangeWriter(c *Call, off, length uint64) (descriptorRef, error) {
 	case length > math.MaxInt64 || off > math.MaxInt64-length:
 		return descriptorRef{}, unix.EFBIG
 	}
-	return n.acquire(c, forWriting)
+	return n.writer(c)
 }
 
 // changeData runs change, which writes through l, with the effects that a buffered

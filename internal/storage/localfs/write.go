@@ -64,7 +64,7 @@ func (n *node) write(c *Call, off uint64, data []byte, how Stability) (int, erro
 	case off > math.MaxInt64-uint64(len(data)):
 		return 0, unix.EFBIG
 	}
-	l, err := n.acquire(c, forWriting)
+	l, err := n.writer(c)
 	if err != nil {
 		return 0, err
 	}
