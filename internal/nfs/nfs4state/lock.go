@@ -91,6 +91,9 @@ func (c *Client) Lock(target Target, args *nfs4proto.LockArgs) (nfs4proto.Statei
 	if err != nil {
 		return nfs4proto.Invalid, err
 	}
+	if args.Reclaim {
+		t.grace.Reclaimed()
+	}
 	if c.record(0) != nil {
 		return nfs4proto.Invalid, nfs4proto.ErrServerFault // nobody could be kept from it after a restart
 	}

@@ -46,6 +46,9 @@ func (c *Client) MayOpen(share nfs4proto.Share, reclaim bool) error {
 
 // Open follows MayOpen. It opens a file, or widens the owner's open of it.
 func (c *Client) Open(ctx context.Context, r *OpenRequest) (nfs4proto.Stateid, error) {
+	if r.Reclaim {
+		c.table.grace.Reclaimed()
+	}
 	if err := c.clearWay(ctx, r); err != nil {
 		return nfs4proto.Invalid, err
 	}

@@ -29,6 +29,7 @@ type Grace struct {
 	mu      sync.Mutex // taken before any file's
 	records []Record
 	length  time.Duration // of this period
+	extra   time.Duration // that reclaims have added to it
 	holds   int           // calls to Hold that Start has yet to follow
 	timer   *time.Timer   // set while the time runs
 	started time.Time
@@ -74,14 +75,29 @@ func (g *Grace) Start() {
 		return
 	}
 	g.log.Info("grace period: new locks wait while clients reclaim theirs", "clients", awaited, "lasts", g.length.String())
-	g.started, g.timer = time.Now(), time.AfterFunc(g.length, g.EndIfDue)
+	g.started, g.extra, g.timer = time.Now(), 0, time.AfterFunc(g.length, g.EndIfDue)
+}
+
+// Reclaimed says that a client is still reclaiming. If the period is about to end it goes
+// on for a tenth of its length, until it has lasted twice that.
+func (g *Grace) Reclaimed() {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.timer == nil {
+		return
+	}
+	passed := time.Since(g.started)
+	if end := min(passed+g.length/10, 2*g.length); end > g.length+g.extra {
+		g.extra = end - g.length
+		g.timer.Reset(end - passed)
+	}
 }
 
 // EndIfDue ends the period if its time is up, or if no protocol awaits a client.
 func (g *Grace) EndIfDue() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if g.timer != nil && (time.Since(g.started) >= g.length || g.awaited() == 0) {
+	if g.timer != nil && (time.Since(g.started) >= g.length+g.extra || g.awaited() == 0) {
 		g.end()
 	}
 }
@@ -94,8 +110,8 @@ func (g *Grace) Progress() (passed, left time.Duration) {
 	if g.timer == nil {
 		return 0, 0
 	}
-	passed = min(time.Since(g.started), g.length)
-	return passed, g.length - passed
+	passed = min(time.Since(g.started), g.length+g.extra)
+	return passed, g.length + g.extra - passed
 }
 
 func (g *Grace) awaited() (clients int) {

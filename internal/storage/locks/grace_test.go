@@ -71,3 +71,25 @@ func TestGraceEndsEarlyOnlyIfNoProtocolAwaitsAClient(t *testing.T) {
 		expectLeft(t, g, false, 0)
 	})
 }
+
+func TestReclaimsStretchThePeriodToTwiceItsLength(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		g := New(Config{Grace: 10 * time.Second}).Grace()
+		register(g)
+		g.Lengthen(100 * time.Second)
+		g.Start()
+		g.Reclaimed()
+		expectLeft(t, g, true, 100*time.Second)
+		for range 39 {
+			time.Sleep(5 * time.Second)
+			g.Reclaimed()
+		}
+		expectLeft(t, g, true, 5*time.Second)
+		time.Sleep(5 * time.Second)
+		expectLeft(t, g, false, 0)
+
+		register(g)
+		g.Start()
+		expectLeft(t, g, true, 10*time.Second)
+	})
+}
