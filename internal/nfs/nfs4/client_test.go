@@ -267,15 +267,15 @@ func (o opened) reclaim(share p.Share) (opened, error) {
 
 func (o opened) close() {
 	o.tb.Helper()
-	o.client.must(at(o.file), op(p.OpClose, &p.CloseArgs{Stateid: o.Stateid}))
+	o.must(at(o.file), op(p.OpClose, &p.CloseArgs{Stateid: o.Stateid}))
 }
 
 func (o opened) write(offset uint64, data string) error {
 	return o.do(at(o.file), op(p.OpWrite, &p.WriteArgs{Stateid: o.Stateid, Offset: offset, Data: []byte(data)}))
 }
 
-func (o opened) read(offset uint64, count uint32) (res p.ReadResult, err error) {
-	return res, o.do(at(o.file), p.Op{Code: p.OpRead, Args: &p.ReadArgs{Stateid: o.Stateid, Offset: offset, Count: count}, Result: &res})
+func (o opened) read(count uint32) (res p.ReadResult, err error) {
+	return res, o.do(at(o.file), p.Op{Code: p.OpRead, Args: &p.ReadArgs{Stateid: o.Stateid, Count: count}, Result: &res})
 }
 
 func (o opened) lockArgs(typ p.LockType, offset, length uint64) p.LockArgs {
@@ -297,7 +297,7 @@ func (o opened) reclaimLock() error {
 
 func (o opened) unlockAll(id p.Stateid) (next p.Stateid) {
 	o.tb.Helper()
-	o.client.must(at(o.file), p.Op{Code: p.OpUnlock, Args: &p.UnlockArgs{Stateid: id, Range: p.Range{Length: p.ToEnd}}, Result: &next})
+	o.must(at(o.file), p.Op{Code: p.OpUnlock, Args: &p.UnlockArgs{Stateid: id, Range: p.Range{Length: p.ToEnd}}, Result: &next})
 	return next
 }
 

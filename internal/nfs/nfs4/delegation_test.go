@@ -33,7 +33,7 @@ func delegatedSite(t *testing.T, lease time.Duration) (s *site, other *client, h
 
 func (o opened) giveBack() {
 	o.tb.Helper()
-	o.client.must(at(o.file), op(p.OpDelegReturn, &o.Delegation.Stateid))
+	o.must(at(o.file), op(p.OpDelegReturn, &o.Delegation.Stateid))
 }
 
 // patiently repeats a call that is told to wait.
@@ -127,7 +127,7 @@ func TestRecallIsRepeatedAndFindsANewConnection(t *testing.T) {
 	s, _, holder := delegatedSite(t, longLease)
 	holder.hangUp()
 	holder.dial()
-	holder.client.must()
+	holder.must()
 	equal(t, holder.notices, p.NoticeNoBackchannel)
 	equal(t, holder.open("g", reading).Delegation.Type, p.NoDelegation)
 	must(t, os.Chmod(s.path("f"), 0o644))
@@ -148,7 +148,7 @@ func TestClientThatKeepsADelegationLosesIt(t *testing.T) {
 	wait.Eventually(t, "the open goes on", func() bool { return holder.do() != nil || len(done) > 0 })
 	must(t, <-done)
 	holder.Stateid = holder.Delegation.Stateid
-	fails(t, second(holder.read(0, 1)), p.ErrDelegRevoked)
+	fails(t, second(holder.read(1)), p.ErrDelegRevoked)
 	equal(t, holder.notices, p.NoticeDelegationRevoked)
 	equal(t, s.table.Stats().Revoked, 1)
 
@@ -165,8 +165,8 @@ func TestSilentHolderHoldsUpALocalWriterForALease(t *testing.T) {
 	s.put("f", "new")
 	equal(t, s.table.Stats().Revoked, 1)
 	holder.dial()
-	holder.client.must(op(p.OpFreeStateid, &holder.Delegation.Stateid))
-	holder.client.must()
+	holder.must(op(p.OpFreeStateid, &holder.Delegation.Stateid))
+	holder.must()
 	equal(t, holder.notices&p.NoticeDelegationRevoked, 0)
 }
 
@@ -176,6 +176,6 @@ func TestDelegationThatItsClientDoesNotKnowLeavesNoTrace(t *testing.T) {
 	holder.answer.Store(uint32(p.ErrBadHandle))
 	must(t, os.Chmod(s.path("f"), 0o644))
 	s.awaitStats("it ends", func(st nfs4state.Stats) bool { return holder.do() != nil || st.Delegations == 0 })
-	holder.client.must()
+	holder.must()
 	equal(t, holder.notices, 0)
 }

@@ -36,13 +36,13 @@ func TestOperationsGoOnBehindBulkItems(t *testing.T) {
 	var size p.Attrs
 	var first, again p.ReadResult
 	var target p.Bytes
-	o.client.must(at(o.file), op(p.OpWrite, &p.WriteArgs{Data: []byte("odd")}), op(p.OpWrite, &p.WriteArgs{Offset: 3, Data: []byte("ities")}),
+	o.must(at(o.file), op(p.OpWrite, &p.WriteArgs{Data: []byte("odd")}), op(p.OpWrite, &p.WriteArgs{Offset: 3, Data: []byte("ities")}),
 		p.Op{Code: p.OpGetattr, Args: new(p.BitmapOf(p.AttrSize)), Result: &size}, p.Op{Code: p.OpRead, Args: &p.ReadArgs{Count: 5}, Result: &first})
 	equal(t, string(size.Values), string(xdr.AppendUint64(nil, uint64(8))))
 	equal(t, fmt.Sprint(string(first.Data), first.EOF), "odditfalse")
 
-	o.client.must(at(o.dir), op(p.OpCreate, &p.CreateArgs{Type: p.TypeSymlink, Target: []byte("f"), Name: p.Name("link")}))
-	o.client.must(at(o.file), p.Op{Code: p.OpRead, Args: &p.ReadArgs{Count: 3}, Result: &first}, p.Op{Code: p.OpRead, Args: &p.ReadArgs{Offset: 3, Count: 99}, Result: &again},
+	o.must(at(o.dir), op(p.OpCreate, &p.CreateArgs{Type: p.TypeSymlink, Target: []byte("f"), Name: p.Name("link")}))
+	o.must(at(o.file), p.Op{Code: p.OpRead, Args: &p.ReadArgs{Count: 3}, Result: &first}, p.Op{Code: p.OpRead, Args: &p.ReadArgs{Offset: 3, Count: 99}, Result: &again},
 		at(o.dir), named(p.OpLookup, "link"), p.Op{Code: p.OpReadlink, Result: &target})
 	equal(t, fmt.Sprintf("%s %v %s %v %s", first.Data, first.EOF, again.Data, again.EOF, target), "odd false ities true f")
 }
@@ -61,7 +61,7 @@ func TestEveryChangeMovesTheChangeAttribute(t *testing.T) {
 	}
 	for i, last := 0, o.attr(o.dir, p.AttrChange).Uint64(); i < 20; i++ {
 		var res p.CreateResult
-		o.client.must(at(o.dir), p.Op{Code: p.OpCreate, Args: &p.CreateArgs{Type: p.TypeFIFO, Name: p.Name(fmt.Sprint(i))}, Result: &res})
+		o.must(at(o.dir), p.Op{Code: p.OpCreate, Args: &p.CreateArgs{Type: p.TypeFIFO, Name: p.Name(fmt.Sprint(i))}, Result: &res})
 		if !res.Dir.Atomic || res.Dir.Before != last || res.Dir.After == last {
 			t.Fatalf("%+v after %d", res.Dir, last)
 		}

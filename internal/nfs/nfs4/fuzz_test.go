@@ -147,7 +147,7 @@ func (m *model) step(t *rapid.T) {
 	case action < 10:
 		m.lock(key, o)
 	case action < 13 && o.lock != p.Anonymous:
-		o.client.must(op(p.OpFreeStateid, new(o.unlockAll(o.lock))))
+		o.must(op(p.OpFreeStateid, new(o.unlockAll(o.lock))))
 		o.lock = p.Anonymous
 	case action < 15:
 		equal(m.tb, o.write(0, "x") == nil, o.share.Access&p.UseWrite != 0)

@@ -89,7 +89,7 @@ func (c *compound) gather(cur *cursor, mask nfs4proto.Bitmap) error {
 
 // attrOf uses up what the last operation has read.
 func (c *compound) attrOf(cur *cursor) (attr localfs.Attr, err error) {
-	ok := true
+	var ok bool
 	switch {
 	case cur.node != nil:
 		attr = *pseudoAttr(cur.node)
@@ -179,7 +179,8 @@ func access(c *compound, asked *nfs4proto.Access) error {
 // rights returns all that the caller may do with the current file.
 func (c *compound) rights() (rights localfs.Rights, err error) {
 	const all = ^localfs.Rights(0)
-	cur, ok := &c.current, true
+	cur := &c.current
+	var ok bool
 	switch {
 	case cur.node != nil:
 		rights = localfs.MayRead | localfs.MayLookup

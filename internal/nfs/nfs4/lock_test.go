@@ -12,9 +12,9 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
-// lockLocally locks the first bytes of a file as a program on the server does.
-func (s *site) lockLocally(name string) (*os.File, error) {
-	f, err := os.OpenFile(s.path(name), os.O_RDWR, 0)
+// lockLocally locks the first bytes of the file f as a program on the server does.
+func (s *site) lockLocally() (*os.File, error) {
+	f, err := os.OpenFile(s.path("f"), os.O_RDWR, 0)
 	must(s.tb, err)
 	s.tb.Cleanup(func() { f.Close() })
 	return f, unix.FcntlFlock(f.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: unix.F_WRLCK, Len: 10})
@@ -30,7 +30,7 @@ func TestLocksExcludeClientsAndLocalPrograms(t *testing.T) {
 	s, one, two := lockSite(t, nfs4state.Config{})
 	id, err := one.tryLock(one.lockArgs(p.WriteLock, 5, p.ToEnd))
 	must(t, err)
-	fails(t, second(s.lockLocally("f")), unix.EAGAIN)
+	fails(t, second(s.lockLocally()), unix.EAGAIN)
 	denial, _ := errors.AsType[*p.Denial](second(two.tryLock(two.lockArgs(p.ReadLock, 0, 6))))
 	if denial == nil || denial.Range != (p.Range{Offset: 5, Length: p.ToEnd}) || denial.Type != p.WriteLock || denial.Owner.Client != 0 {
 		t.Fatalf("%+v", denial)
@@ -42,8 +42,8 @@ func TestLocksExcludeClientsAndLocalPrograms(t *testing.T) {
 	fails(t, one.do(op(p.OpFreeStateid, &id)), p.ErrLocksHeld)
 	next := one.unlockAll(id)
 	equal(t, next.Version, id.Version+1)
-	one.client.must(op(p.OpFreeStateid, &next))
-	must(t, second(s.lockLocally("f")))
+	one.must(op(p.OpFreeStateid, &next))
+	must(t, second(s.lockLocally()))
 	fails(t, second(one.lockAll()), p.ErrDenied)
 }
 
@@ -69,7 +69,7 @@ func TestWaiterIsToldAndNothingIsReservedForIt(t *testing.T) {
 	equal(t, string(notice.File)+string(notice.Waiter.Name), string(two.file)+"process")
 	equal(t, notice.Waiter.Client, two.id)
 
-	local, err := s.lockLocally("f")
+	local, err := s.lockLocally()
 	must(t, err)
 	fails(t, second(two.tryLock(waiting)), p.ErrDenied)
 	must(t, local.Close())
@@ -98,7 +98,7 @@ func TestSilentClientHoldsUpNoLocalProgramForEver(t *testing.T) {
 	s, one, _ := lockSite(t, nfs4state.Config{Lease: shortLease})
 	must(t, second(one.lockAll()))
 	s.awaitStats("the client expires", func(st nfs4state.Stats) bool { return st.Expired == 1 && s.cfg.Locks.Stats().Held == 0 })
-	must(t, second(s.lockLocally("f")))
+	must(t, second(s.lockLocally()))
 }
 
 func TestLockBelongsToTheOpenThatItCameThrough(t *testing.T) {

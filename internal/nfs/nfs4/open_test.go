@@ -106,10 +106,10 @@ func TestShareReservationsBindThroughEveryExport(t *testing.T) {
 	fails(t, second(c.tryOpen(c.dir, p.OpenArgs{Name: p.Name("f"), Share: writing, Create: true, Attrs: attrs(p.AttrSize, 0, 0)})), p.ErrShareDenied)
 	anonymous := opened{client: c, file: c.handle("f")}
 	fails(t, anonymous.write(0, "x"), p.ErrLocked)
-	fails(t, second(anonymous.read(0, 1)), p.ErrLocked)
+	fails(t, second(anonymous.read(1)), p.ErrLocked)
 	fails(t, c.do(at(anonymous.file), setAttrs(attrs(p.AttrSize, 0, 0))), p.ErrLocked)
 	anonymous.Stateid = p.Bypass
-	res, err := anonymous.read(0, 9)
+	res, err := anonymous.read(9)
 	must(t, err)
 	equal(t, string(res.Data), "data")
 	holder.close()
@@ -124,7 +124,7 @@ func TestOpenFileOutlastsItsRemovalElsewhere(t *testing.T) {
 	other := s.mount("2")
 	other.must(at(other.dir), named(p.OpRemove, "f"))
 	must(t, o.write(4, "base"))
-	res, err := o.read(0, 99)
+	res, err := o.read(99)
 	must(t, err)
 	equal(t, string(res.Data), "database")
 	o.close()

@@ -88,7 +88,7 @@ func TestLostLockCannotBeReclaimed(t *testing.T) {
 			wait.Eventually(s.tb, "a lease has passed", func() bool { return s.table.Clients()[0].Silence > shortLease })
 			return two
 		},
-		"it missed a grace period": func(s *site, two opened) opened {
+		"it missed a grace period": func(s *site, _ opened) opened {
 			s.crash()
 			wait.Eventually(s.tb, "the grace period ends", func() bool { return !s.inGrace() })
 			return s.mount("2").open("f", writing)
@@ -159,7 +159,7 @@ func TestDenyModeOutlastsARestart(t *testing.T) {
 	two.comeBack()
 	two.complete()
 	fails(t, second(two.tryName("g", reading)), p.ErrGrace)
-	fails(t, second(opened{client: two.client, file: held.file}.read(0, 1)), p.ErrGrace)
+	fails(t, second(opened{client: two.client, file: held.file}.read(1)), p.ErrGrace)
 	one.comeBack()
 	must(t, second(held.reclaim(exclusive)))
 	one.complete()

@@ -1,6 +1,7 @@
 package nfs4
 
 import (
+	"cmp"
 	"errors"
 	"syscall"
 
@@ -26,10 +27,8 @@ func (c *compound) report(err error) nfs4proto.Status {
 		return nfs4proto.ErrAccess
 	}
 	status := nfs3.StatusOf(err)
-	if a := c.current.access; a != nil {
-		nfs3.Report(a, err)
-	} else if first := c.accesses.first(); first != nil {
-		nfs3.Report(first, err)
+	if a := cmp.Or(c.current.access, c.accesses.first()); a != nil {
+		status = nfs3.Report(a, err)
 	}
 	if status == nfsproto.ErrNoDev {
 		return nfs4proto.ErrNXIO

@@ -63,6 +63,6 @@ type CallbackResult struct {
 func (r *CallbackResult) XDR(c *xdr.Codec) {
 	if r.ReplyHead.XDR(c); r.Count > 0 {
 		xdr.Uint32(c, new(callbackSequence))
-		xdr.Uint32(c, &r.Sequence)
+		r.Sequence.XDR(c)
 	}
 }

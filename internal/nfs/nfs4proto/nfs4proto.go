@@ -54,7 +54,7 @@ type ReplyHead struct {
 
 // XDR implements [xdr.Value].
 func (h *ReplyHead) XDR(c *xdr.Codec) {
-	xdr.Uint32(c, &h.Status)
+	h.Status.XDR(c)
 	xdr.Opaque(c, &h.Tag, MaxOpaque)
 	xdr.Uint32(c, &h.Count)
 }

@@ -54,7 +54,7 @@ type Statuses []Status
 
 // XDR implements [xdr.Value].
 func (l *Statuses) XDR(c *xdr.Codec) {
-	xdr.Array(c, (*[]Status)(l), MaxTested, func(s *Status) { xdr.Uint32(c, s) })
+	xdr.Array(c, (*[]Status)(l), MaxTested, func(s *Status) { s.XDR(c) })
 }
 
 // An Owner is a user or a process that has opens or locks. In a call, the session says

@@ -1,6 +1,10 @@
 package nfs4proto
 
-import "strconv"
+import (
+	"strconv"
+
+	"github.com/nfsrdma/nfsrdma/xdr"
+)
 
 // A Status is the outcome of an operation. Any but OK is an error.
 type Status uint32
@@ -119,3 +123,6 @@ func (s Status) String() string {
 }
 
 func (s Status) Error() string { return "NFS4ERR_" + s.String() }
+
+// XDR implements [xdr.Value].
+func (s *Status) XDR(c *xdr.Codec) { xdr.Uint32(c, (*uint32)(s)) }
