@@ -18,7 +18,7 @@ type Limits struct {
 }
 
 // DefaultLimits are far above what a host needs, with all its containers.
-var DefaultLimits = Limits{Clients: 256, Sessions: 512, Slots: 8 * maxSlots, Opens: 1 << 20, Lockers: 1 << 17, Delegations: 1 << 13}
+var DefaultLimits = Limits{Clients: 1024, Sessions: 2048, Slots: 8 * maxSlots, Opens: 1 << 20, Lockers: 1 << 17, Delegations: 1 << 13}
 
 // errLimit is the status past a limit. Linux's programs get ENOSPC, where DELAY would hang them.
 const errLimit = nfs4proto.ErrNoSpace
