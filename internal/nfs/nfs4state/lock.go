@@ -239,11 +239,15 @@ func (c *Client) Unlock(handle *localfs.Handle, args *nfs4proto.UnlockArgs) (nfs
 }
 
 // A watch is an owner's wait for a lock. A waiter that gives up does not say so. So
-// nothing is reserved for it, and it is forgotten unless it asks again within a lease.
+// nothing is reserved for it, and it is forgotten unless it asks again within a lease,
+// or within leastWatch if that is longer.
 type watch struct {
 	key  locks.Key
 	lock locks.Lock
 }
+
+// leastWatch outlasts the 30 s for which Linux waits for the notice, whatever the lease.
+const leastWatch = 45 * time.Second
 
 func (c *Client) watch(target Target, l locks.Lock) {
 	t, w := c.table, watch{target.Key, l}
@@ -264,7 +268,7 @@ func (c *Client) watch(target Target, l locks.Lock) {
 	if err == nil {
 		t.mu.Lock()
 		defer t.mu.Unlock()
-		t.watches[w] = time.Now().Add(t.cfg.Lease)
+		t.watches[w] = time.Now().Add(max(t.cfg.Lease, leastWatch))
 	}
 }
 
