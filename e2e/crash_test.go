@@ -118,10 +118,15 @@ func TestPowerCut(t *testing.T) {
 				}
 				return r.Pair(ctx, rig.OverRXE, kernel.Linux612, disks...)
 			})
-			run := pairCheckRunner(t, s)
-			run("each-procedure", func(s *pairCheck, ctx context.Context) error { return s.eachProcedure(ctx, fs.name, fs.options) })
-			if fs.name == "ext4" {
-				run("under-load", (*pairCheck).powerCutUnderLoad)
+			for _, version := range []rig.Version{rig.V3, rig.V42} {
+				if version != rig.V3 && !ours() {
+					continue
+				}
+				run := versionRunner(t, s, version)
+				run("each-procedure", func(s *pairCheck, ctx context.Context) error { return s.eachProcedure(ctx, fs.name, fs.options) })
+				if fs.name == "ext4" {
+					run("under-load", (*pairCheck).powerCutUnderLoad)
+				}
 			}
 		})
 	}
@@ -151,6 +156,7 @@ func (s *pairCheck) powerCutUnderLoad(ctx context.Context) error {
 func (s *pairCheck) eachProcedure(ctx context.Context, fs, options string) error {
 	changes := finalChanges()
 	root := func(i int) string { return fmt.Sprint("/mnt/fs", i) }
+	place := func(top string, w finalChange) string { return filepath.Join(top, s.name, w.change) }
 	mountAll := func() error {
 		for i := range changes {
 			if err := s.ServerNode.Mkdir(ctx, root(i)); err != nil {
@@ -167,7 +173,7 @@ func (s *pairCheck) eachProcedure(ctx context.Context, fs, options string) error
 	}
 	var exports string
 	for i, w := range changes {
-		dir := filepath.Join(root(i), w.change)
+		dir := place(root(i), w)
 		if err := trace.Join(s.ServerNode.Mkdir(ctx, dir), work(ctx, s.ServerNode, "change-prepare", dir)); err != nil {
 			return err
 		}
@@ -188,7 +194,7 @@ func (s *pairCheck) eachProcedure(ctx context.Context, fs, options string) error
 		if err != nil {
 			return err
 		}
-		if err := trace.Join(work(ctx, s.Client, "change", filepath.Join(m.Dir, w.change)), m.Unmount(ctx)); err != nil {
+		if err := trace.Join(work(ctx, s.Client, "change", place(m.Dir, w)), m.Unmount(ctx)); err != nil {
 			return err
 		}
 	}
@@ -201,12 +207,12 @@ func (s *pairCheck) eachProcedure(ctx context.Context, fs, options string) error
 	}
 	var errs []error
 	for i, w := range changes {
-		err := work(ctx, s.ServerNode, "change-check", filepath.Join(root(i), w.change))
+		err := work(ctx, s.ServerNode, "change-check", place(root(i), w))
 		if w.lasts {
 			errs = append(errs, err)
 		} else {
 			errs = append(errs, expect(err != nil, "the power cut lost nothing of an async export, so it proves nothing"))
 		}
 	}
-	return trace.Join(append(errs, s.Server.Start(ctx))...)
+	return trace.Join(append(errs, shellStep(ctx, s.ServerNode, `umount /mnt/fs*`)(), s.Serve(ctx, ""))...)
 }

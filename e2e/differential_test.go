@@ -19,7 +19,7 @@ import (
 // differential does the same random operations through nfsrdmad, through the
 // kernel's server and in a local directory, all on one ext4. Every result and
 // the final trees must agree. The client caches as usual, so wrong attributes
-// in a reply show too.
+// in a reply show too. The kernel's server is always mounted by NFSv3.
 func (s *pairCheck) differential(ctx context.Context) error {
 	if err := s.Serve(ctx, "", "--portmap", "off"); err != nil {
 		return err
@@ -29,8 +29,8 @@ func (s *pairCheck) differential(ctx context.Context) error {
 		return err
 	}
 	reference := subject
+	knfsd := rig.KernelBeside(s.ServerNode, s.dir)
 	if ours() {
-		knfsd := rig.KernelBeside(s.ServerNode, s.dir)
 		if err := knfsd.Start(ctx); err != nil {
 			return err
 		}
@@ -43,7 +43,10 @@ func (s *pairCheck) differential(ctx context.Context) error {
 			return fmt.Errorf("seed %d: %w", seed, err)
 		}
 	}
-	return s.truncateSetuid(ctx, subject.Dir)
+	if err := trace.Join(s.truncateSetuid(ctx, subject.Dir), subject.Unmount(ctx)); err != nil || !ours() {
+		return err
+	}
+	return trace.Join(reference.Unmount(ctx), knfsd.Kill(ctx))
 }
 
 func (s *pairCheck) throwDice(ctx context.Context, seed int, subject, reference string) error {

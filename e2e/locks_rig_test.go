@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -41,6 +42,7 @@ type lockRig struct {
 type lockNode struct {
 	*rig.Node
 	name, dir string
+	way       way // default NFSv3 over RDMA
 }
 
 func bootLockRig(ctx context.Context, r *rig.Rig) (*lockRig, error) {
@@ -77,7 +79,7 @@ func (m *lockNode) prepare(ctx context.Context) error {
 	m.dir = ""
 	_, err := m.Shell(ctx, `
 		echo "$1" >/proc/sys/kernel/hostname
-		modprobe -a nfsv3 rpcrdma
+		modprobe -a nfsv3 nfsv4 rpcrdma
 		mount -t ext4 /dev/vda /var/lib/nfs
 		mkdir -p /var/lib/nfs/sm /var/lib/nfs/sm.bak`, m.name)
 	return trace.Join(err, m.StartRPCBind(ctx))
@@ -97,12 +99,12 @@ func (c *lockRig) mount(ctx context.Context, m *lockNode) error {
 	if m.dir != "" {
 		return nil
 	}
-	mount, err := m.Mount(ctx, c.Server.Export(), rig.RDMA, "lock")
+	mount, err := m.Mount(ctx, c.Server.Export().By(m.way.version), cmp.Or(m.way.proto, rig.RDMA), "lock")
 	if err != nil {
 		return err
 	}
 	m.dir = mount.Dir
-	return mount.Expect(ctx, "proto=rdma", "local_lock=none")
+	return mount.Expect(ctx, "local_lock=none")
 }
 
 // both runs f for the two clients at once.
@@ -114,8 +116,12 @@ func (c *lockRig) both(ctx context.Context, f func(context.Context, *lockNode) e
 	return group.Wait()
 }
 
-func (c *lockRig) report(ctx context.Context) (r admin.LockReport, err error) {
-	out, err := c.server.Nfsrdmad(ctx, "locks", "--json", "--state-dir", c.Daemon.StateDir)
+func (c *lockRig) report(ctx context.Context) (admin.LockReport, error) {
+	return lockReport(ctx, c.Daemon)
+}
+
+func lockReport(ctx context.Context, d *rig.Daemon) (r admin.LockReport, err error) {
+	out, err := d.Node.Nfsrdmad(ctx, "locks", "--json", "--state-dir", d.StateDir)
 	if err != nil {
 		return r, err
 	}

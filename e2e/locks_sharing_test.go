@@ -221,7 +221,7 @@ func (c *sharingRig) mountOfNfsrdmad(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	owner, user := &lockNode{c.host, "the other server", other.Dir}, &lockNode{c.server.Node, c.user.name, m.Dir}
+	owner, user := &lockNode{Node: c.host, name: "the other server", dir: other.Dir}, &lockNode{Node: c.server.Node, name: c.user.name, dir: m.Dir}
 	waits := func() error {
 		return (&lockRig{Pair: &rig.Pair{Daemon: other}, server: owner}).lists(ctx, "server awaits h")
 	}

@@ -42,6 +42,7 @@ func TestLocks(t *testing.T) {
 		run("takeover", (*lockRig).takeover)
 	}
 	run("client-killed", (*lockRig).clientKilled)
+	locksByV4(t, s)
 }
 
 func (c *lockRig) exclusion(ctx context.Context) error {

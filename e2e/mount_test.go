@@ -6,35 +6,39 @@ import (
 	"context"
 	"fmt"
 	"path/filepath"
+	"regexp"
 	"strings"
 
-	"github.com/nfsrdma/nfsrdma/e2e/internal/agent"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 )
 
-// fallback mounts without naming a version. mount.nfs tries NFSv4 first, and
-// goes on to version 3 only after the right refusal.
-func (j *workloadRun) fallback(ctx context.Context) error {
-	m, err := j.Client.NewMountPoint(ctx)
-	if err != nil {
-		return err
-	}
+// negotiation mounts without naming a version. That gives 4.2, unless the server is
+// told to stay on 3: mount.nfs goes on to that only after the right refusal.
+func (j *workloadRun) negotiation(ctx context.Context) error {
 	options := "nolock,retry=0"
 	if j.rdma() {
 		options += fmt.Sprint(",proto=rdma,port=", rig.RDMAPort)
 	}
-	p, err := j.Client.Start(ctx, agent.Command{Args: []string{"mount.nfs", j.Server.Export().Source(), m.Dir, "-v", "-o", options}})
-	if err != nil {
-		return err
+	gets := func(want rig.Version) error {
+		m, err := j.Client.NewMountPoint(ctx)
+		if err != nil {
+			return err
+		}
+		if _, err := j.Client.Run(ctx, "mount.nfs", j.Server.Export().Source(), m.Dir, "-o", options); err != nil {
+			return err
+		}
+		return j.tryOut(ctx, m, want, j.fabric.Proto)
 	}
-	if err := p.Wait(ctx); err != nil {
-		return err
-	}
-	if said := p.Stdout() + p.Stderr(); !strings.Contains(said, "vers=4") || !strings.Contains(said, "Protocol not supported") {
-		return fmt.Errorf("version 4 was not tried and refused:\n%s", said)
-	}
-	return j.tryOut(ctx, m, j.fabric.Proto)
+	return trace.InTurn(
+		func() error { return j.Serve(ctx, "", "--nfs-versions", "3") },
+		func() error { return gets(rig.V3) },
+		func() error { return j.Serve(ctx, "") },
+		func() error { return gets(rig.V42) },
+	)
 }
+
+var namedVersion = regexp.MustCompile(`\bvers=([0-9.]+)`)
 
 // paste gives each mount command that the server has printed to a shell.
 func (j *workloadRun) paste(ctx context.Context) error {
@@ -54,8 +58,12 @@ func (j *workloadRun) paste(ctx context.Context) error {
 		if strings.Contains(command, "=rdma") || strings.Contains(command, "rdma,") {
 			proto = rig.RDMA
 		}
+		version := rig.V42
+		if named := namedVersion.FindStringSubmatch(command); named != nil {
+			version = rig.Version(named[1])
+		}
 		words := strings.Fields(command)
-		if err := j.tryOut(ctx, &rig.Mount{Node: j.Client, Dir: words[len(words)-1]}, proto); err != nil {
+		if err := j.tryOut(ctx, &rig.Mount{Node: j.Client, Dir: words[len(words)-1]}, version, proto); err != nil {
 			return fmt.Errorf("after %s: %w", command, err)
 		}
 		delete(missing, proto)
@@ -63,9 +71,9 @@ func (j *workloadRun) paste(ctx context.Context) error {
 	return expect(len(missing) == 0, "the server printed no mount command for %v:\n%s", missing, j.Daemon.Process.Stderr())
 }
 
-// tryOut checks that m is of the export, by NFSv3 over proto, and unmounts it.
-func (j *workloadRun) tryOut(ctx context.Context, m *rig.Mount, proto rig.Proto) error {
-	if err := m.Expect(ctx, "vers=3", "proto="+string(proto)); err != nil {
+// tryOut checks that m is of the export, by version over proto, and unmounts it.
+func (j *workloadRun) tryOut(ctx context.Context, m *rig.Mount, version rig.Version, proto rig.Proto) error {
+	if err := m.Expect(ctx, "vers="+string(version), "proto="+string(proto)); err != nil {
 		return err
 	}
 	name, want := "by-"+string(proto), string(randomBytes(10*kib))

@@ -35,6 +35,16 @@ func TestOperation(t *testing.T) {
 	run("fsx-direct-io", (*pairCheck).directFSX)
 	run("lost-reply", (*pairCheck).lostReply)
 	run("kill", (*pairCheck).kill)
+	if ours() {
+		run = versionRunner(t, s, rig.V42)
+		run("namespace", (*pairCheck).namespace)
+		run("git-without-root", (*pairCheck).gitWithoutRoot)
+		run("fsx", (*pairCheck).fsx)
+		run("lost-reply", (*pairCheck).lostReply)
+		run("rebind", (*pairCheck).rebind)
+		run("reload", (*pairCheck).reload)
+		run("kill", (*pairCheck).kill)
+	}
 }
 
 // A pairCheck is a pair during one check. The check starts the server that it needs,
@@ -46,8 +56,15 @@ type pairCheck struct {
 }
 
 func pairCheckRunner(t *testing.T, s *session[*rig.Pair]) func(string, func(*pairCheck, context.Context) error) {
+	return versionRunner(t, s, rig.V3)
+}
+
+// versionRunner runs checks whose mounts have a version.
+func versionRunner(t *testing.T, s *session[*rig.Pair], version rig.Version) func(string, func(*pairCheck, context.Context) error) {
 	return func(name string, check func(*pairCheck, context.Context) error) {
+		name = versioned(name, version)
 		s.run(t, name, func(ctx context.Context, p *rig.Pair) error {
+			p.Version = version
 			s := &pairCheck{Pair: p, name: name, dir: filepath.Join(p.Server.Export().Dir, name)}
 			if err := p.ServerNode.Mkdir(ctx, s.dir); err != nil {
 				return err
@@ -194,7 +211,7 @@ func (s *pairCheck) gitWithoutRoot(ctx context.Context) error {
 	if err := s.Server.Start(ctx); err != nil {
 		return err
 	}
-	j := workloadRun{Pair: s.Pair, name: s.name, fabric: s.Fabric, stored: s.dir}
+	j := workloadRun{Pair: s.Pair, name: s.name, version: s.Version, fabric: s.Fabric, stored: s.dir}
 	return j.git(ctx)
 }
 

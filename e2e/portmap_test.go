@@ -117,11 +117,13 @@ func (s *pairCheck) withoutPorts(ctx context.Context) error {
 		return err
 	}
 	for _, way := range []struct {
-		flags []string
-		proto rig.Proto
+		flags   []string
+		version rig.Version
+		proto   rig.Proto
 	}{
-		{[]string{"-t", "nfs", "-o", "rdma,vers=3"}, rig.RDMA},
-		{nil, rig.TCP},
+		{[]string{"-t", "nfs", "-o", "rdma,vers=3"}, rig.V3, rig.RDMA},
+		{[]string{"-o", "vers=3"}, rig.V3, rig.TCP},
+		{nil, rig.V42, rig.TCP},
 	} {
 		m, err := s.Client.NewMountPoint(ctx)
 		if err != nil {
@@ -132,7 +134,7 @@ func (s *pairCheck) withoutPorts(ctx context.Context) error {
 		}
 		name := "/by-" + string(way.proto)
 		err = trace.Join(
-			m.Expect(ctx, "vers=3", "proto="+string(way.proto), "local_lock=none"),
+			m.Expect(ctx, "vers="+string(way.version), "proto="+string(way.proto), "local_lock=none"),
 			// Without a lock manager these would wait for ever.
 			expectWork(ctx, s.Client, "ok ok", "lock", m.Dir+name),
 			expectFile(ctx, s.ServerNode, s.dir+name, ""),

@@ -22,23 +22,59 @@ var notIdempotent = []string{"setattr", "write", "create", "mkdir", "symlink", "
 
 // lostReply cuts the connection between the execution of each such procedure
 // and its reply. The client reconnects from a new port and calls again. The
-// application must see success, and the server must not run the call twice.
+// application must see success, and the server must not run the call twice. On NFSv4
+// it may run a WRITE twice, since the client does not ask it to keep that reply.
 func (s *pairCheck) lostReply(ctx context.Context) error {
+	return s.throughRelay(ctx, func(r *relay, m *rig.Mount) error { return s.loseReplies(ctx, r, m) })
+}
+
+// throughRelay serves the check's directory, and calls use with a mount whose connections it can cut.
+func (s *pairCheck) throughRelay(ctx context.Context, use func(*relay, *rig.Mount) error) error {
 	if err := s.Serve(ctx, rig.Line(s.dir, trusting)); err != nil {
 		return err
 	}
-	e := s.Server.Export().At(s.dir)
+	e := s.Server.Export().At(s.dir).By(s.Version)
 	r, err := startRelay(netip.AddrPortFrom(e.Addr, uint16(e.RDMAPort)), s.Host.Addr)
 	if err != nil {
 		return err
 	}
 	defer r.close()
-	options := []string{"mounthost=" + e.Addr.String(), "noacl"}
+	var options []string
+	if s.Version == rig.V3 {
+		options = []string{"mounthost=" + e.Addr.String(), "noacl"}
+	}
 	e.Addr, e.RDMAPort = s.Host.Addr, r.port()
 	m, err := s.Client.Mount(ctx, e, rig.RDMA, options...)
 	if err != nil {
 		return err
 	}
+	if err := use(r, m); err != nil {
+		return err
+	}
+	return m.Unmount(ctx)
+}
+
+// rebind cuts the connection that has the back channel. A recall must find the new one.
+func (s *pairCheck) rebind(ctx context.Context) error {
+	return s.throughRelay(ctx, func(r *relay, m *rig.Mount) error {
+		atOnce := func() bool { return true }
+		return trace.InTurn(
+			shellStep(ctx, s.ServerNode, `printf old >$1/file`, s.dir),
+			func() error { return awaitGraceEnd(ctx, s.Daemon) },
+			func() error { return expectFile(ctx, s.Client, m.Dir+"/file", "old") },
+			func() error { r.cutIf.Store(&atOnce); return s.Client.Mkdir(ctx, m.Dir+"/cut") },
+			shellStep(ctx, s.ServerNode, `printf new >$1/file`, s.dir),
+			func() error { return expectFile(ctx, s.Client, m.Dir+"/file", "new") },
+			func() error {
+				calls, err := m.Calls(ctx)
+				return trace.Join(err, expect(calls["BIND_CONN_TO_SESSION"] > 0 && calls["DELEGRETURN"] == 1 && calls["TEST_STATEID"] == 0,
+					"want a new binding, and a delegation that is returned and not revoked; the calls are %v", calls))
+			},
+		)
+	})
+}
+
+func (s *pairCheck) loseReplies(ctx context.Context, r *relay, m *rig.Mount) error {
 	for _, name := range notIdempotent {
 		dir := filepath.Join(s.dir, name)
 		if err := trace.Join(s.ServerNode.Mkdir(ctx, dir), work(ctx, s.ServerNode, "change-prepare", dir)); err != nil {
@@ -56,7 +92,7 @@ func (s *pairCheck) lostReply(ctx context.Context) error {
 			return fmt.Errorf("%s: the connection was not cut, or the change is not on the disk", name)
 		}
 	}
-	if ours() {
+	if ours() && s.Version == rig.V3 { // NFSv4 has its sessions for that
 		counters, err := s.Daemon.Counters(ctx)
 		if err != nil {
 			return err
@@ -65,7 +101,7 @@ func (s *pairCheck) lostReply(ctx context.Context) error {
 			return fmt.Errorf("%d of %d calls were answered from the cache", counters.CacheHits, len(notIdempotent))
 		}
 	}
-	return m.Unmount(ctx)
+	return nil
 }
 
 // A relay passes TCP connections, and so iWARP, on to a server.

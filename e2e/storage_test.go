@@ -57,7 +57,7 @@ func TestStorage(t *testing.T) {
 		}
 		return r.Pair(ctx, rig.OverRXE, kernel.Linux612, disks...)
 	})
-	run := pairCheckRunner(t, s)
+	run, run42 := pairCheckRunner(t, s), versionRunner(t, s, rig.V42)
 	run("full-disk", (*pairCheck).fullDisk)
 	run("quota", (*pairCheck).quota)
 	run("failing-disk", (*pairCheck).failingDisk)
@@ -71,9 +71,18 @@ func TestStorage(t *testing.T) {
 		run("automounts", (*pairCheck).automounts)
 		run("reexport", (*pairCheck).reexport)
 		run("hung-disk", (*pairCheck).hungDisk)
+		run42("hung-disk", (*pairCheck).hungDisk)
+		run42("full-disk", (*pairCheck).fullDisk)
+		run42("local-users", (*pairCheck).localUsers)
+		run42("crossmnt", (*pairCheck).crossmnt)
+		run42("nesting", (*pairCheck).nesting)
+		run42("xfs", (*pairCheck).xfs)
 	}
 	// Last, because it leaves rpcbind running.
 	run("differential", (*pairCheck).differential)
+	if ours() {
+		run42("differential", (*pairCheck).differential)
+	}
 }
 
 // fills checks how a buffered and a direct write end, for a user.

@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"path/filepath"
+	"slices"
 	"testing"
 
 	"github.com/nfsrdma/nfsrdma/e2e/internal/kernel"
@@ -18,19 +19,23 @@ var rows = []struct {
 	fabric rig.Fabric
 	kernel kernel.Series
 	full   bool
+	v4     []rig.Version // after NFSv3; 4.1 always gets the short list
 }{
-	{rig.OverRXE, kernel.Linux612, true},
-	{rig.OverSoft, kernel.Linux612, true},
-	{rig.OverRXE, kernel.Linux61, false},
-	{rig.OverSIW, kernel.Linux612, false},
-	{rig.OverTCP, kernel.Linux612, false},
+	{rig.OverRXE, kernel.Linux612, true, []rig.Version{rig.V42}},
+	{rig.OverSoft, kernel.Linux612, true, []rig.Version{rig.V42, rig.V41}},
+	{rig.OverRXE, kernel.Linux61, false, []rig.Version{rig.V42}},
+	{rig.OverSIW, kernel.Linux612, false, nil},
+	{rig.OverTCP, kernel.Linux612, false, []rig.Version{rig.V42}},
 }
 
-var workloads = []struct {
+type workload struct {
 	name    string
 	run     func(*workloadRun, context.Context) error
 	applies func(*workloadRun) bool // nil means everywhere
-}{
+}
+
+// everyVersion runs with each version of a row.
+var everyVersion = []workload{
 	{"sizes", (*workloadRun).sizes, nil},
 	{"sizes-small-inline", (*workloadRun).sizesSmallInline, func(j *workloadRun) bool { return j.full && j.rdma() }},
 	{"fio", (*workloadRun).fio, func(j *workloadRun) bool { return j.full }},
@@ -40,10 +45,14 @@ var workloads = []struct {
 	{"git", (*workloadRun).git, func(j *workloadRun) bool { return j.full }},
 	{"nconnect", (*workloadRun).nconnect, nil},
 	{"restart", (*workloadRun).restart, nil},
-	{"fallback", (*workloadRun).fallback, nil},
-	{"paste", (*workloadRun).paste, func(*workloadRun) bool { return ours() }},
-	{"tshark", (*workloadRun).tshark, func(j *workloadRun) bool { return j.fabric == rig.OverSoft }},
+	{"tshark", (*workloadRun).tshark, func(j *workloadRun) bool { return j.fabric == rig.OverSoft && j.version != rig.V41 }},
 	{"shutdown", (*workloadRun).shutdown, func(*workloadRun) bool { return ours() }},
+}
+
+// lastly runs once for each row.
+var lastly = []workload{
+	{"negotiation", (*workloadRun).negotiation, func(*workloadRun) bool { return ours() }},
+	{"paste", (*workloadRun).paste, func(*workloadRun) bool { return ours() }},
 	{"strict-registration", (*workloadRun).strictRegistration, func(j *workloadRun) bool { return ours() && j.fabric.Backend == "verbs" && j.series == kernel.Linux612 }},
 	{"our-client", (*workloadRun).ourClient, func(j *workloadRun) bool { return j.fabric == rig.OverSIW }},
 	// Last, because it takes the server's device away for a moment.
@@ -58,32 +67,53 @@ func TestLinuxClient(t *testing.T) {
 			s := newSession(t, row.fabric.Client == rig.SIW, func(ctx context.Context, r *rig.Rig) (*rig.Pair, error) {
 				return r.Pair(ctx, row.fabric, row.kernel)
 			})
-			for _, w := range workloads {
-				j := &workloadRun{name: w.name, fabric: row.fabric, series: row.kernel, full: row.full || long()}
-				if w.applies != nil && !w.applies(j) {
-					continue
-				}
-				s.run(t, w.name, func(ctx context.Context, p *rig.Pair) error {
-					j.Pair, j.stored = p, filepath.Join(p.Server.Export().Dir, w.name)
-					if err := p.ServerNode.Mkdir(ctx, j.stored); err != nil {
-						return err
+			run := func(version rig.Version, workloads []workload) {
+				for _, w := range workloads {
+					j := &workloadRun{
+						name: versioned(w.name, version), version: version, fabric: row.fabric, series: row.kernel,
+						full: row.full && version != rig.V41 || long(),
 					}
-					return w.run(j, ctx)
-				})
+					if w.applies != nil && !w.applies(j) {
+						continue
+					}
+					s.run(t, j.name, func(ctx context.Context, p *rig.Pair) error {
+						j.Pair, j.stored, p.Version = p, filepath.Join(p.Server.Export().Dir, j.name), version
+						if err := p.ServerNode.Mkdir(ctx, j.stored); err != nil {
+							return err
+						}
+						return w.run(j, ctx)
+					})
+				}
 			}
+			run(rig.V3, everyVersion)
+			if ours() { // the rig starts the kernel's server without NFSv4
+				for _, version := range row.v4 {
+					run(version, slices.Concat(onlyV4, everyVersion))
+				}
+			}
+			run(rig.V3, lastly)
 		})
 	}
+}
+
+// versioned names a step that uses a version.
+func versioned(name string, v rig.Version) string {
+	if v == rig.V3 {
+		return name
+	}
+	return name + "-v" + string(v)
 }
 
 // A workloadRun is one workload on one pair, in a directory of its own. It leaves
 // nothing mounted.
 type workloadRun struct {
 	*rig.Pair
-	name   string
-	fabric rig.Fabric
-	series kernel.Series
-	full   bool   // run at full size
-	stored string // the run's directory, on the server's disk
+	name    string
+	version rig.Version
+	fabric  rig.Fabric
+	series  kernel.Series
+	full    bool   // run at full size
+	stored  string // the run's directory, on the server's disk
 }
 
 func (j *workloadRun) rdma() bool { return j.fabric.Proto == rig.RDMA }
@@ -116,7 +146,7 @@ func (j *workloadRun) mounted(ctx context.Context, v mountSpec, use func(dir str
 	if err != nil {
 		return err
 	}
-	if err := m.Expect(ctx, "vers=3", "proto="+string(j.fabric.Proto), "rsize=1048576", "wsize=1048576", "hard"); err != nil {
+	if err := m.Expect(ctx, "rsize=1048576", "wsize=1048576", "hard"); err != nil {
 		return err
 	}
 	if err := use(filepath.Join(m.Dir, j.name)); err != nil {

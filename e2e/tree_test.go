@@ -25,7 +25,7 @@ func (j *workloadRun) directory(ctx context.Context) error {
 	client := func(command string) func(string) error {
 		return func(dir string) error { return work(ctx, j.Client, command, dir, entries) }
 	}
-	if !long() && j.fabric != rig.OverSoft {
+	if !long() && (j.fabric != rig.OverSoft || j.version != rig.V3) {
 		if err := work(ctx, j.ServerNode, "dir-fill", j.stored, entries); err != nil {
 			return err
 		}

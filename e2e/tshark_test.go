@@ -22,8 +22,12 @@ import (
 // tshark captures a mount's whole life, and has Wireshark decode it from MPA to
 // NFS. The capture stays with the logs of a failure.
 func (j *workloadRun) tshark(ctx context.Context) error {
-	pcap := filepath.Join(j.Logs(), "soft.pcap")
-	if err := j.capture(ctx, pcap, func() error { return j.everyKindOfCall(ctx) }); err != nil {
+	pcap := filepath.Join(j.Logs(), j.name+".pcap")
+	traffic := func() error { return j.everyKindOfCall(ctx) }
+	if j.version != rig.V3 {
+		traffic = func() error { return trace.Join(j.everyKindOfCall(ctx), j.space(ctx), j.xattrs(ctx), j.callbacks(ctx)) }
+	}
+	if err := j.capture(ctx, pcap, traffic); err != nil {
 		return err
 	}
 	// Without these options a port number can outvote the MPA handshake, and a
@@ -50,7 +54,7 @@ func (j *workloadRun) tshark(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return trace.Join(crcs, judgeFrames(table))
+	return trace.Join(crcs, judgeFrames(table, j.version))
 }
 
 func (j *workloadRun) capture(ctx context.Context, pcap string, traffic func() error) error {
@@ -114,15 +118,58 @@ func (j *workloadRun) everyKindOfCall(ctx context.Context) error {
 	})
 }
 
+// callbacks makes the server recall a delegation, and wake a client that waits for a lock.
+func (j *workloadRun) callbacks(ctx context.Context) error {
+	if err := trace.Join(shellStep(ctx, j.ServerNode, `echo old >$1/read`, j.stored)(), awaitGraceEnd(ctx, j.Daemon)); err != nil {
+		return err
+	}
+	return j.mounted(ctx, mountSpec{}, func(dir string) error {
+		c := &lockRig{Pair: j.Pair, server: &lockNode{Node: j.ServerNode, dir: j.stored}}
+		client := &lockNode{Node: j.Client, dir: dir}
+		var holder, waiter locker
+		return trace.InTurn(
+			func() error { return expectFile(ctx, j.Client, dir+"/read", "old\n") },
+			shellStep(ctx, j.ServerNode, `echo new >$1/read`, j.stored),
+			func() error { return expectFile(ctx, j.Client, dir+"/read", "new\n") },
+			func() (err error) { holder, err = c.server.holds(ctx, "fcntl", "locked"); return err },
+			func() (err error) { waiter, err = client.locker(ctx, "hold", "fcntl", "locked"); return err },
+			func() error {
+				return waitUntil(ctx, func() bool { r, _ := c.report(ctx); return len(r.Locks) > 0 })
+			},
+			func() error { return trace.Join(holder.release(ctx), waiter.acquires(ctx), waiter.release(ctx)) },
+		)
+	})
+}
+
+// wantedReplies returns the values that tshark must find in replies, by field.
+func wantedReplies(version rig.Version) map[string][]int {
+	if version == rig.V3 {
+		procedures := make([]int, 22)
+		for i := range procedures {
+			procedures[i] = i
+		}
+		return map[string][]int{"nfs.procedure_v3": procedures}
+	}
+	return map[string][]int{
+		// ACCESS, CLOSE, COMMIT, CREATE, DELEGRETURN, GETATTR, GETFH, LINK, LOCK, LOCKU, LOOKUP, OPEN, PUTFH,
+		// PUTROOTFH, READ, READDIR, READLINK, REMOVE, RENAME, SETATTR, WRITE; sessions; space; xattrs
+		"nfs.opcode": {3, 4, 5, 6, 8, 9, 10, 11, 12, 14, 15, 18, 22, 24, 25, 26, 27, 28, 29, 34, 38, 42, 43, 44, 53, 57, 58, 59, 62, 69, 72, 73, 74, 75},
+		// CB_RECALL, CB_SEQUENCE, CB_NOTIFY_LOCK
+		"nfs.cb.operation": {4, 11, 13},
+	}
+}
+
 var frameFields = []string{
 	"frame.number", "tcp.srcport", "_ws.malformed", "iwarp_rdma.opcode",
-	"rpcordma.writes_count", "nfs.procedure_v3", "nfs.count3", "rpcordma.rdma_length",
+	"rpcordma.writes_count", "nfs.procedure_v3", "rpcordma.rdma_length",
+	"nfs.opcode", "nfs.cb.operation",
 }
 
 // judgeFrames checks tshark's table of frameFields. A field lists one value for
 // each of the frame's messages.
-func judgeFrames(table string) error {
-	const nfsRead, procedures = "6", 22
+func judgeFrames(table string, version rig.Version) error {
+	const read3, read4 = "6", "25"
+	wanted := wantedReplies(version)
 	var errs []error
 	opcodes, answered := map[string]bool{}, map[string]bool{}
 	for line := range strings.Lines(table) {
@@ -134,25 +181,32 @@ func judgeFrames(table string) error {
 		for _, opcode := range frame["iwarp_rdma.opcode"] {
 			opcodes[opcode] = true
 		}
-		for _, procedure := range frame["nfs.procedure_v3"] {
-			answered[procedure] = answered[procedure] || reply
+		for field := range wanted {
+			for _, value := range frame[field] {
+				// It is the client that answers a callback.
+				if reply != (field == "nfs.cb.operation") {
+					answered[field+" "+value] = true
+				}
+			}
 		}
 		// tshark wants XDR's padding after READ data in a Write chunk, where
 		// RFC 8166, 3.4.6.2 forbids it, and misses the data when the client's
 		// segment for that padding comes back empty. It flags the kernel's
 		// server for both.
-		unpaddedRead := reply && slices.Contains(frame["nfs.procedure_v3"], nfsRead) &&
-			slices.Contains(frame["rpcordma.writes_count"], "1") &&
-			(slices.Contains(frame["rpcordma.rdma_length"], "0") || slices.ContainsFunc(frame["nfs.count3"], func(count string) bool {
-				n, _ := strconv.Atoi(count)
-				return n%4 != 0
-			}))
+		read := slices.Contains(frame["nfs.procedure_v3"], read3) || slices.Contains(frame["nfs.opcode"], read4)
+		unpaddedRead := reply && read && slices.Contains(frame["rpcordma.writes_count"], "1") &&
+			slices.ContainsFunc(frame["rpcordma.rdma_length"], func(length string) bool {
+				n, _ := strconv.Atoi(length)
+				return n == 0 || n%4 != 0
+			})
 		if len(frame["_ws.malformed"]) > 0 && !unpaddedRead {
 			errs = append(errs, fmt.Errorf("malformed frame: %v", frame))
 		}
 	}
-	for procedure := range procedures {
-		errs = append(errs, expect(answered[strconv.Itoa(procedure)], "tshark decoded no reply to procedure %d", procedure))
+	for field, values := range wanted {
+		for _, value := range values {
+			errs = append(errs, expect(answered[field+" "+strconv.Itoa(value)], "tshark decoded no reply with %s %d", field, value))
+		}
 	}
 	return trace.Join(append(errs,
 		expect(opcodes["0x00"] && opcodes["0x01"] && opcodes["0x02"] && opcodes["0x03"], "want Writes, Reads, Read Responses and Sends; got opcodes %v", opcodes),

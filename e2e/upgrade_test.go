@@ -19,8 +19,20 @@ import (
 	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 )
 
-// upgrade replaces a soft server under one client on siw and one on TCP.
+// upgrade replaces a soft server under one client on siw and one on TCP, both with NFSv3.
+// The old server is an earlier release if one is given, and otherwise this one without NFSv4.
 func (c *lockRig) upgrade(ctx context.Context) error {
+	flags := c.Daemon.Flags
+	if err := c.Replace(ctx, "", flags...); err != nil {
+		return err
+	}
+	if c.Daemon.Program = os.Getenv("NFSRDMA_E2E_RELEASED"); c.Daemon.Program == "" {
+		c.Daemon.Flags = append([]string{"--nfs-versions", "3"}, flags...)
+	}
+	if err := c.Daemon.Start(ctx); err != nil {
+		return err
+	}
+	c.Daemon.Flags = flags
 	return upgradeUnder(ctx, c.Daemon, &upgradeClient{node: c.a.Node, proto: rig.RDMA}, &upgradeClient{node: c.b.Node, proto: rig.TCP})
 }
 

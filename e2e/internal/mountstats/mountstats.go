@@ -62,3 +62,27 @@ func Parse(text, dir string) ([]Transport, error) {
 	}
 	return all, nil
 }
+
+// Calls returns how many calls the mount at dir has made, for each kind that it has used.
+func Calls(text, dir string) (map[string]int64, error) {
+	calls := map[string]int64{}
+	var ours, table bool
+	for line := range strings.Lines(text) {
+		switch f := strings.Fields(line); {
+		case len(f) > 4 && f[0] == "device":
+			ours, table = f[4] == dir, false
+		case len(f) > 0 && f[0] == "per-op":
+			table = ours
+		case table && len(f) > 1 && f[1] != "0":
+			n, err := strconv.ParseInt(f[1], 10, 64)
+			if err != nil {
+				return nil, fmt.Errorf("mountstats: %q: %w", line, err)
+			}
+			calls[strings.TrimSuffix(f[0], ":")] = n
+		}
+	}
+	if len(calls) == 0 {
+		return nil, fmt.Errorf("mountstats shows no calls for %s", dir)
+	}
+	return calls, nil
+}

@@ -1,6 +1,7 @@
 package rig
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -17,6 +18,16 @@ type Proto string
 const (
 	RDMA Proto = "rdma"
 	TCP  Proto = "tcp"
+)
+
+// A Version is a value of the mount option vers.
+type Version string
+
+// The versions of NFS.
+const (
+	V3  Version = "3"
+	V41 Version = "4.1"
+	V42 Version = "4.2"
 )
 
 // A Mount is an NFS mount in a guest.
@@ -36,8 +47,9 @@ func (n *Node) NewMountPoint(ctx context.Context) (*Mount, error) {
 // Source returns the export as mount names it.
 func (e Export) Source() string { return e.Addr.String() + ":" + e.Dir }
 
-// Mount mounts e by NFSv3, without a portmapper or locks. Options override
-// those defaults. The mount shares caches and connections with the node's other
+// Mount mounts e, and fails unless it ends with e's version and with proto. NFSv3
+// does without a portmapper or locks, unless the options say otherwise.
+// The mount shares caches and connections with the node's other
 // mounts of e, so a fresh view needs those unmounted first.
 func (n *Node) Mount(ctx context.Context, e Export, proto Proto, options ...string) (*Mount, error) {
 	m, err := n.NewMountPoint(ctx)
@@ -53,9 +65,15 @@ func (m *Mount) Attach(ctx context.Context, e Export, proto Proto, options ...st
 	if proto == RDMA {
 		port = e.RDMAPort
 	}
-	base := fmt.Sprintf("vers=3,proto=%s,port=%d,mountproto=tcp,mountport=%d,nolock", proto, port, e.MountPort)
-	_, err := m.Node.Run(ctx, "mount.nfs", e.Source(), m.Dir, "-o", strings.Join(append([]string{base}, options...), ","))
-	return err
+	version := cmp.Or(e.Version, V3)
+	base := fmt.Sprintf("vers=%s,proto=%s,port=%d", version, proto, port)
+	if version == V3 {
+		base += fmt.Sprintf(",mountproto=tcp,mountport=%d,nolock", e.MountPort)
+	}
+	if _, err := m.Node.Run(ctx, "mount.nfs", e.Source(), m.Dir, "-o", strings.Join(append([]string{base}, options...), ",")); err != nil {
+		return err
+	}
+	return m.Expect(ctx, "vers="+string(version), "proto="+string(proto))
 }
 
 // Unmount unmounts m.
@@ -91,4 +109,13 @@ func (m *Mount) Transports(ctx context.Context) ([]mountstats.Transport, error) 
 		return nil, err
 	}
 	return mountstats.Parse(text, m.Dir)
+}
+
+// Calls returns how many calls of each kind m has sent, by the client's names for them.
+func (m *Mount) Calls(ctx context.Context) (map[string]int64, error) {
+	text, err := m.Node.ReadFile(ctx, mountstats.Path)
+	if err != nil {
+		return nil, err
+	}
+	return mountstats.Calls(text, m.Dir)
 }

@@ -30,6 +30,7 @@ var (
 type Pair struct {
 	*Rig
 	Fabric     Fabric
+	Version    Version // of Mount and MountAt; default V3
 	Client     *Node
 	ServerNode *Node
 	Home       string // a directory on the server's disk
@@ -63,7 +64,7 @@ func (r *Rig) BootClient(ctx context.Context, c vm.Config, device Device) (*Node
 	if err != nil {
 		return nil, err
 	}
-	_, err = n.Run(ctx, "modprobe", "-a", "nfsv3", "rpcrdma")
+	_, err = n.Run(ctx, "modprobe", "-a", "nfsv3", "nfsv4", "rpcrdma")
 	return n, err
 }
 
@@ -142,10 +143,10 @@ func (p *Pair) WriteExports(ctx context.Context, text string) error {
 
 // Mount mounts the server on the client, over the pair's fabric.
 func (p *Pair) Mount(ctx context.Context, options ...string) (*Mount, error) {
-	return p.Client.Mount(ctx, p.Server.Export(), p.Fabric.Proto, options...)
+	return p.Client.Mount(ctx, p.Server.Export().By(p.Version), p.Fabric.Proto, options...)
 }
 
 // MountAt is Mount for another exported directory.
 func (p *Pair) MountAt(ctx context.Context, dir string, options ...string) (*Mount, error) {
-	return p.Client.Mount(ctx, p.Server.Export().At(dir), p.Fabric.Proto, options...)
+	return p.Client.Mount(ctx, p.Server.Export().At(dir).By(p.Version), p.Fabric.Proto, options...)
 }

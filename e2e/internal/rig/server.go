@@ -29,6 +29,13 @@ type Export struct {
 	Addr                         netip.Addr
 	Dir                          string
 	RDMAPort, TCPPort, MountPort int
+	Version                      Version // default V3
+}
+
+// By returns the same directory by another version.
+func (e Export) By(v Version) Export {
+	e.Version = v
+	return e
 }
 
 // At returns the same way to another directory.

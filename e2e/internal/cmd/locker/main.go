@@ -3,6 +3,8 @@
 //	locker try fcntl|flock PATH      prints "free" or "taken"
 //	locker test fcntl PATH           the same, by F_GETLK
 //	locker hold fcntl|flock PATH     waits, prints "locked", and unlocks at SIGUSR1
+//	locker write fcntl|flock PATH    the same, but writes to the file before it unlocks
+//	locker share fcntl|flock PATH    like hold, with a shared lock of a file that is open for reading
 //	locker count fcntl|flock PATH N  adds 1 to the number in the file, N times
 package main
 
@@ -25,11 +27,15 @@ type file struct {
 
 func main() {
 	log.SetFlags(0)
-	commands := map[string]func(file) error{"try": file.try, "test": file.test, "hold": file.hold, "count": file.count}
+	commands := map[string]func(file) error{"try": file.try, "test": file.test, "hold": file.hold, "write": file.write, "share": file.share, "count": file.count}
 	if len(os.Args) < 4 || commands[os.Args[1]] == nil {
-		log.Fatal("usage: locker try|test|hold|count fcntl|flock PATH [N]")
+		log.Fatal("usage: locker try|test|hold|write|share|count fcntl|flock PATH [N]")
 	}
-	f, err := os.OpenFile(os.Args[3], os.O_RDWR|os.O_CREATE, 0o666)
+	flags := os.O_RDWR | os.O_CREATE
+	if os.Args[1] == "share" {
+		flags = os.O_RDONLY
+	}
+	f, err := os.OpenFile(os.Args[3], flags, 0o666)
 	if err == nil {
 		err = errors.Join(commands[os.Args[1]](file{f, os.Args[2] == "flock"}), f.Close())
 	}
@@ -47,8 +53,11 @@ func (f file) apply(how int) error {
 	if how&unix.LOCK_NB != 0 {
 		command = unix.F_SETLK
 	}
-	if how == unix.LOCK_UN {
+	switch how {
+	case unix.LOCK_UN:
 		lock.Type = unix.F_UNLCK
+	case unix.LOCK_SH:
+		lock.Type = unix.F_RDLCK
 	}
 	return unix.FcntlFlock(f.Fd(), command, &lock)
 }
@@ -73,15 +82,26 @@ func (f file) test() error {
 	return nil
 }
 
-func (f file) hold() error {
+func (f file) hold() error { return f.holdThen(unix.LOCK_EX, func() error { return nil }) }
+
+func (f file) share() error { return f.holdThen(unix.LOCK_SH, func() error { return nil }) }
+
+func (f file) write() error {
+	return f.holdThen(unix.LOCK_EX, func() error {
+		_, err := f.WriteString("written")
+		return errors.Join(err, f.Sync())
+	})
+}
+
+func (f file) holdThen(how int, last func() error) error {
 	release := make(chan os.Signal, 1)
 	signal.Notify(release, unix.SIGUSR1)
-	if err := f.apply(unix.LOCK_EX); err != nil {
+	if err := f.apply(how); err != nil {
 		return err
 	}
 	fmt.Println("locked")
 	<-release
-	return f.apply(unix.LOCK_UN)
+	return errors.Join(last(), f.apply(unix.LOCK_UN))
 }
 
 // count prints how often another process came between two of its rounds.

@@ -167,6 +167,15 @@ func state(path string) string {
 	if s.Mode&unix.S_IFMT == unix.S_IFDIR {
 		s.Size = 0
 	}
+	// Linux's NFSv4 client asks for the mode after a write only if it expects a set-id bit
+	// to go, and does not expect that of setgid without group execute.
+	if s.Mode&(unix.S_IFMT|unix.S_ISGID|unix.S_IXGRP) == unix.S_IFREG|unix.S_ISGID {
+		var fresh unix.Statx_t
+		if err := unix.Statx(unix.AT_FDCWD, path, unix.AT_STATX_FORCE_SYNC, unix.STATX_MODE, &fresh); err != nil {
+			return outcome(err)
+		}
+		s.Mode = uint32(fresh.Mode)
+	}
 	return fmt.Sprintf("%o %d:%d links=%d size=%d", s.Mode, s.Uid, s.Gid, s.Nlink, s.Size)
 }
 

@@ -41,6 +41,16 @@ var commands = map[string]func(path string, numbers []int) error{
 	"lock":           lock,
 	"fsx":            fsx,
 	"everyday":       everyday,
+	"xattr-set":      setXattrs,
+	"xattr-check":    checkXattrs,
+	"space-make":     makeSpace,
+	"space-check":    checkSpace,
+	"excl-create":    createExclusive,
+	"excl-check":     checkExclusive,
+	"duplicate":      duplicate,
+	"samples-write":  eachSample(writeSample),
+	"samples-read":   eachSample(readSample),
+	"look":           look,
 	"dice":           dice,
 }
 
