@@ -124,7 +124,7 @@ func TestPowerCut(t *testing.T) {
 				}
 				run := versionRunner(t, s, version)
 				run("each-procedure", func(s *pairCheck, ctx context.Context) error { return s.eachProcedure(ctx, fs.name, fs.options) })
-				if fs.name == "ext4" {
+				if fs.name == "ext4" && (version == rig.V3 || long()) {
 					run("under-load", (*pairCheck).powerCutUnderLoad)
 				}
 			}
@@ -159,6 +159,9 @@ func (s *pairCheck) eachProcedure(ctx context.Context, fs, options string) error
 	place := func(top string, w finalChange) string { return filepath.Join(top, s.name, w.change) }
 	mountAll := func() error {
 		for i := range changes {
+			if (&rig.Mount{Node: s.ServerNode, Dir: root(i)}).Expect(ctx) == nil { // by the check of another version
+				continue
+			}
 			if err := s.ServerNode.Mkdir(ctx, root(i)); err != nil {
 				return err
 			}
@@ -214,5 +217,5 @@ func (s *pairCheck) eachProcedure(ctx context.Context, fs, options string) error
 			errs = append(errs, expect(err != nil, "the power cut lost nothing of an async export, so it proves nothing"))
 		}
 	}
-	return trace.Join(append(errs, shellStep(ctx, s.ServerNode, `umount /mnt/fs*`)(), s.Serve(ctx, ""))...)
+	return trace.Join(append(errs, s.Server.Start(ctx))...)
 }

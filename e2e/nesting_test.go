@@ -62,7 +62,7 @@ func (s *pairCheck) nesting(ctx context.Context) error {
 	if err := trace.Join(err, expect(got == "regular empty file\n", "without crossmnt: %q", got), m.Unmount(ctx)); err != nil {
 		return err
 	}
-	return s.whileDown(ctx, `umount -R $1`, s.dir)
+	return s.whileDown(ctx, `umount -R $1/top/ext4 $1/top/bound; rm -r $1/top $1/?.img; umount $1`, s.dir)
 }
 
 // automounts serves each kind of autofs map, and keeps files open while the mounts expire.

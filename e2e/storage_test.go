@@ -292,7 +292,7 @@ func (s *pairCheck) crossmnt(ctx context.Context) error {
 	if err := trace.Join(h.reads(ctx, "after a restart", "other volume"), h.Kill(ctx), m.Unmount(ctx)); err != nil {
 		return err
 	}
-	return s.whileDown(ctx, `umount $1/other $1`, s.dir)
+	return s.whileDown(ctx, `umount $1/other; rm -r $1/other $1/volume; umount $1`, s.dir)
 }
 
 // whileDown runs a script on the server's machine, between a kill and a start.

@@ -19,7 +19,7 @@ var rows = []struct {
 	fabric rig.Fabric
 	kernel kernel.Series
 	full   bool
-	v4     []rig.Version // after NFSv3; 4.1 always gets the short list
+	v4     []rig.Version // after NFSv3; unless the tests are long, only 4.2 on soft gets the full list
 }{
 	{rig.OverRXE, kernel.Linux612, true, []rig.Version{rig.V42}},
 	{rig.OverSoft, kernel.Linux612, true, []rig.Version{rig.V42, rig.V41}},
@@ -71,7 +71,7 @@ func TestLinuxClient(t *testing.T) {
 				for _, w := range workloads {
 					j := &workloadRun{
 						name: versioned(w.name, version), version: version, fabric: row.fabric, series: row.kernel,
-						full: row.full && version != rig.V41 || long(),
+						full: long() || row.full && (version == rig.V3 || version == rig.V42 && row.fabric == rig.OverSoft),
 					}
 					if w.applies != nil && !w.applies(j) {
 						continue

@@ -77,6 +77,12 @@ func (j *workloadRun) epochs(ctx context.Context) error {
 	if j.full {
 		files = 1000
 	}
+	if j.full && j.ServerNode != j.Host {
+		j.Daemon.OpenFiles = 16384 // delegations get an eighth of them
+		if err := trace.Join(j.Daemon.Stop(ctx), j.Daemon.Start(ctx)); err != nil {
+			return err
+		}
+	}
 	// A server gives no delegation during the grace period of an earlier restart.
 	if err := trace.Join(work(ctx, j.ServerNode, "samples-write", j.stored, files), awaitGraceEnd(ctx, j.Daemon)); err != nil {
 		return err

@@ -87,14 +87,15 @@ var Binary sandbox.Program = sync.OnceValues(func() (string, error) {
 
 // A Daemon is "nfsrdmad serve" on the usual ports.
 type Daemon struct {
-	Node     *Node
-	Dir      string
-	Exports  string   // the path of an exports file, to serve instead of Dir
-	Backend  string   // the ready line must confirm it
-	StateDir string   // default: beneath Node.Dir
-	Flags    []string // further flags of serve
-	User     uint32   // 0 is root
-	Program  string   // the path of a copy of Binary, to run instead
+	Node      *Node
+	Dir       string
+	Exports   string   // the path of an exports file, to serve instead of Dir
+	Backend   string   // the ready line must confirm it
+	StateDir  string   // default: beneath Node.Dir
+	Flags     []string // further flags of serve
+	User      uint32   // 0 is root
+	Program   string   // the path of a copy of Binary, to run instead
+	OpenFiles int      // RLIMIT_NOFILE, if not 0; a guest has 4096
 	// SquashRoot gives Dir the server's default, which most tests turn off.
 	SquashRoot bool
 
@@ -121,6 +122,9 @@ func (d *Daemon) Start(ctx context.Context) error {
 	}
 	d.StateDir = cmp.Or(d.StateDir, filepath.Join(d.Node.Dir, "state"))
 	args := slices.Concat([]string{cmp.Or(d.Program, binary), "serve", "--backend", d.Backend, "--state-dir", d.StateDir}, what, d.Flags)
+	if d.OpenFiles != 0 {
+		args = append([]string{"prlimit", fmt.Sprint("--nofile=", d.OpenFiles)}, args...)
+	}
 	p, err := d.Node.Start(ctx, agent.Command{Args: args, User: d.User})
 	if err != nil {
 		return err
