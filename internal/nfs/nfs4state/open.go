@@ -46,6 +46,9 @@ func (c *Client) MayOpen(share nfs4proto.Share, reclaim bool) error {
 
 // Open follows MayOpen. It opens a file, or widens the owner's open of it.
 func (c *Client) Open(ctx context.Context, r *OpenRequest) (nfs4proto.Stateid, error) {
+	if r.Reclaim {
+		c.table.grace.Reclaimed()
+	}
 	if err := c.clearWay(ctx, r); err != nil {
 		return nfs4proto.Invalid, err
 	}
@@ -117,6 +120,16 @@ func (c *Client) commitOpen(r *OpenRequest, kept *note) (nfs4proto.Stateid, erro
 		return nfs4proto.Invalid, nfs4proto.ErrDelay
 	}
 	o := c.opens[key]
+	var pin *localfs.Pin
+	if o != nil {
+		pin = o.pin
+	}
+	if pin == nil {
+		pin = r.File.Pin(r.Share.Deny != 0)
+	}
+	if pin == nil && r.Share.Deny != 0 { // it could pass to a new file with the same inode number
+		return nfs4proto.Invalid, errLimit
+	}
 	if o != nil {
 		o.advance()
 	} else {
@@ -126,11 +139,7 @@ func (c *Client) commitOpen(r *OpenRequest, kept *note) (nfs4proto.Stateid, erro
 		c.account.Opens++
 		t.counts.Opens++
 	}
-	if o.pin == nil {
-		// Without a pin, a deny mode could pass to a new file with the same inode number.
-		o.pin = r.File.Pin(r.Share.Deny != 0)
-	}
-	if o.note == nil {
+	if o.pin = pin; o.note == nil {
 		o.note, kept = kept, nil
 	}
 	o.setShare(nfs4proto.Share{Access: o.share.Access | r.Share.Access, Deny: o.share.Deny | r.Share.Deny})
