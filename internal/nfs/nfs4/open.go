@@ -173,6 +173,8 @@ func (o *opening) authorize(f localfs.File, call *localfs.Call) (localfs.Attr, e
 func (o *opening) delegate(f localfs.File, call *localfs.Call) nfs4proto.Delegation {
 	d := nfs4proto.Delegation{Type: nfs4proto.Declined, Reason: nfs4proto.Contention}
 	switch want, claim := o.args.Want, o.args.Claim; {
+	case claim == nfs4proto.ClaimReclaim && o.args.Had == nfs4proto.ReadDelegation:
+		d = o.client().ReclaimDelegation(f)
 	case want == nfs4proto.WantNone:
 		d.Reason = nfs4proto.NotWanted
 	case want == nfs4proto.WantCancel:

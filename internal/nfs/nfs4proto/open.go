@@ -76,6 +76,7 @@ type OpenArgs struct {
 	Claim      Claim
 	Name       Name
 	Delegation Stateid
+	Had        DelegationType // what a client that reclaims had before the restart
 }
 
 // XDR implements [xdr.Value].
@@ -96,7 +97,7 @@ func (a *OpenArgs) XDR(c *xdr.Codec) {
 	case ClaimName, ClaimOnceDelegatedName:
 		a.Name.XDR(c)
 	case ClaimReclaim:
-		xdr.Uint32(c, new(DelegationType)) // that the client had
+		xdr.Uint32(c, &a.Had)
 	case ClaimDelegatedName:
 		a.Delegation.XDR(c)
 		a.Name.XDR(c)
@@ -141,9 +142,10 @@ const (
 
 // A Delegation is the last part of the result of OPEN.
 type Delegation struct {
-	Type    DelegationType
-	Stateid Stateid
-	Reason  Reason
+	Type     DelegationType
+	Stateid  Stateid
+	Reason   Reason
+	Recalled bool // it is to be returned at once
 }
 
 // XDR implements [xdr.Value].
@@ -152,8 +154,8 @@ func (d *Delegation) XDR(c *xdr.Codec) {
 	case NoDelegation:
 	case ReadDelegation:
 		d.Stateid.XDR(c)
-		xdr.Bool(c, new(false)) // it is recalled already
-		new(ACE).XDR(c)         // who needs no ACCESS: nobody
+		xdr.Bool(c, &d.Recalled)
+		new(ACE).XDR(c) // who needs no ACCESS: nobody
 	case Declined:
 		if why := xdr.Uint32(c, &d.Reason); why == Contention || why == NoResources {
 			xdr.Bool(c, new(false)) // the server will offer one later

@@ -23,7 +23,7 @@ const (
 type delegation struct {
 	stateBase
 	file  *file
-	lease *localfs.Lease
+	lease *localfs.Lease // only a reclaimed delegation can lack it
 	note  *note
 	// ctx ends when the delegation does: when it is returned, or revoked.
 	ctx context.Context
@@ -70,6 +70,31 @@ func (c *Client) Delegate(f localfs.File, still func() bool) nfs4proto.Delegatio
 	}
 	d.release()
 	return declined(reason)
+}
+
+// ReclaimDelegation gives a read delegation back after a restart, for a file whose open the client has
+// just reclaimed. Linux reclaims no lock that it took under a delegation, and if refused would go on
+// without it, unaware. The delegation is recalled at once, since the file may have changed while
+// nothing watched it. The client then sends those locks as new ones (RFC 5661, 10.2.1).
+func (c *Client) ReclaimDelegation(f localfs.File) nfs4proto.Delegation {
+	t, d, id := c.table, new(delegation), f.Identity()
+	// If a local program has the file open for writing by now, the client must still send its locks.
+	d.lease, _ = f.Lease(func() {})
+	var err error
+	if err = c.record(holdsDelegation); err == nil {
+		d.note, err = t.journal.add(journalEntry{c.recordKey().tag(), id.Number(), holdsDelegation})
+	}
+	t.mu.Lock()
+	had := t.awaited.delegated[id.Number()]+t.awaited.delegated[anyFile] > 0
+	if file := t.files[id]; err != nil || !had || c.forgotten || file == nil || file.delegations[c] != nil || c.account.Delegations >= t.cfg.Limits.Delegations {
+		t.mu.Unlock()
+		d.release()
+		return declined(nfs4proto.NoResources)
+	}
+	defer t.mu.Unlock()
+	c.grant(d, f)
+	d.recall()
+	return nfs4proto.Delegation{Type: nfs4proto.ReadDelegation, Stateid: d.id, Recalled: true}
 }
 
 func declined(why nfs4proto.Reason) nfs4proto.Delegation {
@@ -197,7 +222,9 @@ func (d *delegation) deactivate(after *cleanup) {
 
 func (d *delegation) release() {
 	d.note.remove()
-	d.lease.Release()
+	if d.lease != nil {
+		d.lease.Release()
+	}
 }
 
 func (d *delegation) drop(after *cleanup) {

@@ -80,7 +80,9 @@ func (t *Table) Delegations() (list []DelegationInfo) {
 	}
 	t.mu.Unlock()
 	for i, d := range all {
-		list[i].Path = d.lease.Path()
+		if d.lease != nil {
+			list[i].Path = d.lease.Path()
+		}
 	}
 	slices.SortFunc(list, func(a, b DelegationInfo) int {
 		return cmp.Or(cmp.Compare(a.Path, b.Path), cmp.Compare(a.Inode, b.Inode), a.Addr.Compare(b.Addr))

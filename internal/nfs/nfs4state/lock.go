@@ -139,7 +139,8 @@ func (c *Client) mayLock(handle *localfs.Handle, args *nfs4proto.LockArgs) (o *o
 	case args.Type.Writes() && o.share.Access&nfs4proto.UseWrite == 0, !args.Type.Writes() && o.share.Access&nfs4proto.UseRead == 0:
 		err = nfs4proto.ErrOpenMode
 	default:
-		err = c.mayTake(args.Reclaim, true)
+		// Nobody can reclaim an exclusive lock of a file that was delegated, so a shared one need not wait.
+		err = c.mayTake(args.Reclaim, args.Type.Writes() || o.file.delegations[c] == nil)
 	}
 	return o, owner, err
 }
