@@ -90,7 +90,7 @@ func awaitGraceEnd(ctx context.Context, d *rig.Daemon) error {
 func (c *lockRig) recall(ctx context.Context) error {
 	changes := []struct{ script, then string }{
 		{`printf new 1<>$f`, "644 new"},
-		{`truncate -s 1 $f`, "644 o"},
+		{`: >$f`, "644 "},
 		{`printf other >$f.new; mv $f.new $f`, "644 other"},
 		{`rm $f`, "ENOENT"},
 		{`chmod 600 $f`, "600 old"},
