@@ -38,7 +38,9 @@ func TestOperation(t *testing.T) {
 	if ours() {
 		run = versionRunner(t, s, rig.V42)
 		run("namespace", (*pairCheck).namespace)
-		run("git-without-root", (*pairCheck).gitWithoutRoot)
+		if long() {
+			run("git-without-root", (*pairCheck).gitWithoutRoot)
+		}
 		run("fsx", (*pairCheck).fsx)
 		run("lost-reply", (*pairCheck).lostReply)
 		run("rebind", (*pairCheck).rebind)

@@ -72,11 +72,13 @@ func TestStorage(t *testing.T) {
 		run("reexport", (*pairCheck).reexport)
 		run("hung-disk", (*pairCheck).hungDisk)
 		run42("hung-disk", (*pairCheck).hungDisk)
+		run42("xfs", (*pairCheck).xfs)
+	}
+	if ours() && long() {
 		run42("full-disk", (*pairCheck).fullDisk)
 		run42("local-users", (*pairCheck).localUsers)
 		run42("crossmnt", (*pairCheck).crossmnt)
 		run42("nesting", (*pairCheck).nesting)
-		run42("xfs", (*pairCheck).xfs)
 	}
 	// Last, because it leaves rpcbind running.
 	run("differential", (*pairCheck).differential)

@@ -38,12 +38,13 @@ type workload struct {
 var everyVersion = []workload{
 	{"sizes", (*workloadRun).sizes, nil},
 	{"sizes-small-inline", (*workloadRun).sizesSmallInline, func(j *workloadRun) bool { return j.full && j.rdma() }},
-	{"fio", (*workloadRun).fio, func(j *workloadRun) bool { return j.full }},
+	{"fio", (*workloadRun).fio, func(j *workloadRun) bool { return long() || j.full && j.version == rig.V3 }},
 	{"window", (*workloadRun).window, func(j *workloadRun) bool { return j.rdma() && j.series == kernel.Linux612 }},
 	{"directory", (*workloadRun).directory, nil},
 	{"untar", (*workloadRun).untar, nil},
 	{"git", (*workloadRun).git, func(j *workloadRun) bool { return j.full }},
-	{"nconnect", (*workloadRun).nconnect, nil},
+	// Linux 6.1 ignores nconnect for NFSv4 over RDMA.
+	{"nconnect", (*workloadRun).nconnect, func(j *workloadRun) bool { return j.version == rig.V3 || j.series != kernel.Linux61 }},
 	{"restart", (*workloadRun).restart, nil},
 	{"tshark", (*workloadRun).tshark, func(j *workloadRun) bool { return j.fabric == rig.OverSoft && j.version != rig.V41 }},
 	{"shutdown", (*workloadRun).shutdown, func(*workloadRun) bool { return ours() }},
