@@ -52,7 +52,8 @@ var everyVersion = []workload{
 
 // lastly runs once for each row.
 var lastly = []workload{
-	{"negotiation", (*workloadRun).negotiation, func(*workloadRun) bool { return ours() }},
+	// With siw at both ends, each new connection may stall for a minute.
+	{"negotiation", (*workloadRun).negotiation, func(j *workloadRun) bool { return ours() && j.fabric != rig.OverSIW }},
 	{"paste", (*workloadRun).paste, func(*workloadRun) bool { return ours() }},
 	{"strict-registration", (*workloadRun).strictRegistration, func(j *workloadRun) bool { return ours() && j.fabric.Backend == "verbs" && j.series == kernel.Linux612 }},
 	{"our-client", (*workloadRun).ourClient, func(j *workloadRun) bool { return j.fabric == rig.OverSIW }},
