@@ -139,7 +139,8 @@ func (c *Client) mayLock(handle *localfs.Handle, args *nfs4proto.LockArgs) (o *o
 	case args.Type.Writes() && o.share.Access&nfs4proto.UseWrite == 0, !args.Type.Writes() && o.share.Access&nfs4proto.UseRead == 0:
 		err = nfs4proto.ErrOpenMode
 	default:
-		err = c.mayTake(args.Reclaim, true)
+		// Nobody can reclaim an exclusive lock of a file that was delegated, so a shared one need not wait.
+		err = c.mayTake(args.Reclaim, args.Type.Writes() || o.file.delegations[c] == nil)
 	}
 	return o, owner, err
 }
@@ -256,11 +257,15 @@ func (c *Client) Unlock(handle *localfs.Handle, args *nfs4proto.UnlockArgs) (nfs
 }
 
 // A watch is an owner's wait for a lock. A waiter that gives up does not say so. So
-// nothing is reserved for it, and it is forgotten unless it asks again within a lease.
+// nothing is reserved for it, and it is forgotten unless it asks again within a lease,
+// or within leastWatch if that is longer.
 type watch struct {
 	key  locks.Key
 	lock locks.Lock
 }
+
+// leastWatch outlasts the 30 s for which Linux waits for the notice, whatever the lease.
+const leastWatch = 45 * time.Second
 
 func (c *Client) watch(target Target, l locks.Lock) {
 	t, w := c.table, watch{target.Key, l}
@@ -281,7 +286,7 @@ func (c *Client) watch(target Target, l locks.Lock) {
 	if err == nil {
 		t.mu.Lock()
 		defer t.mu.Unlock()
-		t.watches[w] = time.Now().Add(t.cfg.Lease)
+		t.watches[w] = time.Now().Add(max(t.cfg.Lease, leastWatch))
 	}
 }
 
