@@ -80,6 +80,9 @@ type Client struct {
 	pending map[XID]*clientCall
 	lastXID XID
 	err     error // set once the connection has ended
+	// filling is the call into whose bulk buffer the stream is being read, without mu.
+	filling *clientCall
+	filled  sync.Cond
 }
 
 type clientCall struct {
@@ -107,6 +110,7 @@ func NewClient(conn net.Conn, config ClientConfig) *Client {
 		pending:  make(map[XID]*clientCall),
 		lastXID:  XID(rand.Uint32()),
 	}
+	c.filled.L = &c.mu
 	if peer := conn.RemoteAddr(); peer != nil {
 		c.datagram = strings.HasPrefix(peer.Network(), "udp") || peer.Network() == "unixgram"
 	}
@@ -200,6 +204,12 @@ func (c *Client) release(call *clientCall) {
 	c.mu.Lock()
 	if xid := call.request.XID; c.pending[xid] == call {
 		delete(c.pending, xid)
+	}
+	for c.filling == call {
+		if c.conn.SetReadDeadline(time.Now()) != nil {
+			c.conn.Close()
+		}
+		c.filled.Wait()
 	}
 	c.mu.Unlock()
 	if len(call.outcome) > 0 {

@@ -68,11 +68,80 @@ func (c *Client) receiveRecords() (err error) {
 	source := bufio.NewReaderSize(c.conn, clientReadAhead)
 	var record []byte
 	for {
+		if stored, err := c.receiveInPlace(source); err != nil {
+			return err
+		} else if stored {
+			continue
+		}
 		if record, err = appendRecord(record[:0], source, c.config.MaxReply); err != nil {
 			return err
 		}
 		c.deliver(record)
 	}
+}
+
+// receiveInPlace reads the next record's bulk result straight into its call's buffer,
+// which saves a copy. It leaves alone any record but a large, sound one in one fragment.
+func (c *Client) receiveInPlace(source *bufio.Reader) (stored bool, err error) {
+	mark, err := source.Peek(markSize)
+	if err != nil {
+		return false, err
+	}
+	size := int(binary.BigEndian.Uint32(mark) ^ lastFragment)
+	if size <= clientReadAhead || size > c.config.MaxReply || size >= lastFragment {
+		return false, nil
+	}
+	head, err := source.Peek(markSize + headSize)
+	if err != nil {
+		return false, err
+	}
+	call, headLength := c.startFilling(head[markSize:], size)
+	if call == nil {
+		return false, nil
+	}
+	_, _ = source.Discard(markSize + headLength) // they are buffered
+	n, err := io.ReadFull(source, call.reply.Bulk)
+	if err = c.endFilling(call, err); err == nil {
+		_, err = source.Discard(size - headLength - n)
+	}
+	return true, err
+}
+
+// startFilling stores the results before the bulk result, and returns where in head they end.
+func (c *Client) startFilling(head []byte, size int) (*clientCall, int) {
+	xid, results, err := ParseReply(head)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	call := c.pending[xid]
+	if err != nil || call == nil {
+		return nil, 0
+	}
+	start, length := call.request.LocateBulk(results)
+	end := len(head) - len(results) + start
+	if length == 0 || length > int64(min(cap(call.reply.Bulk), size-end)) {
+		return nil, 0
+	}
+	call.reply.Results, call.reply.Bulk = append(call.reply.Results, results[:start]...), call.reply.Bulk[:length]
+	c.filling = call
+	return call, end
+}
+
+// endFilling takes the outcome of the read, and returns the error that ends the connection.
+func (c *Client) endFilling(call *clientCall, err error) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.filling = nil
+	c.filled.Broadcast()
+	switch xid := call.request.XID; {
+	case c.pending[xid] != call: // the caller has given up, and has set a deadline to get its buffer back
+		if err == nil || errors.Is(err, os.ErrDeadlineExceeded) {
+			err = c.conn.SetReadDeadline(time.Time{})
+		}
+	case err == nil:
+		delete(c.pending, xid)
+		call.outcome <- nil
+	}
+	return err
 }
 
 // appendRecord reads the next record. Marks after the first count towards limit, so

@@ -169,6 +169,36 @@ func TestClientBoundsRecords(t *testing.T) {
 	}
 }
 
+func TestClientGivesUpABufferThatIsBeingFilled(t *testing.T) {
+	const size = 4 * clientReadAhead
+	near, peer := net.Pipe()
+	c := NewClient(near, ClientConfig{})
+	defer c.Close()
+	ctx, cancel := context.WithCancel(t.Context())
+	sink, data := make([]byte, size+1), clientPattern(size+1)
+	done := clientStart(ctx, c, &Request{BulkResult: clientBulkAt(0)}, &Reply{Bulk: sink})
+	xid, _ := clientReadCall(t, peer)
+	record := clientFrame(clientAnswer(xid, xdr.AppendOpaque(nil, data)), 1<<20)
+	_, _ = peer.Write(record[:size/2])
+	cancel()
+	if err := <-done; !errors.Is(err, context.Canceled) || !bytes.Equal(sink[:size/4], data[:size/4]) {
+		t.Fatalf("got %v, or the data went elsewhere", err)
+	}
+	clear(sink)
+	_, _ = peer.Write(record[size/2:])
+	if bytes.Count(sink, []byte{0}) != len(sink) {
+		t.Error("the buffer was written after the call had returned")
+	}
+
+	reply := Reply{Bulk: sink}
+	done = clientStart(t.Context(), c, &Request{BulkResult: clientBulkAt(0)}, &reply)
+	xid, _ = clientReadCall(t, peer)
+	_, _ = peer.Write(clientFrame(clientAnswer(xid, xdr.AppendOpaque(nil, data)), 1<<20))
+	if err := <-done; err != nil || !bytes.Equal(reply.Bulk, data) {
+		t.Errorf("the next call got %v, and %d bytes", err, len(reply.Bulk))
+	}
+}
+
 func TestClientCancellation(t *testing.T) {
 	t.Run("before the reply", func(t *testing.T) {
 		c, peer := clientPair(t, "tcp", ClientConfig{})
