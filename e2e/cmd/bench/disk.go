@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
+	"github.com/nfsrdma/nfsrdma/internal/client"
 	"github.com/nfsrdma/nfsrdma/internal/client/load"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 )
@@ -67,6 +68,16 @@ func againstLocalFio(ctx context.Context, r *rig.Rig, o *options, report func(fi
 		}
 		errs = append(errs, onDisk(ctx, r, xfs, func(dir string) error {
 			return withNativeServer(ctx, r, o, "disk-"+j.name, dir, func(s *nativeServer) error {
+				// One connection lasts the job, as a mount's does. The server frees its buffers with the last one.
+				v, err := s.open(ctx, overTCP)
+				if err != nil {
+					return err
+				}
+				defer v.Close()
+				buffers := make([][]byte, j.streams*j.depth)
+				for i := range buffers {
+					buffers[i] = noise(j.size)
+				}
 				cold := func(turn contender) contender {
 					return func() (sample, error) {
 						if err := j.prepare(dir); err != nil {
@@ -76,7 +87,7 @@ func againstLocalFio(ctx context.Context, r *rig.Rig, o *options, report func(fi
 					}
 				}
 				samples, err := o.alternate([2]contender{
-					cold(func() (sample, error) { return j.served(ctx, s, o.turn) }),
+					cold(func() (sample, error) { return j.served(ctx, s, v, buffers, o.turn) }),
 					cold(func() (sample, error) { return j.local(ctx, r.Host, dir, o.turn) }),
 				}, sample.perSecond)
 				if err == nil {
@@ -152,13 +163,8 @@ func (j diskJob) local(ctx context.Context, host *rig.Node, dir string, turn tim
 	return sample{calls: rates[0], elapsed: time.Second}, nil
 }
 
-// served is a turn of our own client, on one connection.
-func (j diskJob) served(ctx context.Context, s *nativeServer, turn time.Duration) (sample, error) {
-	v, err := s.open(ctx, overTCP)
-	if err != nil {
-		return sample{}, err
-	}
-	defer v.Close()
+// served is a turn of our own client, with a buffer for each call in progress.
+func (j diskJob) served(ctx context.Context, s *nativeServer, v *client.Volume, buffers [][]byte, turn time.Duration) (sample, error) {
 	handles, blocks := make([]nfsproto.Handle, j.streams), make([][]int, j.streams)
 	for stream := range j.streams {
 		file, offset, length := j.part(stream)
@@ -175,10 +181,7 @@ func (j diskJob) served(ctx context.Context, s *nativeServer, turn time.Duration
 		}
 		handles[stream], blocks[stream] = found.File, offsets
 	}
-	buffers, stability := make([][]byte, j.streams*j.depth), nfsproto.FileSync
-	for i := range buffers {
-		buffers[i] = noise(j.size)
-	}
+	stability := nfsproto.FileSync
 	if j.appends() {
 		stability = nfsproto.Unstable
 	}
