@@ -25,6 +25,8 @@ type inode struct {
 	flusher flusher
 	writes  serialQueue
 
+	writtenBehind atomic.Int64 // the size up to which write-back was started
+
 	nodes []*node // guarded by the shard
 }
 

@@ -36,6 +36,8 @@ type volume struct {
 	flusher   flusher      // of the filesystem's metadata
 	deferred  volumeFlushes
 
+	writingBehind atomic.Bool
+
 	refs int // guarded by export.mu
 }
 

@@ -51,6 +51,9 @@ func (f File) Write(c *Call, off uint64, data []byte, how Stability) (Written, e
 	} else {
 		w.After, err = f.failed(err)
 	}
+	if err == nil && w.Committed == Unstable && !f.vol.memory && off+uint64(w.Count) == w.After.Size {
+		f.writeBehind(int64(w.After.Size))
+	}
 	return w, err
 }
 
