@@ -136,12 +136,12 @@ func exportsServer(r *rig.Rig, o *options, dir string) *rig.Daemon {
 }
 
 func (c cliff) measure(ctx context.Context, r *rig.Rig, o *options, dir string, report func(finding)) (err error) {
-	server, length := exportsServer(r, o, dir), o.turn
+	server, p := exportsServer(r, o, dir), o.pace
 	if c.withoutRoot {
 		server.User, server.StateDir = user, filepath.Join(dir, "state")
 	}
 	if c.upset != nil || c.slowDisk {
-		length *= longTurns
+		p.turn, p.limit = longTurns*p.turn, longTurns*p.limit
 	}
 	if c.upset != nil {
 		server.Flags = append(server.Flags, "--manage-gids")
@@ -157,9 +157,9 @@ func (c cliff) measure(ctx context.Context, r *rig.Rig, o *options, dir string, 
 	defer func() { err = errors.Join(err, server.Stop(context.WithoutCancel(ctx))) }()
 	var contenders [2]contender
 	for s, sideDir := range sidesOf(dir) {
-		turn, err := c.contender(ctx, fmt.Sprintf("nfs://%s%s", r.Host.Addr, sideDir), side(s), length)
+		turn, err := c.contender(ctx, fmt.Sprintf("nfs://%s%s", r.Host.Addr, sideDir), side(s), p.turn)
 		if err == nil && c.slowDisk {
-			turn, err = withNeighbour(ctx, server, dir, turn, length)
+			turn, err = withNeighbour(ctx, server, dir, turn, p.turn)
 		}
 		if err != nil {
 			return err
@@ -172,8 +172,6 @@ func (c cliff) measure(ctx context.Context, r *rig.Rig, o *options, dir string, 
 	if c.slowDisk {
 		rates = append(rates, sample.neighbourPerSecond)
 	}
-	p := o.pace
-	p.limit *= length / o.turn
 	samples, err := p.alternate(contenders, rates...)
 	if err != nil {
 		return err

@@ -59,10 +59,23 @@ func onSlowDisk(ctx context.Context, r *rig.Rig, prepare, f func(dir string) err
 			return err
 		}
 		if err = limit(slowIOPS); err == nil {
+			err = checkSlow(ctx, r.Host, dir)
+		}
+		if err == nil {
 			err = f(dir)
 		}
 		return errors.Join(err, limit(0))
 	})
+}
+
+// checkSlow keeps a job from passing on a disk that the throttle has missed.
+func checkSlow(ctx context.Context, host *rig.Node, dir string) error {
+	began := time.Now()
+	_, err := host.Run(ctx, "dd", "if=/dev/zero", "of="+dir+"/probe", "bs=4k", fmt.Sprint("count=", slowIOPS), "oflag=direct", "status=none")
+	if elapsed := time.Since(began); err == nil && elapsed < time.Second/2 {
+		return fmt.Errorf("the throttled disk took %d writes in %v", slowIOPS, elapsed)
+	}
+	return err
 }
 
 // removeLoop gives the unmounting some time to end.
