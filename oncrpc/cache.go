@@ -20,8 +20,7 @@ import (
 // when it ends. They are found by address alone, as RDMA clients reconnect from
 // a new port.
 //
-// An address may have many connections, so its index is split by XID. No other lock is
-// taken while a part of that, or connReplies.mu, is held.
+// Lock order: replyCache.mu, then indexPart.mu. No lock is taken under connReplies.mu.
 
 const (
 	// closedLife covers the first two retransmissions of a Linux client, which
@@ -36,8 +35,6 @@ const (
 	bulkChecked = 256
 	// firstUnprivileged is the lowest port that any user can send from.
 	firstUnprivileged = 1024
-	// indexBits is the logarithm of the number of parts in an address's index.
-	indexBits = 6
 )
 
 type replyCache struct {
@@ -53,35 +50,17 @@ type replyCache struct {
 }
 
 type peerCache struct {
-	index [1 << indexBits]indexPart
+	index index
 
 	// replyCache.mu guards these.
 	sessions int
 	closed   queue // replies of its connections that have ended
 }
 
-// An indexPart's mutex also guards its entries, but for their places in a queue.
-type indexPart struct {
-	mu      sync.Mutex
-	entries map[callKey]*entry
-}
-
-func (p *peerCache) lock(key *callKey) *indexPart {
-	const golden = 0x9e3779b9 // 2³² divided by the golden ratio
-	part := &p.index[uint32(key.xid)*golden>>(32-indexBits)]
-	part.mu.Lock()
-	return part
-}
-
-func (p *peerCache) remove(e *entry) {
-	part := p.lock(&e.key)
-	defer part.mu.Unlock()
-	delete(part.entries, e.key)
-}
-
 // A callKey is the same for a call and its retransmission, whichever parts of
 // them travelled in chunks.
 type callKey struct {
+	hash uint64 // places it in the index
 	args uint64 // a hash
 	// bulk is zero, unless an earlier call had the same key but other data.
 	bulk      uint64
@@ -107,7 +86,8 @@ type entry struct {
 	done    chan struct{}    // made by the first duplicate that waits
 	reply   []byte
 	expires time.Time // set once its connection has ended
-	next    *entry
+	next    *entry    // in its queue
+	chain   *entry    // in the index
 }
 
 type queue struct {
@@ -173,7 +153,7 @@ func (c *replyCache) sweep(now time.Time) {
 }
 
 func (c *replyCache) forgetOldest(p *peerCache) {
-	p.remove(p.closed.pop())
+	p.index.remove(p.closed.pop())
 	c.closed.Add(-1)
 }
 
@@ -226,13 +206,19 @@ func (c *replyCache) shed() {
 }
 
 func (c *replyCache) keyOf(call *Call) callKey {
-	return callKey{
+	key := callKey{
 		args: maphash.Bytes(c.seed, call.Args),
 		xid:  call.XID, program: call.Program, version: call.Version, procedure: call.Procedure,
 		flavor: call.Cred.Flavor, uid: call.Cred.UID, gid: call.Cred.GID,
 		transport:  call.Transport,
 		privileged: call.Transport != RDMA && call.Peer.Port() < firstUnprivileged,
 	}
+	// The fields are packed, since a struct with padding is hashed one field at a time.
+	pair := func(a, b uint32) uint64 { return uint64(a)<<32 | uint64(b) }
+	key.hash = maphash.Comparable(c.seed, [...]uint64{
+		key.args, pair(uint32(key.xid), uint32(key.program)), pair(uint32(key.version), uint32(key.procedure)), pair(uint32(key.uid), uint32(key.gid)),
+	})
+	return key
 }
 
 // An original is the state of an earlier call with the same key.
@@ -248,9 +234,9 @@ const (
 // not there yet. While the original runs that makes no difference: were the data another,
 // the two calls would race to store theirs in one place, and either might lose.
 func (r *connReplies) find(key *callKey, hasBulk bool) (_ original, reply []byte) {
-	p := r.peer.lock(key)
+	p := r.peer.index.lock(key)
 	defer p.mu.Unlock()
-	switch e := p.entries[*key]; {
+	switch e := p.find(key); {
 	case e == nil, !e.running && hasBulk:
 		return noOriginal, nil
 	case !e.running:
@@ -282,9 +268,9 @@ func (r *connReplies) replay(e *entry) []byte {
 
 // await returns the reply of a call that was running, or nil if it leaves none or ctx ends.
 func (r *connReplies) await(ctx context.Context, key *callKey) []byte {
-	p := r.peer.lock(key)
+	p := r.peer.index.lock(key)
 	defer p.mu.Unlock()
-	for e := p.entries[*key]; e != nil; e = p.entries[*key] {
+	for e := p.find(key); e != nil; e = p.find(key) {
 		if !e.running {
 			return r.replay(e)
 		}
@@ -299,9 +285,9 @@ func (r *connReplies) await(ctx context.Context, key *callKey) []byte {
 // For a duplicate it returns the original's reply or nil, after waiting if need be.
 func (r *connReplies) begin(call *Call, key *callKey, ticket *bulkhead.Ticket) (running *entry, reply []byte) {
 	bulk, fresh := maphash.Bytes(r.cache.seed, call.Bulk[:min(len(call.Bulk), bulkChecked)]), r.newEntry()
-	p := r.peer.lock(key)
+	p := r.peer.index.lock(key)
 	defer p.mu.Unlock()
-	for e := p.entries[*key]; e != nil; e = p.entries[*key] {
+	for e := p.find(key); e != nil; e = p.find(key) {
 		switch {
 		case e.bulk != bulk:
 			key.bulk = bulk
@@ -311,11 +297,8 @@ func (r *connReplies) begin(call *Call, key *callKey, ticket *bulkhead.Ticket) (
 			return nil, nil
 		}
 	}
-	if p.entries == nil {
-		p.entries = make(map[callKey]*entry)
-	}
 	fresh.key, fresh.bulk, fresh.running, fresh.answers, fresh.ticket = *key, bulk, true, r, ticket
-	p.entries[*key] = fresh
+	p.add(fresh)
 	return fresh, nil
 }
 
@@ -346,7 +329,7 @@ func (p *indexPart) wait(ctx context.Context, e *entry) bool {
 
 // finish ends a running call. Unless its reply is kept, a duplicate runs anew.
 func (r *connReplies) finish(e *entry, reply []byte, keep bool) {
-	p := r.peer.lock(&e.key)
+	p := r.peer.index.lock(&e.key)
 	if e.running, e.answers, e.ticket = false, nil, nil; e.done != nil {
 		close(e.done)
 		e.done = nil
@@ -354,14 +337,14 @@ func (r *connReplies) finish(e *entry, reply []byte, keep bool) {
 	if keep {
 		e.reply = append(e.reply[:0], reply...)
 	} else {
-		delete(p.entries, e.key)
+		p.remove(e)
 	}
 	p.mu.Unlock()
 	if keep {
 		if e = r.keep(e); e == nil {
 			return
 		}
-		r.peer.remove(e)
+		r.peer.index.remove(e)
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -106,7 +106,7 @@ func TestCacheKeepsOnlyResults(t *testing.T) {
 	_, _ = answer(s, callOf(3, procEcho, nil))
 	indexed := 0
 	for i := range s.replies.peer.index {
-		indexed += len(s.replies.peer.index[i].entries)
+		indexed += s.replies.peer.index[i].len
 	}
 	if stats := r.mux.Stats(); stats.CacheEntries != 0 || indexed != 0 {
 		t.Errorf("%+v, %d in the index", stats, indexed)
