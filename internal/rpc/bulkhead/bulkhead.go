@@ -70,10 +70,18 @@ type Limiter struct {
 
 	mu       sync.Mutex // guards all accounts and tickets; never held during Ticket.Resume
 	accounts map[scope]*account
+
+	requests atomic.Pointer[request] // the latest
+	batch    []*request              // guarded by mu
+	runBatch func()                  // carryOut, kept so that starting it allocates nothing
 }
 
 // New returns a limiter that has admitted nothing.
-func New(cfg Config) *Limiter { return &Limiter{cfg: cfg, accounts: make(map[scope]*account)} }
+func New(cfg Config) *Limiter {
+	l := &Limiter{cfg: cfg, accounts: make(map[scope]*account)}
+	l.runBatch = l.carryOut
+	return l
+}
 
 // A scope selects calls. A field that is zero selects all.
 type scope struct {

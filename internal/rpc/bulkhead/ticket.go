@@ -43,6 +43,8 @@ type Ticket struct {
 	conn   *Conn
 	resume func(error)
 
+	entering, leaving request
+
 	route     *route
 	claim     Claim
 	next      step // those before it are held
@@ -57,6 +59,7 @@ type Ticket struct {
 // that had to wait is admitted or turned away. It runs on any goroutine, and must not block.
 func (c *Conn) NewTicket(resume func(error)) *Ticket {
 	t := &Ticket{conn: c, resume: resume}
+	t.entering.ticket, t.leaving.ticket = t, t
 	c.limiter.mu.Lock()
 	defer c.limiter.mu.Unlock()
 	c.tickets = append(c.tickets, t)
@@ -66,10 +69,16 @@ func (c *Conn) NewTicket(resume func(error)) *Ticket {
 // Enter admits a call, turns it away with an error that wraps ErrHung, or has it wait.
 // Leave follows in each case.
 func (t *Ticket) Enter(v Volume, claim Claim) (waits bool, err error) {
-	t.conn.limiter.mu.Lock()
+	if t.entering.volume, t.entering.claim = v, claim; !t.conn.limiter.lockOrQueue(&t.entering) {
+		return true, nil
+	}
 	defer t.conn.limiter.mu.Unlock()
+	return !t.enter(v, claim), t.outcome
+}
+
+func (t *Ticket) enter(v Volume, claim Claim) (decided bool) {
 	t.route, t.claim, t.alone, t.queued, t.outcome = t.conn.routeTo(v), claim, false, time.Time{}, nil
-	return !t.advance(), t.outcome
+	return t.advance()
 }
 
 // Alone reports whether no other call of the volume held such memory when this one got it.
@@ -106,8 +115,16 @@ func (t *Ticket) Abandon() {
 
 // Leave gives back what the call holds, and resumes those for which that makes room.
 func (t *Ticket) Leave() {
+	if !t.conn.limiter.lockOrQueue(&t.leaving) {
+		return
+	}
 	var decided queue
-	t.conn.limiter.mu.Lock()
+	t.leave(&decided)
+	t.conn.limiter.mu.Unlock()
+	decided.resume()
+}
+
+func (t *Ticket) leave(decided *queue) {
 	t.setAbandoned(false)
 	held := t.next
 	for s := range held {
@@ -121,11 +138,9 @@ func (t *Ticket) Leave() {
 				q.hungOn = 0
 			}
 			q.moved = true
-			q.admit(&decided)
+			q.admit(decided)
 		}
 	}
-	t.conn.limiter.mu.Unlock()
-	decided.resume()
 }
 
 // queue returns where a step counts for the volume and for all volumes, and the call's size there.
