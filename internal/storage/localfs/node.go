@@ -155,7 +155,11 @@ func (n *node) reopenFor(c *Cred, flags int) (int, error) {
 
 // fstat returns the file's attributes, or ESTALE if it was deleted.
 func (n *node) fstat() (Attr, error) {
-	attr, err := attrOf(n.fd, n.fsid)
+	read := attrOf
+	if n.vol.plainStat {
+		read = attrInMemory
+	}
+	attr, err := read(n.fd, n.fsid)
 	switch {
 	case err != nil:
 		return Attr{}, err
