@@ -34,7 +34,31 @@ type entry struct {
 	handle Handle // only where it is found by name
 }
 
+// smallEntry is the most storage that a file may give back under its directory's lock.
+const smallEntry = 64 << 10
+
+// plainEntry examines name without opening it. It reports false unless that is a small
+// file of which the server has nothing open, and nothing to remember.
+func (n *node) plainEntry(name []byte) (entry, bool) {
+	v := n.vol
+	if !v.posixRights || !v.byHandle || v.best != kindKernel {
+		return entry{}, false
+	}
+	var path [maxName + 1]byte
+	copy(path[:maxName], name)
+	s, filled, err := statx(n.fd, &path[0])
+	if errors.Is(err, unix.ENOENT) {
+		return entry{}, true
+	}
+	ok := err == nil && filled&neededFields == neededFields && s.Used <= smallEntry &&
+		!v.fs.secrets.needs(s.key) && v.fs.inodes.nodesOf(s.key) == nil
+	return entry{dir: n, file: file{fd: -1, status: s}}, ok
+}
+
 func (n *node) openEntry(c *Call, name []byte) (entry, error) {
+	if e, ok := n.plainEntry(name); ok {
+		return e, nil
+	}
 	f, err := n.openChild(c, name, false)
 	if transient(err) {
 		return entry{}, err
