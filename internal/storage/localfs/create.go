@@ -10,9 +10,10 @@ import (
 
 // A creation says how to make a file.
 type creation struct {
-	typ  Type
-	attr Change
-	make maker
+	typ   Type
+	attr  Change
+	make  maker
+	plain bool // a regular file, which make always makes anew
 }
 
 // A maker makes a file in dir as c. For a regular file it returns a descriptor that is open for reading.
@@ -31,7 +32,7 @@ func onThread(f func(dir int, name string, mode uint32) (int, error)) maker {
 
 // Create makes a regular file. The WCC is the directory's.
 func (f File) Create(c *Call, name []byte, how *CreateHow) (Object, WCC, error) {
-	cr := creation{typ: Regular, attr: how.Attr, make: (*node).makeFile}
+	cr := creation{typ: Regular, attr: how.Attr, make: (*node).makeFile, plain: true}
 	if how.Mode == Exclusive {
 		cr = creation{typ: Regular, make: onThread(func(dir int, name string, _ uint32) (int, error) {
 			return f.vol.fs.createExclusive(&c.Cred, dir, name, how.Verifier)
@@ -146,7 +147,8 @@ func (cr *creation) split(root bool) (mode uint32, rest Change) {
 
 func (f File) create(c *Call, name []byte, cr *creation) (Object, WCC, error) {
 	mode, rest := cr.split(f.vol.fs.self.actor(&c.Cred) == 0)
-	since := f.inode.flusher.mark()
+	created := &f.inode.created
+	since, createdSince, shared := f.inode.flusher.mark(), created.flusher.mark(), false
 	var n *node
 	var attr Attr
 	wcc, err := f.alter(c, func(dir *Attr) (err error) {
@@ -156,6 +158,9 @@ func (f File) create(c *Call, name []byte, cr *creation) (Object, WCC, error) {
 		if err == nil && rest.Set != 0 {
 			err = n.complete(c, &rest)
 		}
+		if shared = err == nil && cr.plain && rest.Set == 0 && n.readable && f.vol.journal.ordered() && !f.vol.skipsSync(c); shared {
+			created.add(n)
+		}
 		return err
 	})
 	if n != nil {
@@ -164,7 +169,9 @@ func (f File) create(c *Call, name []byte, cr *creation) (Object, WCC, error) {
 	// The directory's flush takes along a link or a special file that is as it was made.
 	// A journal records a file and its name as one change, so there the file's flush does for both.
 	canFlush := cr.typ == Regular || cr.typ == Directory
-	if err == nil && (canFlush || rest.Set != 0) {
+	if shared {
+		err = created.flush(c, n, createdSince)
+	} else if err == nil && (canFlush || rest.Set != 0) {
 		err = n.flush(c, n.inode.flusher.mark())
 	}
 	if err == nil && (!canFlush || f.vol.journal == noJournal) {

@@ -24,6 +24,7 @@ type inode struct {
 	dirty   atomic.Bool
 	flusher flusher
 	writes  serialQueue
+	created newFiles // of a directory
 
 	nodes []*node // guarded by the shard
 }

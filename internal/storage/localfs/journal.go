@@ -29,7 +29,7 @@ func (v *volume) syncMetadata() error {
 	switch {
 	case v.journal == btrfsJournal && v.top.readable:
 		return commitTransaction(v.top.fd)
-	case v.journal == xfsJournal, v.journal == ext4Journal:
+	case v.journal.ordered():
 		// A new file is the latest change. This one has no name, and its access mode is
 		// neither reading nor writing, so that watchers do not take it for a finished upload.
 		if fd, err := unix.Openat(v.top.fd, ".", unix.O_TMPFILE|unix.O_ACCMODE|unix.O_CLOEXEC, 0); err == nil {
