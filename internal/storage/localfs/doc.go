@@ -23,7 +23,8 @@
 //
 // A call that needs its caller's identity is run by [FS.Go] on a thread that does
 // nothing else for its whole life, because a thread that has ever changed its
-// credentials is refused by RDMA descriptors.
+// credentials is refused by RDMA descriptors. Most changes of a directory do without
+// such a thread: an io_uring makes them with a copy of its credentials.
 //
 // A change is flushed after its lock is released, so calls that wait together
 // share one flush. The package needs /proc, and Linux 5.8 or RHEL 8's kernel.

@@ -265,3 +265,35 @@ func TestCallsAtOnceLeakNothing(t *testing.T) {
 		equal(t, s.openHere(), 0)
 	}
 }
+
+func TestAttributesFromOpeningServeOnce(t *testing.T) {
+	s := newSite(t)
+	h := s.file("f", "", 0o644)
+	modeFor := func(f File, c *Call) uint32 {
+		attr, err := f.AttrFor(c)
+		must(t, err)
+		return attr.Mode
+	}
+	openOnce := func() (File, *Call) {
+		s.forget()
+		c := with(s.c, func(*Call) {})
+		f, err := s.OpenOnce(c, h)
+		must(t, err)
+		return f, c
+	}
+
+	f, c := openOnce()
+	first, err := f.AttrFor(c)
+	must(t, err)
+	plain, err := f.GetAttr()
+	must(t, err)
+	equal(t, first, plain)
+	must(t, unix.Chmod(s.path("f"), 0o640))
+	equal(t, modeFor(f, c), 0o640)
+	f.Close()
+
+	f, c = openOnce()
+	defer f.Close()
+	must(t, s.chmod(s.c, h, 0o600))
+	equal(t, modeFor(f, c), 0o600) // or rights that were just withdrawn would be kept
+}
