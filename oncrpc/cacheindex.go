@@ -44,7 +44,7 @@ func (p *indexPart) find(key *callKey) *entry {
 func (p *indexPart) add(e *entry) {
 	if p.len == len(p.buckets) {
 		old := p.buckets
-		p.buckets = make([]*entry, max(2*len(old), 256))
+		p.buckets = make([]*entry, max(2*len(old), 16))
 		for _, moved := range old {
 			for moved != nil {
 				next := moved.chain
