@@ -20,7 +20,7 @@ import (
 // when it ends. They are found by address alone, as RDMA clients reconnect from
 // a new port.
 //
-// Lock order: replyCache.mu, then peerCache.mu.
+// Lock order: replyCache.mu, then indexPart.mu. No lock is taken under connReplies.mu.
 
 const (
 	// closedLife covers the first two retransmissions of a Linux client, which
@@ -50,15 +50,17 @@ type replyCache struct {
 }
 
 type peerCache struct {
-	mu       sync.Mutex
+	index index
+
+	// replyCache.mu guards these.
 	sessions int
-	index    map[callKey]*entry
 	closed   queue // replies of its connections that have ended
 }
 
 // A callKey is the same for a call and its retransmission, whichever parts of
 // them travelled in chunks.
 type callKey struct {
+	hash uint64 // places it in the index
 	args uint64 // a hash
 	// bulk is zero, unless an earlier call had the same key but other data.
 	bulk      uint64
@@ -84,7 +86,8 @@ type entry struct {
 	done    chan struct{}    // made by the first duplicate that waits
 	reply   []byte
 	expires time.Time // set once its connection has ended
-	next    *entry
+	next    *entry    // in its queue
+	chain   *entry    // in the index
 }
 
 type queue struct {
@@ -108,12 +111,14 @@ func (q *queue) pop() *entry {
 	return e
 }
 
-// A connReplies is one connection's part of the cache. peer.mu guards it.
+// A connReplies is one connection's part of the cache.
 type connReplies struct {
-	cache   *replyCache
-	addr    netip.Addr
-	peer    *peerCache
-	window  int
+	cache  *replyCache
+	addr   netip.Addr
+	peer   *peerCache
+	window int
+
+	mu      sync.Mutex
 	replies queue
 	spare   queue // entries out of the index, for reuse
 }
@@ -131,28 +136,24 @@ func (c *replyCache) open(r *connReplies, addr netip.Addr, window int) {
 	}
 	p := c.peers[addr]
 	if p == nil {
-		p = &peerCache{index: make(map[callKey]*entry)}
+		p = new(peerCache)
 		c.peers[addr] = p
 	}
-	p.mu.Lock()
 	p.sessions++
-	p.mu.Unlock()
 	*r = connReplies{cache: c, addr: addr, peer: p, window: window}
 }
 
 func (c *replyCache) sweep(now time.Time) {
 	for addr, p := range c.peers {
-		p.mu.Lock()
 		for p.closed.len > 0 && now.After(p.closed.first.expires) {
 			c.forgetOldest(p)
 		}
 		c.dropIfUnused(addr, p)
-		p.mu.Unlock()
 	}
 }
 
 func (c *replyCache) forgetOldest(p *peerCache) {
-	delete(p.index, p.closed.pop().key)
+	p.index.remove(p.closed.pop())
 	c.closed.Add(-1)
 }
 
@@ -172,11 +173,9 @@ func (r *connReplies) close() {
 	}
 }
 
-// leaveToAddress leaves the connection's replies to its address.
+// leaveToAddress leaves the connection's replies to its address. Its calls have all ended.
 func (r *connReplies) leaveToAddress() {
 	c, p := r.cache, r.peer
-	p.mu.Lock()
-	defer p.mu.Unlock()
 	c.live.Add(-int64(r.replies.len))
 	c.closed.Add(int64(r.replies.len))
 	expires := time.Now().Add(closedLife)
@@ -198,24 +197,28 @@ func (c *replyCache) shed() {
 	over := func() bool { return c.closed.Load() > c.limit-c.limit/8 }
 	for share := maxClosed / 2; over(); share /= 2 {
 		for addr, p := range c.peers {
-			p.mu.Lock()
 			for p.closed.len > share && over() {
 				c.forgetOldest(p)
 			}
 			c.dropIfUnused(addr, p)
-			p.mu.Unlock()
 		}
 	}
 }
 
 func (c *replyCache) keyOf(call *Call) callKey {
-	return callKey{
+	key := callKey{
 		args: maphash.Bytes(c.seed, call.Args),
 		xid:  call.XID, program: call.Program, version: call.Version, procedure: call.Procedure,
 		flavor: call.Cred.Flavor, uid: call.Cred.UID, gid: call.Cred.GID,
 		transport:  call.Transport,
 		privileged: call.Transport != RDMA && call.Peer.Port() < firstUnprivileged,
 	}
+	// The fields are packed, since a struct with padding is hashed one field at a time.
+	pair := func(a, b uint32) uint64 { return uint64(a)<<32 | uint64(b) }
+	key.hash = maphash.Comparable(c.seed, [...]uint64{
+		key.args, pair(uint32(key.xid), uint32(key.program)), pair(uint32(key.version), uint32(key.procedure)), pair(uint32(key.uid), uint32(key.gid)),
+	})
+	return key
 }
 
 // An original is the state of an earlier call with the same key.
@@ -231,9 +234,9 @@ const (
 // not there yet. While the original runs that makes no difference: were the data another,
 // the two calls would race to store theirs in one place, and either might lose.
 func (r *connReplies) find(key *callKey, hasBulk bool) (_ original, reply []byte) {
-	r.peer.mu.Lock()
-	defer r.peer.mu.Unlock()
-	switch e := r.peer.index[*key]; {
+	p := r.peer.index.lock(key)
+	defer p.mu.Unlock()
+	switch e := p.find(key); {
 	case e == nil, !e.running && hasBulk:
 		return noOriginal, nil
 	case !e.running:
@@ -265,10 +268,9 @@ func (r *connReplies) replay(e *entry) []byte {
 
 // await returns the reply of a call that was running, or nil if it leaves none or ctx ends.
 func (r *connReplies) await(ctx context.Context, key *callKey) []byte {
-	p := r.peer
-	p.mu.Lock()
+	p := r.peer.index.lock(key)
 	defer p.mu.Unlock()
-	for e := p.index[*key]; e != nil; e = p.index[*key] {
+	for e := p.find(key); e != nil; e = p.find(key) {
 		if !e.running {
 			return r.replay(e)
 		}
@@ -282,10 +284,10 @@ func (r *connReplies) await(ctx context.Context, key *callKey) []byte {
 // begin returns an entry if the call is new: the caller runs it, then calls finish.
 // For a duplicate it returns the original's reply or nil, after waiting if need be.
 func (r *connReplies) begin(call *Call, key *callKey, ticket *bulkhead.Ticket) (running *entry, reply []byte) {
-	p, bulk := r.peer, maphash.Bytes(r.cache.seed, call.Bulk[:min(len(call.Bulk), bulkChecked)])
-	p.mu.Lock()
+	bulk, fresh := maphash.Bytes(r.cache.seed, call.Bulk[:min(len(call.Bulk), bulkChecked)]), r.newEntry()
+	p := r.peer.index.lock(key)
 	defer p.mu.Unlock()
-	for e := p.index[*key]; e != nil; e = p.index[*key] {
+	for e := p.find(key); e != nil; e = p.find(key) {
 		switch {
 		case e.bulk != bulk:
 			key.bulk = bulk
@@ -295,18 +297,22 @@ func (r *connReplies) begin(call *Call, key *callKey, ticket *bulkhead.Ticket) (
 			return nil, nil
 		}
 	}
+	fresh.key, fresh.bulk, fresh.running, fresh.answers, fresh.ticket = *key, bulk, true, r, ticket
+	p.add(fresh)
+	return fresh, nil
+}
+
+func (r *connReplies) newEntry() *entry {
+	r.mu.Lock()
+	defer r.mu.Unlock()
 	if r.spare.len > 0 {
-		running = r.spare.pop()
-	} else {
-		running = new(entry)
+		return r.spare.pop()
 	}
-	running.key, running.bulk, running.running, running.answers, running.ticket = *key, bulk, true, r, ticket
-	p.index[*key] = running
-	return running, nil
+	return new(entry)
 }
 
 // wait unlocks p.mu until e has run, and returns false if ctx ends first.
-func (p *peerCache) wait(ctx context.Context, e *entry) bool {
+func (p *indexPart) wait(ctx context.Context, e *entry) bool {
 	if e.done == nil {
 		e.done = make(chan struct{})
 	}
@@ -323,22 +329,37 @@ func (p *peerCache) wait(ctx context.Context, e *entry) bool {
 
 // finish ends a running call. Unless its reply is kept, a duplicate runs anew.
 func (r *connReplies) finish(e *entry, reply []byte, keep bool) {
-	c, p := r.cache, r.peer
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	p := r.peer.index.lock(&e.key)
 	if e.running, e.answers, e.ticket = false, nil, nil; e.done != nil {
 		close(e.done)
 		e.done = nil
 	}
 	if keep {
 		e.reply = append(e.reply[:0], reply...)
-		r.replies.push(e)
-		if r.replies.len <= r.window && (r.replies.len <= scarceWindow || c.live.Load() < c.limit) {
-			c.live.Add(1)
+	} else {
+		p.remove(e)
+	}
+	p.mu.Unlock()
+	if keep {
+		if e = r.keep(e); e == nil {
 			return
 		}
-		e = r.replies.pop()
+		r.peer.index.remove(e)
 	}
-	delete(p.index, e.key)
+	r.mu.Lock()
+	defer r.mu.Unlock()
 	r.spare.push(e)
+}
+
+// keep adds e to the connection's replies, and returns the one that has to go, if any.
+func (r *connReplies) keep(e *entry) *entry {
+	c := r.cache
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.replies.push(e)
+	if r.replies.len <= r.window && (r.replies.len <= scarceWindow || c.live.Load() < c.limit) {
+		c.live.Add(1)
+		return nil
+	}
+	return r.replies.pop()
 }

@@ -24,6 +24,7 @@ type inode struct {
 	dirty   atomic.Bool
 	flusher flusher
 	writes  serialQueue
+	created newFiles // of a directory
 
 	writtenBehind atomic.Int64 // the size up to which write-back was started
 

@@ -34,7 +34,31 @@ type entry struct {
 	handle Handle // only where it is found by name
 }
 
+// smallEntry is the most storage that a file may give back under its directory's lock.
+const smallEntry = 64 << 10
+
+// plainEntry examines name without opening it. It reports false unless that is a small
+// file of which the server has nothing open, and nothing to remember.
+func (n *node) plainEntry(name []byte) (entry, bool) {
+	v := n.vol
+	if !v.posixRights || !v.byHandle || v.best != kindKernel {
+		return entry{}, false
+	}
+	var path [maxName + 1]byte
+	copy(path[:maxName], name)
+	s, filled, err := statx(n.fd, &path[0])
+	if errors.Is(err, unix.ENOENT) {
+		return entry{}, true
+	}
+	ok := err == nil && filled&neededFields == neededFields && s.Used <= smallEntry &&
+		!v.fs.secrets.needs(s.key) && v.fs.inodes.nodesOf(s.key) == nil
+	return entry{dir: n, file: file{fd: -1, status: s}}, ok
+}
+
 func (n *node) openEntry(c *Call, name []byte) (entry, error) {
+	if e, ok := n.plainEntry(name); ok {
+		return e, nil
+	}
 	f, err := n.openChild(c, name, false)
 	if transient(err) {
 		return entry{}, err
@@ -92,6 +116,9 @@ func (e *entry) unlinked() {
 		return
 	}
 	v := e.dir.vol
+	if !e.handle.Valid() && v.fs.inodes.nodesOf(e.key) == nil {
+		return
+	}
 	attr, err := Attr{}, error(unix.EBADF)
 	if e.fd >= 0 {
 		attr, err = attrOf(e.fd, 0)
@@ -126,7 +153,7 @@ func (f File) Remove(c *Call, name []byte) (WCC, error) { return f.unlink(c, nam
 func (f File) Rmdir(c *Call, name []byte) (WCC, error) { return f.unlink(c, name, unix.AT_REMOVEDIR) }
 
 func (f File) unlink(c *Call, name []byte, flags int) (WCC, error) {
-	fs, dir := f.vol.fs, f.node
+	dir := f.node
 	since := dir.inode.flusher.mark()
 	var victim entry
 	defer victim.close()
@@ -135,7 +162,8 @@ func (f File) unlink(c *Call, name []byte, flags int) (WCC, error) {
 			return err
 		}
 		victim.letGo()
-		return fs.as(&c.Cred, func() error { return unix.Unlinkat(dir.fd, string(name), flags) })
+		_, err = dir.vol.changeEntry(&c.Cred, &entryChange{op: opUnlinkat, dir: dir.fd, name: name, flags: flags})
+		return err
 	})
 	if err != nil {
 		return wcc, busyAsAccess(err)
@@ -154,7 +182,7 @@ func busyAsAccess(err error) error {
 
 // Rename moves a name of f to a directory of the same export.
 func (f File) Rename(c *Call, fromName []byte, toDir File, toName []byte) (from, to WCC, err error) {
-	fs, src, dst := f.vol.fs, f.node, toDir.node
+	src, dst := f.node, toDir.node
 	if src.vol.export != dst.vol.export {
 		return from, to, unix.EXDEV
 	}
@@ -175,7 +203,7 @@ func (f File) Rename(c *Call, fromName []byte, toDir File, toName []byte) (from,
 		if replaced.key != moved.key {
 			replaced.letGo()
 		}
-		err = fs.as(&c.Cred, func() error { return unix.Renameat(src.fd, string(fromName), dst.fd, string(toName)) })
+		_, err = src.vol.changeEntry(&c.Cred, &entryChange{op: opRenameat, dir: src.fd, name: fromName, toDir: dst.fd, toName: toName})
 		if err == nil && moved.handle.Valid() {
 			dst.vol.noteName(moved.handle.number(), dst.handle.number(), toName)
 		}
