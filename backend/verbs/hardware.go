@@ -2,7 +2,15 @@
 
 package verbs
 
-// #include "shim.h"
+/*
+#cgo noescape shim_post_send
+#cgo nocallback shim_post_send
+#cgo noescape shim_post_recv
+#cgo nocallback shim_post_recv
+#cgo noescape shim_poll_or_arm
+#cgo nocallback shim_poll_or_arm
+#include "shim.h"
+*/
 import "C"
 
 import (
@@ -112,14 +120,14 @@ func (h *hardware) notifyEstablished() {
 func (h *hardware) PostSend(batch []workq.Transfer) error {
 	h.conn.p.posts.Add(1)
 	h.conn.p.transfers.Add(uint64(len(batch)))
-	if err := shimError(h.onDataPath(C.SHIM_POST_SEND, unsafe.Pointer(&batch[0]), len(batch))); err != nil {
+	if err := shimError(C.shim_post_send(h.c, (*C.struct_shim_transfer)(unsafe.Pointer(&batch[0])), C.int(len(batch)))); err != nil {
 		return fmt.Errorf("post to the send queue: %w", err)
 	}
 	return nil
 }
 
 func (h *hardware) PostRecv(batch []workq.Transfer) error {
-	if err := shimError(h.onDataPath(C.SHIM_POST_RECV, unsafe.Pointer(&batch[0]), len(batch))); err != nil {
+	if err := shimError(C.shim_post_recv(h.c, (*C.struct_shim_transfer)(unsafe.Pointer(&batch[0])), C.int(len(batch)))); err != nil {
 		return fmt.Errorf("post to the receive queue: %w", err)
 	}
 	return nil
@@ -151,7 +159,7 @@ func (h *hardware) Wait() ([]workq.Result, error) {
 }
 
 func (h *hardware) pollOrArm(uintptr) bool {
-	h.polled = h.onDataPath(C.SHIM_POLL_OR_ARM, unsafe.Pointer(h.raw), len(h.raw))
+	h.polled = C.shim_poll_or_arm(h.c, &h.raw[0], C.int(len(h.raw)))
 	return h.polled != 0
 }
 
@@ -160,7 +168,7 @@ func (h *hardware) Wake() {
 }
 
 func (h *hardware) Drain() []workq.Result {
-	return h.convert(max(0, h.onDataPath(C.SHIM_POLL, unsafe.Pointer(h.raw), len(h.raw))))
+	return h.convert(max(0, C.shim_poll(h.c, &h.raw[0], C.int(len(h.raw)))))
 }
 
 func (h *hardware) convert(n C.int) []workq.Result {

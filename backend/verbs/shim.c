@@ -88,7 +88,7 @@ static int elements(const struct shim_qp *q, const struct shim_transfer *t)
 	return t->length > 0 || q->siw;
 }
 
-static int shim_post_send(struct shim_qp *q, const struct shim_transfer *t, int n)
+int shim_post_send(struct shim_qp *q, const struct shim_transfer *t, int n)
 {
 	struct ibv_send_wr wrs[SHIM_BATCH], *bad;
 	struct ibv_sge sges[SHIM_BATCH];
@@ -133,7 +133,7 @@ static int shim_post_send(struct shim_qp *q, const struct shim_transfer *t, int 
 	return failure(ibv_post_send(q->qp, wrs, &bad));
 }
 
-static int shim_post_recv(struct shim_qp *q, const struct shim_transfer *t, int n)
+int shim_post_recv(struct shim_qp *q, const struct shim_transfer *t, int n)
 {
 	struct ibv_recv_wr wrs[SHIM_BATCH], *bad;
 	struct ibv_sge sges[SHIM_BATCH];
@@ -150,7 +150,7 @@ static int shim_post_recv(struct shim_qp *q, const struct shim_transfer *t, int 
 	return failure(ibv_post_recv(q->qp, wrs, &bad));
 }
 
-static int shim_poll(struct shim_qp *q, struct ibv_wc *wc, int n)
+int shim_poll(struct shim_qp *q, struct ibv_wc *wc, int n)
 {
 	int got = ibv_poll_cq(q->cq, n, wc);
 
@@ -160,7 +160,7 @@ static int shim_poll(struct shim_qp *q, struct ibv_wc *wc, int n)
 // The event that ended a sleep is read only when the queue is empty again. So
 // no system call stands between waking up and the work, and a busy queue makes
 // none at all.
-static int shim_poll_or_arm(struct shim_qp *q, struct ibv_wc *wc, int n)
+int shim_poll_or_arm(struct shim_qp *q, struct ibv_wc *wc, int n)
 {
 	int got = shim_poll(q, wc, n);
 
@@ -184,21 +184,6 @@ static int shim_poll_or_arm(struct shim_qp *q, struct ibv_wc *wc, int n)
 	q->armed = true;
 	// A notification ignores completions that were there before it was asked for.
 	return shim_poll(q, wc, n);
-}
-
-int shim_data_path(const struct shim_args *a)
-{
-	switch (a->call) {
-	case SHIM_POST_SEND:
-		return shim_post_send(a->q, a->items, a->n);
-	case SHIM_POST_RECV:
-		return shim_post_recv(a->q, a->items, a->n);
-	case SHIM_POLL:
-		return shim_poll(a->q, a->items, a->n);
-	case SHIM_POLL_OR_ARM:
-		return shim_poll_or_arm(a->q, a->items, a->n);
-	}
-	return -EINVAL;
 }
 
 int shim_handshake(struct rdma_cm_id *id, bool accept, const void *data, uint8_t length,

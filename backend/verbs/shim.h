@@ -45,22 +45,11 @@ int shim_create_qp(struct shim_qp *q, struct rdma_cm_id *id, struct ibv_pd *pd,
 int shim_fail_qp(struct shim_qp *q);
 int shim_destroy_cq(struct shim_qp *q);
 
-enum shim_call {
-	SHIM_POST_SEND,
-	SHIM_POST_RECV,
-	SHIM_POLL,
-	// If this returns 0, the next completion makes the channel readable.
-	SHIM_POLL_OR_ARM,
-};
-
-struct shim_args {
-	struct shim_qp *q;
-	void *items; // struct shim_transfer to post, or struct ibv_wc to fill
-	int n;
-	enum shim_call call;
-};
-
-int shim_data_path(const struct shim_args *args);
+int shim_post_send(struct shim_qp *q, const struct shim_transfer *t, int n);
+int shim_post_recv(struct shim_qp *q, const struct shim_transfer *t, int n);
+int shim_poll(struct shim_qp *q, struct ibv_wc *wc, int n);
+// If this returns 0, the next completion makes the channel readable.
+int shim_poll_or_arm(struct shim_qp *q, struct ibv_wc *wc, int n);
 
 int shim_handshake(struct rdma_cm_id *id, bool accept, const void *data, uint8_t length,
 		   uint8_t ord, uint8_t ird);

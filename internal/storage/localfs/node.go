@@ -156,11 +156,7 @@ func (n *node) reopenFor(c *Cred, flags int) (int, error) {
 
 // fstat returns the file's attributes, or ESTALE if it was deleted.
 func (n *node) fstat() (Attr, error) {
-	read := attrOf
-	if n.vol.plainStat {
-		read = attrInMemory
-	}
-	attr, err := read(n.fd, n.fsid)
+	attr, err := attrOf(n.fd, n.fsid)
 	switch {
 	case err != nil:
 		return Attr{}, err

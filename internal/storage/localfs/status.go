@@ -96,26 +96,12 @@ func attrOf(fd int, fsid uint64) (Attr, error) {
 	if err := unix.Fstat(fd, &s); err != nil {
 		return Attr{}, err
 	}
-	return attrIn(&s, fsid), nil
-}
-
-// attrInMemory is attrOf where the kernel only copies from its inode. Go's scheduler
-// is not told of the call, which would wake the runtime's monitor thread.
-func attrInMemory(fd int, fsid uint64) (Attr, error) {
-	var s unix.Stat_t
-	if _, _, errno := unix.RawSyscall(unix.SYS_FSTAT, uintptr(fd), uintptr(unsafe.Pointer(&s)), 0); errno != 0 {
-		return Attr{}, errno
-	}
-	return attrIn(&s, fsid), nil
-}
-
-func attrIn(s *unix.Stat_t, fsid uint64) Attr {
 	return Attr{
 		Type: typeOf(s.Mode), Mode: s.Mode & modeBits, Nlink: uint32(s.Nlink), UID: s.Uid, GID: s.Gid,
 		Size: uint64(s.Size), Used: uint64(s.Blocks) * 512, Rdev: Device{unix.Major(s.Rdev), unix.Minor(s.Rdev)},
 		FSID: fsid, FileID: s.Ino, Atime: timeOf(s.Atim), Mtime: timeOf(s.Mtim), Ctime: timeOf(s.Ctim),
 		Change: changeOf(inodeKey{s.Dev, s.Ino}, timeOf(s.Ctim)),
-	}
+	}, nil
 }
 
 func timeOf(t unix.Timespec) Time { return Time{t.Sec, uint32(t.Nsec)} }

@@ -10,7 +10,6 @@ import (
 // cautious one, for a filesystem whose every call may wait for a network.
 type traits struct {
 	local           bool // fstat never waits, and a write depends on the thread's capabilities only
-	plainStat       bool // fstat takes no lock that sleeps
 	memory          bool // nothing waits, and there is nothing to sync
 	exclusiveWrites bool // a buffered write locks the whole file
 	posixRights     bool // the mode and the POSIX ACL alone decide who may read, write and search
@@ -42,7 +41,7 @@ func traitsOf(s *unix.Statfs_t) traits {
 	t := traits{limits: Limits{NameMax: uint32(min(s.Namelen, maxName)), LinkMax: math.MaxInt32, MaxFileSize: math.MaxInt64}}
 	switch s.Type {
 	case unix.EXT4_SUPER_MAGIC, unix.F2FS_SUPER_MAGIC, unix.XFS_SUPER_MAGIC, unix.BTRFS_SUPER_MAGIC, unix.TMPFS_MAGIC, unix.RAMFS_MAGIC:
-		t.local, t.plainStat, t.exclusiveWrites, t.posixRights = true, true, true, true
+		t.local, t.exclusiveWrites, t.posixRights = true, true, true
 	}
 	switch s.Type {
 	case unix.EXT4_SUPER_MAGIC:
