@@ -37,14 +37,15 @@ delegations too.`,
 			Args: cobra.ExactArgs(1),
 		}, releaseLocks),
 		onServer(&cobra.Command{
-			Use:   "adopt STATE-DIR",
+			Use:   "adopt STATE-DIR [ADDRESS...]",
 			Short: "Take over the lock holders of a dead server",
 			Long: `Take over the lock holders of a dead server, whose state is in STATE-DIR.
 
-Give this host the dead server's address first. Its NFSv3 clients are notified from
-that address, and its NFSv4 clients find out by themselves. All new locks wait for
-a grace period while they reclaim theirs.`,
-			Args: cobra.ExactArgs(1),
+It takes those who mounted an address that this host has, or one that is named. Name
+the address, and add it to this host only afterwards: an NFSv4 client reclaims as soon as
+it gets through, and loses its locks if it is not expected. All new locks then wait for
+a grace period.`,
+			Args: cobra.MinimumNArgs(1),
 		}, adoptLocks),
 	)
 	return cmd
@@ -67,7 +68,15 @@ func adoptLocks(cmd *cobra.Command, stateDir string, args []string) error {
 	if err != nil {
 		return err
 	}
-	a, err := admin.AdoptLocks(cmd.Context(), stateDir, from)
+	order := admin.AdoptionOrder{StateDir: from}
+	for _, arg := range args[1:] {
+		addr, err := netip.ParseAddr(arg)
+		if err != nil {
+			return fmt.Errorf("%q is not an IP address; name one that the dead server's clients mounted", arg)
+		}
+		order.Coming = append(order.Coming, addr.Unmap().WithZone(""))
+	}
+	a, err := admin.AdoptLocks(cmd.Context(), stateDir, order)
 	out := cmd.OutOrStdout()
 	switch {
 	case err != nil:
@@ -75,7 +84,7 @@ func adoptLocks(cmd *cobra.Command, stateDir string, args []string) error {
 	case a.Clients > 0:
 		fmt.Fprintf(out, "Clients adopted: %d. New locks wait for %.0f s while they reclaim theirs.\n", a.Clients, a.GraceSeconds)
 	case len(a.Missing) > 0:
-		return fmt.Errorf("the holders know that server as %s; give this host the address, and try again", joinAddresses(a.Missing))
+		return fmt.Errorf("the holders know that server as %s; name the address too, and try again", joinAddresses(a.Missing))
 	default:
 		fmt.Fprintln(out, "That server has no lock holders on record.")
 	}

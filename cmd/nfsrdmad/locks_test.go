@@ -203,6 +203,11 @@ func TestLocksAdopt(t *testing.T) {
 	s.lock(0, 7, true, lockGranted)
 	s.says(s.locks("adopt", dead), "no lock holders")
 
+	// An address can be bound without being the host's: any under ip_nonlocal_bind, and a group's always.
+	writeFile(t, dead+"/holders", "nfsrdmad holders 1\nstate 1\nclient 127.0.0.2 server 224.0.0.1\nend\n")
+	fails(t, s.locks("adopt", dead), "224.0.0.1")
 	writeFile(t, dead+"/holders", "nfsrdmad holders 1\nstate 1\nclient 127.0.0.2 server 192.0.2.77\nend\n")
-	fails(t, s.locks("adopt", dead), "192.0.2.77", "give this host the address")
+	fails(t, s.locks("adopt", dead), "192.0.2.77", "name the address")
+	fails(t, s.locks("adopt", dead, "gpu1"), "not an IP address")
+	s.says(s.locks("adopt", dead, "192.0.2.77"), "Clients adopted: 1.")
 }

@@ -28,6 +28,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/ops/activity"
 	"github.com/nfsrdma/nfsrdma/internal/ops/admin"
 	"github.com/nfsrdma/nfsrdma/internal/ops/metrics"
+	"github.com/nfsrdma/nfsrdma/internal/storage/lease"
 	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
 	"github.com/nfsrdma/nfsrdma/internal/storage/state"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
@@ -126,6 +127,11 @@ func (d *Server) openStorage() error {
 		if err := d.locks.doWithoutNLM(); err != nil {
 			return fmt.Errorf("state directory %s: %w", c.StateDir, err)
 		}
+	}
+	if limit, ok := lease.BreakTime(); ok && limit < c.Lease && !c.NoDelegations {
+		c.NoDelegations = true
+		c.shortages = append(c.shortages, fmt.Sprintf("NFSv4 clients get no delegations, since the kernel would let a local writer "+
+			"pass one after %v, within their lease; raise the sysctl fs.lease-break-time, or lower --lease-time", limit))
 	}
 	// Even without NFSv4, so that no record outlives a grace period.
 	if d.locks.clients, err = nfs4state.Open(nfs4state.Config{

@@ -79,7 +79,8 @@ func (s *lockService) Release(client netip.Addr) (int, error) {
 	return items + more, err
 }
 
-func (s *lockService) Adopt(stateDir string) (admin.Adoption, error) {
+func (s *lockService) Adopt(order admin.AdoptionOrder) (admin.Adoption, error) {
+	stateDir := order.StateDir
 	// Opening would make a state directory of any other.
 	if _, err := os.Stat(filepath.Join(stateDir, "format")); err != nil {
 		return admin.Adoption{}, fmt.Errorf("%s is not a server's state directory: %w", stateDir, err)
@@ -92,14 +93,19 @@ func (s *lockService) Adopt(stateDir string) (admin.Adoption, error) {
 	}
 	defer dead.Close()
 
+	// Trying to bind an address would not tell. That always works under ip_nonlocal_bind, which is common where addresses move.
+	own, _ := portmap.HostAddresses() // if it fails, the clients stay on the other record
+	isOwn := func(addr netip.Addr) bool {
+		return addr.IsLoopback() || slices.Contains(slices.Concat(own, order.Coming), addr.WithZone(""))
+	}
 	// Otherwise the clients of one version could end the period before the others are awaited.
 	grace := s.table.Grace()
 	grace.Hold()
-	v4, err := s.clients.Adopt(dead, isOwnAddress)
+	v4, err := s.clients.Adopt(dead, isOwn)
 	var adopted, left []nsm.Peer
 	if !s.withoutNLM {
 		var failure error
-		adopted, left, failure = s.monitor.Adopt(dead)
+		adopted, left, failure = s.monitor.Adopt(dead, isOwn)
 		err = errors.Join(err, failure)
 	}
 	grace.Start()
@@ -110,9 +116,4 @@ func (s *lockService) Adopt(stateDir string) (admin.Adoption, error) {
 	return admin.Adoption{
 		Clients: len(addressesOf(v4.Clients, adopted, clientOf)), GraceSeconds: remaining.Seconds(), Missing: addressesOf(v4.Missing, left, serverOf),
 	}, err
-}
-
-func isOwnAddress(addr netip.Addr) bool {
-	own, _ := portmap.HostAddresses() // if it fails, the clients stay on the other record
-	return addr.IsLoopback() || slices.Contains(own, addr.WithZone(""))
 }

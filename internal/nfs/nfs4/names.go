@@ -54,6 +54,12 @@ func (c *compound) moveToNew(made *localfs.Object, s *setting) error {
 	return nil
 }
 
+func planCreate(c *compound, args *nfs4proto.CreateArgs) {
+	if args.Type == nfs4proto.TypeDirectory {
+		c.stepUse = localfs.Naming
+	}
+}
+
 func create(c *compound, args *nfs4proto.CreateArgs) error {
 	dir, call, err := c.openDir(&c.current, args.Name)
 	switch {

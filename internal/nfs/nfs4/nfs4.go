@@ -68,12 +68,12 @@ var operations = [nfs4proto.OpcodeLimit]*operation{
 	nfs4proto.OpGetattr: definePlanned(getattr, planGetattr, traits{fromMemory: true, use: localfs.Inspecting}),
 	nfs4proto.OpVerify:  define(verify, traits{use: localfs.Inspecting}),
 	nfs4proto.OpNVerify: define(verifyChanged, traits{use: localfs.Inspecting}),
-	nfs4proto.OpSetattr: define(setattr, traits{changes: true, results: bitmapSize}),
+	nfs4proto.OpSetattr: define(setattr, traits{changes: true, use: localfs.Setting, results: bitmapSize}),
 
-	nfs4proto.OpCreate:   define(create, traits{changes: true, results: changeInfoSize + bitmapSize}),
+	nfs4proto.OpCreate:   definePlanned(create, planCreate, traits{changes: true, results: changeInfoSize + bitmapSize}),
 	nfs4proto.OpLink:     define(link, traits{changes: true, results: changeInfoSize}),
-	nfs4proto.OpRemove:   define(remove, traits{changes: true, results: changeInfoSize}),
-	nfs4proto.OpRename:   define(rename, traits{changes: true, results: 2 * changeInfoSize}),
+	nfs4proto.OpRemove:   define(remove, traits{changes: true, use: localfs.Naming, results: changeInfoSize}),
+	nfs4proto.OpRename:   define(rename, traits{changes: true, use: localfs.Naming, results: 2 * changeInfoSize}),
 	nfs4proto.OpReaddir:  definePlanned(readdir, planReaddir, traits{use: localfs.Searching}),
 	nfs4proto.OpReadlink: definePlanned(readlink, planReadlink, traits{use: localfs.Inspecting, results: 4}),
 
@@ -87,7 +87,7 @@ var operations = [nfs4proto.OpcodeLimit]*operation{
 
 	nfs4proto.OpRead:       definePlanned(read, planRead, traits{fromMemory: true, use: localfs.Reading, results: 8}),
 	nfs4proto.OpWrite:      definePlanned(write, planWrite, traits{changes: true, use: localfs.Writing, results: 16}),
-	nfs4proto.OpCommit:     define(commit, traits{use: localfs.Inspecting, results: 8}),
+	nfs4proto.OpCommit:     define(commit, traits{use: localfs.Flushing, results: 8}),
 	nfs4proto.OpSeek:       define(seek, traits{use: localfs.Reading, results: 12}),
 	nfs4proto.OpAllocate:   define(allocate, traits{changes: true}),
 	nfs4proto.OpDeallocate: define(deallocate, traits{changes: true}),

@@ -23,8 +23,11 @@ type opening struct {
 }
 
 func planOpen(c *compound, args *nfs4proto.OpenArgs) {
-	if !args.Create {
+	switch {
+	case !args.Create:
 		c.stepUse = localfs.Asking
+	case args.Mode < nfs4proto.Exclusive:
+		c.stepUse = localfs.Naming
 	}
 }
 

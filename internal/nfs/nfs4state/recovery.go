@@ -214,6 +214,14 @@ func (t *Table) Awaited() (addrs []netip.Addr) {
 	return addrs
 }
 
+// hasStartedAnew reports whether a client came here before its record did, and was refused its reclaims.
+func (t *Table) hasStartedAnew(key recordKey) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	c := t.confirmed[key.identity]
+	return c != nil && c.reclaimed
+}
+
 // An Adoption is the outcome of [Table.Adopt].
 type Adoption struct {
 	// Clients are those that may now reclaim. Missing are the other server's addresses
@@ -221,8 +229,8 @@ type Adoption struct {
 	Clients, Missing []netip.Addr
 }
 
-// Adopt lets the clients of a dead server reclaim here, if this host has the address that
-// they mounted. They find out by themselves, since this server does not know their sessions.
+// Adopt lets the clients of a dead server reclaim here, if isOwn holds for the address that
+// they mounted. They reclaim as soon as they reach this server, so it must come before that.
 func (t *Table) Adopt(dead *state.Dir, isOwn func(netip.Addr) bool) (a Adoption, err error) {
 	left, err := loadClients(dead)
 	if err != nil {
@@ -234,7 +242,9 @@ func (t *Table) Adopt(dead *state.Dir, isOwn func(netip.Addr) bool) (a Adoption,
 			a.Missing = append(a.Missing, key.server)
 			return false
 		}
-		a.Clients, taken.clients[key] = append(a.Clients, key.addr), held
+		if !t.hasStartedAnew(key) {
+			a.Clients, taken.clients[key] = append(a.Clients, key.addr), held
+		}
 		return true
 	})
 	if len(taken.clients) == 0 {

@@ -3,6 +3,7 @@ package nlm
 import (
 	"fmt"
 	"net"
+	"net/netip"
 	"slices"
 	"testing"
 	"time"
@@ -24,7 +25,7 @@ func TestCancelInGracePeriod(t *testing.T) {
 	must(t, err)
 	defer dead.Close()
 	must(t, dead.Write("holders", fmt.Appendf(nil, "nfsrdmad holders 1\nstate 1\nclient %v server %v\nend\n", w.hosts[2].Addr, listen)))
-	_, _, err = w.monitor.Adopt(dead)
+	_, _, err = w.monitor.Adopt(dead, netip.Addr.IsLoopback)
 	must(t, err)
 	b.do(procCancel, deniedGracePeriod)
 	w.expect("node0 exclusive")

@@ -273,7 +273,7 @@ func TestAdopt(t *testing.T) {
 	const deadState = 1<<31 - 101
 	dead := recorded(deadState, second, elsewhere)
 
-	adopted, left, err := s.Adopt(dead)
+	adopted, left, err := s.Adopt(dead, netip.Addr.IsLoopback)
 	if err != nil || !slices.Equal(adopted, []Peer{second}) || !slices.Equal(left, []Peer{elsewhere}) {
 		t.Fatalf("adopted %v and left %v: %v", adopted, left, err)
 	}
@@ -288,7 +288,7 @@ func TestAdopt(t *testing.T) {
 	dead.expect(t, elsewhere)
 
 	s = start(t, new(disk), Config{Dialer: Dialer{port}})
-	if adopted, _, err := s.Adopt(dead); err != nil || adopted != nil || s.grace.Active() {
+	if adopted, _, err := s.Adopt(dead, netip.Addr.IsLoopback); err != nil || adopted != nil || s.grace.Active() {
 		t.Errorf("adopted %v without its address: %v", adopted, err)
 	}
 }

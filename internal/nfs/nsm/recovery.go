@@ -5,10 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"slices"
 	"time"
 
-	"github.com/nfsrdma/nfsrdma/internal/nfs/portmap"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
@@ -132,9 +130,9 @@ func (m *Monitor) notify(ctx context.Context, p Peer, s State) {
 }
 
 // Adopt takes over from the record of a server that is gone those clients who
-// knew it by an address that this host has now. It notifies them and begins a
+// knew it by an address for which isOwn holds. It notifies them and begins a
 // grace period. It returns them, and those that it left on the other record.
-func (m *Monitor) Adopt(dead Store) (adopted, left []Peer, err error) {
+func (m *Monitor) Adopt(dead Store, isOwn func(netip.Addr) bool) (adopted, left []Peer, err error) {
 	m.recovering.Lock()
 	defer m.recovering.Unlock()
 	if m.ctx.Err() != nil {
@@ -166,11 +164,4 @@ func (m *Monitor) Adopt(dead Store) (adopted, left []Peer, err error) {
 		return adopted, left, fmt.Errorf("%w; the clients are adopted, but remove the file %q there before that server starts again", err, recordName)
 	}
 	return adopted, left, nil
-}
-
-// isOwn does not try to bind addr. That always works under ip_nonlocal_bind, which
-// is common where addresses move.
-func isOwn(addr netip.Addr) bool {
-	own, _ := portmap.HostAddresses() // if it fails, the clients stay on the other record
-	return addr.IsLoopback() || slices.Contains(own, addr.WithZone(""))
 }

@@ -33,7 +33,7 @@ func TestStatesOutlastTheServer(t *testing.T) {
 		},
 		"adoption": func(t *testing.T, d *disk) *server {
 			s := start(t, new(disk), cfg)
-			_, _, err := s.Adopt(d)
+			_, _, err := s.Adopt(d, netip.Addr.IsLoopback)
 			is(t, err, nil)
 			return s
 		},
@@ -71,7 +71,7 @@ func TestAdoptionBringsNewsOfARestart(t *testing.T) {
 	s, dead := start(t, new(disk), cfg), start(t, new(disk), cfg)
 	s.lock(first, "gpu1", 3)
 	dead.lock(moved, "gpu1", 5)
-	_, _, err := s.Adopt(dead.disk.crash())
+	_, _, err := s.Adopt(dead.disk.crash(), netip.Addr.IsLoopback)
 	is(t, err, nil)
 	s.lock(moved, "gpu1", 0)
 	s.endGraceNow()
@@ -85,7 +85,7 @@ func TestAdoptedStateIsNotRepeated(t *testing.T) {
 	cfg := Config{Dialer: Dialer{port}}
 	s := start(t, new(disk), cfg)
 	s.lock(first, "a", 1) // between the move of the address and the adoption
-	_, _, err := s.Adopt(recorded(1<<31-101, first))
+	_, _, err := s.Adopt(recorded(1<<31-101, first), netip.Addr.IsLoopback)
 	is(t, err, nil)
 	told := hosts[0].Notified(here)
 	if r, err := load(s.disk); err != nil || uint32(r.state) != told {
@@ -137,14 +137,6 @@ func TestLocksOfAnotherProtocolAreNotTheMonitors(t *testing.T) {
 	is(t, s.Close(), nil)
 	s.expectHolders("gpu1")
 	s.disk.expect(t)
-}
-
-// Binding proves nothing. With ip_nonlocal_bind it works for every address, as it
-// does here for a group's.
-func TestOwnAddresses(t *testing.T) {
-	if !isOwn(floating) || isOwn(netip.MustParseAddr("224.0.0.1")) {
-		t.Error("the wrong addresses count as this host's")
-	}
 }
 
 // goldenHosts is format 1 with the clients' states.

@@ -54,7 +54,13 @@ func (a Actions) handler() http.Handler {
 	})
 	answer(mux, statusRequest, func(string) (any, error) { return a.Status(), nil })
 	answer(mux, locksRequest, func(string) (any, error) { return a.Locks.List(), nil })
-	answer(mux, adoptRequest, func(from string) (any, error) { return a.Locks.Adopt(from) })
+	answer(mux, adoptRequest, func(text string) (any, error) {
+		var order AdoptionOrder
+		if err := json.Unmarshal([]byte(text), &order); err != nil {
+			return nil, err
+		}
+		return a.Locks.Adopt(order)
+	})
 	answer(mux, releaseRequest, func(address string) (any, error) {
 		client, err := netip.ParseAddr(address)
 		if err != nil {

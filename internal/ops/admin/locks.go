@@ -2,6 +2,7 @@ package admin
 
 import (
 	"context"
+	"encoding/json"
 	"net/netip"
 )
 
@@ -11,7 +12,7 @@ type LockActions interface {
 	// Release frees what a client has, and returns how many things that were.
 	Release(client netip.Addr) (int, error)
 	// Adopt takes over the holders in another server's state directory.
-	Adopt(stateDir string) (Adoption, error)
+	Adopt(AdoptionOrder) (Adoption, error)
 }
 
 // A LockReport is what "nfsrdmad locks --json" prints.
@@ -54,6 +55,14 @@ type Delegation struct {
 	Recalled bool `json:"recalled"`
 }
 
+// An AdoptionOrder says whose holders to take over.
+type AdoptionOrder struct {
+	// StateDir is the other server's, as an absolute path.
+	StateDir string
+	// Coming are addresses of that server's that this host is about to get.
+	Coming []netip.Addr
+}
+
 // An Adoption is the outcome of [LockActions.Adopt].
 type Adoption struct {
 	Clients      int     `json:"clients"`
@@ -73,7 +82,11 @@ func ReleaseLocks(ctx context.Context, stateDir string, client netip.Addr) (int,
 	return ask[int](ctx, stateDir, releaseRequest, client.String())
 }
 
-// AdoptLocks asks it to take over the holders in from, an absolute path.
-func AdoptLocks(ctx context.Context, stateDir, from string) (Adoption, error) {
-	return ask[Adoption](ctx, stateDir, adoptRequest, from)
+// AdoptLocks asks it to take over another server's holders.
+func AdoptLocks(ctx context.Context, stateDir string, order AdoptionOrder) (Adoption, error) {
+	text, err := json.Marshal(order)
+	if err != nil {
+		return Adoption{}, err
+	}
+	return ask[Adoption](ctx, stateDir, adoptRequest, string(text))
 }

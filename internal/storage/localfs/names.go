@@ -55,7 +55,16 @@ func (n *node) plainEntry(name []byte) (entry, bool) {
 	return entry{dir: n, file: file{fd: -1, status: s}}, ok
 }
 
+// openEntry returns once no lease is in the way of a change to the name.
 func (n *node) openEntry(c *Call, name []byte) (entry, error) {
+	e, err := n.findEntry(c, name)
+	if err == nil {
+		err = n.vol.fs.leases.makeWay(e.key, &e.Attr)
+	}
+	return e, err
+}
+
+func (n *node) findEntry(c *Call, name []byte) (entry, error) {
 	if e, ok := n.plainEntry(name); ok {
 		return e, nil
 	}
@@ -69,10 +78,6 @@ func (n *node) openEntry(c *Call, name []byte) (entry, error) {
 	if v.fs.secrets.needs(f.key) {
 		f.close()
 		return entry{}, unix.EACCES
-	}
-	if err := v.fs.leases.makeWay(f.key, &f.Attr); err != nil {
-		f.close()
-		return entry{}, err
 	}
 	if (!v.byHandle || v.best != kindKernel) && f.mount == v.top.mount {
 		if o, _ := v.describe(n.handle.scope(), &f); v.needsHint(&o.Handle) {
