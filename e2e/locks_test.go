@@ -186,11 +186,18 @@ func (c *lockRig) takeover(ctx context.Context) error {
 		d := c.Daemon
 		dead := d.StateDir
 		d.StateDir, d.Flags = dead+"-survivor", append(d.Flags, "--key-file", filepath.Join(dead, "key"))
-		if err := d.Start(ctx); err != nil {
+		start := func() error { return d.Start(ctx) }
+		adopt := func() error {
+			_, err := c.server.Nfsrdmad(ctx, "locks", "adopt", dead, c.server.Addr.String(), "--state-dir", d.StateDir)
 			return err
 		}
-		_, err := c.server.Nfsrdmad(ctx, "locks", "adopt", dead, "--state-dir", d.StateDir)
-		return err
+		if c.b.way.version != rig.V42 {
+			return trace.InTurn(start, adopt)
+		}
+		// An NFSv4 client must not get through before it is adopted.
+		reachable := d.Flags
+		d.Flags = append(slices.Clone(reachable), "--listen", "127.0.0.1")
+		return trace.InTurn(start, adopt, func() error { d.Flags = reachable; return d.Kill(ctx) }, start)
 	})
 }
 
