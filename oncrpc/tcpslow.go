@@ -4,6 +4,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/nfsrdma/nfsrdma/internal/rpc/bufpool"
 )
 
 // A large reply holds bulk memory until the peer has read it, so a few slow readers could
@@ -89,7 +91,7 @@ func (r replyClass) maySplice() bool { return r <= splicedReply }
 func (t *tcpCall) classify() {
 	switch slow := &t.conn.server.slow; {
 	case t.conn.drain.fast():
-	case !slow.shared.take(t.size):
+	case !slow.shared.take(bufpool.SizeOf(t.size)):
 		t.class = singleReply
 	case slow.splices.take(pipeSize):
 		t.class = splicedReply
@@ -101,7 +103,7 @@ func (t *tcpCall) classify() {
 // leaveToPeer runs before a reply is written. The call keeps its credit and its place as
 // the connection's one, so that the next does not take memory only to wait behind it.
 func (t *tcpCall) leaveToPeer() {
-	if t.class == singleReply && t.loan != nil && t.conn.server.slow.unread.take(t.size) {
+	if t.class == singleReply && t.loan != nil && t.conn.server.slow.unread.take(bufpool.SizeOf(t.size)) {
 		t.class = unreadReply
 		t.loan.Detach()
 		t.exchange.ticket.ReleaseMemory()
@@ -115,9 +117,9 @@ func (t *tcpCall) declassify() {
 		slow.splices.give(pipeSize)
 		fallthrough
 	case sharedReply:
-		slow.shared.give(t.size)
+		slow.shared.give(bufpool.SizeOf(t.size))
 	case unreadReply:
-		slow.unread.give(t.size)
+		slow.unread.give(bufpool.SizeOf(t.size))
 	case ordinaryReply, singleReply:
 	}
 	t.class = ordinaryReply

@@ -81,6 +81,7 @@ type Config struct {
 
 	// Start learns these from the system.
 	impersonates    bool         // the server can act as its callers
+	maxRDMAConns    int          // that the descriptors allow
 	maxCalls        int          // that run at once
 	connDescriptors oncrpc.Quota // shared by the transports
 	shortages       []string     // which limits were lowered, and why

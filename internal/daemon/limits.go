@@ -27,7 +27,7 @@ const (
 	spareDescriptors = 32
 	// helperDescriptors are those, and more for pipes, metrics and look-ups on a larger server.
 	helperDescriptors = 512
-	// otherTransport is how many descriptors TCP's connections always leave to RDMA.
+	// otherTransport is how many descriptors the connections of one transport always leave to the other.
 	otherTransport = 128
 
 	mostConns = 1 << 16
@@ -102,6 +102,7 @@ func (c *Config) fitDescriptors(limit int) error {
 		return fmt.Errorf("--max-descriptors may be half of RLIMIT_NOFILE, which is %d; %s", limit, remedy)
 	}
 	c.connDescriptors = semaphore.NewWeighted(int64(sharedDescriptors(limit)))
+	c.maxRDMAConns = (sharedDescriptors(limit) - min(otherTransport, fixedConns(limit))) / 2
 	if conns := connsFor(limit); conns < c.MaxConns {
 		c.MaxConns, c.MaxConnsPerAddress = conns, min(c.MaxConnsPerAddress, conns/2)
 		c.shortages = append(c.shortages, fmt.Sprintf("RLIMIT_NOFILE limits the connections to %d on each transport; %s", conns, remedy))

@@ -79,6 +79,9 @@ func TestTransportsShareTheDescriptorsOfConnections(t *testing.T) {
 	if o.MaxConns < conns || !o.connDescriptors.TryAcquire(int64(o.MaxConns)+otherTransport) {
 		t.Errorf("500 hosts with nconnect=16 do not fit %d connections, or leave none to RDMA", o.MaxConns)
 	}
+	if 2*o.maxRDMAConns > o.MaxConns {
+		t.Errorf("%d RDMA connections would leave TCP no descriptor", o.maxRDMAConns)
+	}
 	if o.connDescriptors.TryAcquire(int64(descriptors/2 - descriptors/16 - o.MaxConns - otherTransport)) {
 		t.Error("connections can take the descriptors of files")
 	}

@@ -47,7 +47,7 @@ func (r *rdmaService) open(mux *oncrpc.Mux, admit func(oncrpc.Origin) oncrpc.Adm
 	}
 	cfg := svcrdma.Config{
 		Logger: r.log, Admit: admit, Credits: c.Credits, InlineSize: c.InlineSize,
-		MaxConns: c.MaxConns, MaxConnsPerAddress: c.MaxConnsPerAddress, Descriptors: c.connDescriptors,
+		MaxConns: min(c.MaxConns, c.maxRDMAConns), MaxConnsPerAddress: c.MaxConnsPerAddress, Descriptors: c.connDescriptors,
 		Bulk: frmr.Config{Limit: c.BulkMiB * mebibyte}, ReceiveMemory: c.ReceiveMiB * mebibyte,
 		StallTimeout: c.StallTimeout, IdleTimeout: c.IdleTimeout,
 	}

@@ -74,7 +74,7 @@ func (c *compound) splice(f localfs.File, call *localfs.Call, offset uint64, cou
 	return n > 0
 }
 
-// planWrite lets unstable writes to a file queue up, if no more than a GETATTR follows.
+// planWrite lets unstable writes to a file queue up, if at most one operation follows. Linux's is a GETATTR.
 func planWrite(c *compound, args *nfs4proto.WriteArgs) {
 	if args.Stable == nfs4proto.Unstable && len(c.steps) == 3 && c.head.Count <= 4 {
 		c.stepUse = localfs.UnstableWrite(args.Offset, int(min(c.bulkSize, maxTransfer)))

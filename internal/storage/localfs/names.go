@@ -32,6 +32,7 @@ type entry struct {
 	dir *node // nil if the name does not exist
 	file
 	handle Handle // only where it is found by name
+	plain  bool   // nothing holds it open, so its inode number may pass to a new file at once
 }
 
 // smallEntry is the most storage that a file may give back under its directory's lock.
@@ -52,7 +53,7 @@ func (n *node) plainEntry(name []byte) (entry, bool) {
 	}
 	ok := err == nil && filled&neededFields == neededFields && s.Used <= smallEntry &&
 		!v.fs.secrets.needs(s.key) && v.fs.inodes.nodesOf(s.key) == nil
-	return entry{dir: n, file: file{fd: -1, status: s}}, ok
+	return entry{dir: n, file: file{fd: -1, status: s}, plain: true}, ok
 }
 
 // openEntry returns once no lease is in the way of a change to the name.
@@ -121,7 +122,7 @@ func (e *entry) letGo() {
 
 // unlinked drops what is cached of a file that has lost this name.
 func (e *entry) unlinked() {
-	if e.dir == nil {
+	if e.dir == nil || e.plain {
 		return
 	}
 	v := e.dir.vol

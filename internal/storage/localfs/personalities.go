@@ -4,6 +4,8 @@ import (
 	"errors"
 	"slices"
 	"sync"
+
+	"golang.org/x/sys/unix"
 )
 
 // Go's scheduler takes six futex calls or more to pass work to a locked thread and back.
@@ -31,11 +33,13 @@ type callerRing struct {
 	used  instant
 }
 
+// init tries a call that can change nothing, since a security module may allow rings and refuse their personalities.
 func (p *ringPool) init(threads *threadPool, limit int) {
-	if r, err := newRing(); err == nil {
-		r.close()
-		p.threads, p.limit = threads, limit
+	p.threads, p.limit = threads, limit
+	if _, ran, err := p.run(&Cred{UID: 1, GID: 1}, &entryChange{op: opUnlinkat, dir: -1, name: []byte("x")}); !ran || !errors.Is(err, unix.EBADF) {
+		p.limit = 0
 	}
+	p.retire(forever)
 }
 
 // run makes the call as c, or reports that it has not.
