@@ -249,7 +249,7 @@ func (c *sharingRig) listeningElsewhere(ctx context.Context) error {
 }
 
 func (c *sharingRig) withoutRoot(ctx context.Context) error {
-	const cannot = "clients cannot take file locks"
+	const cannot = "NFSv3 clients cannot take file locks"
 	d := c.newDaemon()
 	d.User, d.StateDir = 1000, c.server.dir+"-state"
 	if _, err := c.server.Run(ctx, "install", "-d", "-m", "700", "-o", fmt.Sprint(d.User), d.StateDir); err != nil {

@@ -18,6 +18,9 @@ import (
 // The least lease makes idle clients notice a restart soon. Within the long one, nothing runs out.
 const shortLease, longLease = 10 * time.Second, 10 * time.Minute
 
+// usualLease is the longest that gets delegations, with the kernel's default for fs.lease-break-time.
+const usualLease = 45 * time.Second
+
 // A way is how a client mounts.
 type way struct {
 	version rig.Version
@@ -41,7 +44,7 @@ func locksByV4(t *testing.T, s *session[*lockRig]) {
 			)
 		})
 	}
-	run("recall", v4, v4, longLease, (*lockRig).recall)
+	run("recall", v4, v4, usualLease, (*lockRig).recall)
 	run("exclusion", v4, v3, longLease, (*lockRig).exclusion)
 	run("hand-over", v4, v3, longLease, (*lockRig).handOver)
 	run("hand-over", v4, v4TCP, longLease, (*lockRig).handOver)
