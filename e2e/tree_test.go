@@ -118,6 +118,9 @@ func (j *workloadRun) git(ctx context.Context) error {
 		return err
 	}
 	origin := filepath.Join(j.Host.Dir, "origin")
+	if err := os.RemoveAll(origin); err != nil { // the step runs once for each version
+		return err
+	}
 	if err := unpack(ctx, j.Host, archive, origin); err != nil {
 		return err
 	}
