@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 )
 
