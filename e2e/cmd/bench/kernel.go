@@ -44,19 +44,20 @@ func afterWarmUp(rounds int) []side { return append(order(warmUpTurns/2), order(
 type contest struct {
 	*options
 	fabric         rig.Fabric
+	version        rig.Version
 	client, server *rig.Node
 	knfsd          *rig.KernelServer
 	report         func(finding)
 }
 
-func againstKernel(f rig.Fabric, jobs []mountJob, flags ...string) func(context.Context, *rig.Rig, *options, func(finding)) error {
+func againstKernel(f rig.Fabric, v rig.Version, jobs []mountJob, flags ...string) func(context.Context, *rig.Rig, *options, func(finding)) error {
 	return func(ctx context.Context, r *rig.Rig, o *options, report func(finding)) error {
 		o.serveFlags = slices.Concat(flags, o.serveFlags)
 		jobs := slices.DeleteFunc(slices.Clone(jobs), func(j mountJob) bool { return !o.jobs.MatchString(j.name) })
 		if len(jobs) == 0 {
 			return nil
 		}
-		c := &contest{options: o, fabric: f, report: report}
+		c := &contest{options: o, fabric: f, version: v, report: report}
 		if err := c.boot(ctx, r); err != nil {
 			return err
 		}
@@ -98,10 +99,10 @@ func (c *contest) boot(ctx context.Context, r *rig.Rig) error {
 			if err != nil {
 				return err
 			}
-			exports += rig.Line(dir, fmt.Sprint("rw,sync,root_squash,fsid=", i+1))
+			exports += rig.Line(dir, fmt.Sprint("rw,sync,root_squash,fsid=", int(peer)-i)) // the peer's is the root of NFSv4
 		}
 		c.knfsd = rig.KernelBeside(c.server, served[peer])
-		c.knfsd.Exports = "/tmp/exports"
+		c.knfsd.Exports, c.knfsd.V4 = "/tmp/exports", c.version != rig.V3
 		if err := c.server.WriteFile(ctx, c.knfsd.Exports, exports); err != nil {
 			return err
 		}
@@ -143,8 +144,12 @@ func (c *contest) takeTurns(ctx context.Context, job mountJob, subject rig.Expor
 	var mounts [2]*rig.Mount
 	// A listener on siw can miss a first call, which costs only the mount a reconnect.
 	var mounted [2][]mountstats.Transport
-	for i, e := range [2]rig.Export{ours: subject, peer: c.knfsd.Export()} {
-		if mounts[i], err = c.client.Mount(ctx, e, c.fabric.Proto); err != nil {
+	theirs := c.knfsd.Export()
+	if c.knfsd.V4 {
+		theirs = theirs.At("/")
+	}
+	for i, e := range [2]rig.Export{ours: subject, peer: theirs} {
+		if mounts[i], err = c.client.Mount(ctx, e.By(c.version), c.fabric.Proto); err != nil {
 			return res, err
 		}
 		if err := mounts[i].Expect(ctx, "proto="+string(c.fabric.Proto), "rsize=1048576", "wsize=1048576"); err != nil {

@@ -40,16 +40,21 @@ func hostPace(limit time.Duration) pace { return pace{turn: 500 * time.Milliseco
 var rows = []row{
 	{
 		name: "rxe", heading: "verbs against the kernel's server, both on rdma_rxe", pace: guestPace,
-		run:    againstKernel(rig.OverRXE, slices.Concat(fioJobs, everydayJobs)),
+		run:    againstKernel(rig.OverRXE, rig.V3, slices.Concat(fioJobs, everydayJobs)),
 		claims: slices.Concat(fioClaims(aheadOfKernel), everydayClaims()),
 	},
 	{
+		name: "nfs4", heading: "the same, by NFS 4.2", pace: guestPace,
+		run:    againstKernel(rig.OverRXE, rig.V42, slices.Concat(fioJobs, everydayJobs)),
+		claims: slices.Concat(fioClaims(levelWithKernel), everydayClaims()),
+	},
+	{
 		name: "soft", heading: "soft --optional-crc against the kernel's server on siw", pace: guestPace,
-		run: againstKernel(rig.OverSoft, fioJobs, "--optional-crc"), claims: fioClaims(levelWithKernel),
+		run: againstKernel(rig.OverSoft, rig.V3, fioJobs, "--optional-crc"), claims: fioClaims(levelWithKernel),
 	},
 	{
 		name: "crc", heading: "soft with default flags, and so with CRC, against the same", pace: guestPace,
-		run: againstKernel(rig.OverSoft, fioJobs[:2]), claims: fioClaims(target{})[:2],
+		run: againstKernel(rig.OverSoft, rig.V3, fioJobs[:2]), claims: fioClaims(target{})[:2],
 	},
 	{name: "ganesha", heading: "TCP against NFS-Ganesha", pace: hostPace(30 * time.Second), needsPeers: true, run: againstGanesha, claims: ganeshaClaims},
 	{name: "loader", heading: "a data loader, for the same server CPU", pace: pace{limit: 2 * time.Minute}, needsPeers: true, run: measureLoader, claims: loaderClaims},

@@ -13,6 +13,8 @@ type KernelServer struct {
 	Dir               string
 	Exports           string // the path of an exports file, to serve instead of Dir
 	RDMAPort, TCPPort int
+	// V4 also serves NFSv4, which needs an export with fsid=0 since the guest's root cannot be exported.
+	V4 bool
 }
 
 // KernelBeside returns a server whose ports leave the usual ones to a Daemon
@@ -47,8 +49,17 @@ func (k *KernelServer) Start(ctx context.Context) error {
 	if err := k.Reload(ctx); err != nil {
 		return err
 	}
-	if _, err := k.Node.Run(ctx, "rpc.nfsd", "-N", "4", "-p", fmt.Sprint(k.TCPPort), "8"); err != nil {
+	version4 := "-N"
+	if k.V4 {
+		version4 = "-V"
+	}
+	if _, err := k.Node.Run(ctx, "rpc.nfsd", version4, "4", "-p", fmt.Sprint(k.TCPPort), "8"); err != nil {
 		return err
+	}
+	if k.V4 {
+		if err := k.Node.WriteFile(ctx, "/proc/fs/nfsd/v4_end_grace", "Y\n"); err != nil {
+			return err
+		}
 	}
 	return k.Node.WriteFile(ctx, "/proc/fs/nfsd/portlist", fmt.Sprintln("rdma", k.RDMAPort))
 }
