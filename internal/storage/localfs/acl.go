@@ -138,7 +138,7 @@ func formatACL(acl []ACLEntry) []byte {
 // SetACL replaces ACLs. A nil list is left alone; an empty one that is not nil is removed.
 // Entries may come in any order.
 func (f File) SetACL(c *Call, acls ACLs) (Attr, error) {
-	if f.handle.fileType() != Directory && len(acls.Default) == 0 {
+	if f.handle.Type() != Directory && len(acls.Default) == 0 {
 		acls.Default = nil
 	}
 	since := f.inode.flusher.mark()

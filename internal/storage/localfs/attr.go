@@ -74,7 +74,7 @@ func (n *node) apply(c *Call, ch *Change) error {
 		return err
 	}
 	set := ch.Set
-	if n.handle.fileType() == Symlink {
+	if n.handle.Type() == Symlink {
 		set &^= SetMode
 	}
 	if set&SetSize != 0 {

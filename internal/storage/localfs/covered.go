@@ -24,7 +24,7 @@ func (n *node) cover(name []byte, t Type) Object {
 // coveredAttr returns the attributes that go with a handle of kindCovered.
 func (v *volume) coveredAttr(h *Handle) Attr {
 	attr := Attr{Type: Directory, Mode: 0o555, Nlink: 2, FSID: v.fsid, FileID: uint64(h.number())}
-	if h.fileType() != Directory {
+	if h.Type() != Directory {
 		attr.Type, attr.Mode, attr.Nlink = Regular, 0o444, 1
 	}
 	if subvolume := h.fid(); len(subvolume) == subvolumeSize {

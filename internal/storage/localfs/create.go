@@ -10,10 +10,9 @@ import (
 
 // A creation says how to make a file.
 type creation struct {
-	typ   Type
-	attr  Change
-	make  maker
-	plain bool // a regular file, which make always makes anew
+	typ  Type
+	attr Change
+	make maker
 }
 
 // A maker makes a file in dir as c. For a regular file it returns a descriptor that is open for reading.
@@ -32,7 +31,7 @@ func onThread(f func(dir int, name string, mode uint32) (int, error)) maker {
 
 // Create makes a regular file. The WCC is the directory's.
 func (f File) Create(c *Call, name []byte, how *CreateHow) (Object, WCC, error) {
-	cr := creation{typ: Regular, attr: how.Attr, make: (*node).makeFile, plain: true}
+	cr := creation{typ: Regular, attr: how.Attr, make: (*node).makeFile}
 	if how.Mode == Exclusive {
 		cr.make = onThread(func(dir int, name string, mode uint32) (int, error) {
 			return f.vol.fs.createExclusive(&c.Cred, dir, name, mode, how.Verifier)
@@ -158,7 +157,7 @@ func (f File) create(c *Call, name []byte, cr *creation) (Object, WCC, error) {
 		if err == nil && rest.Set != 0 {
 			err = n.complete(c, &rest)
 		}
-		if shared = err == nil && cr.plain && rest.Set == 0 && n.readable && f.vol.journal.ordered() && !f.vol.skipsSync(c); shared {
+		if shared = err == nil && cr.typ == Regular && rest.Set == 0 && n.readable && f.vol.journal.ordered() && !f.vol.skipsSync(c); shared {
 			created.add(n)
 		}
 		return err
@@ -206,7 +205,7 @@ func (n *node) makeChild(c *Call, dir *Attr, name []byte, cr *creation, mode uin
 // complete sets what a new file could not be made with.
 func (n *node) complete(c *Call, rest *Change) error {
 	// A new directory's own lock would be out of order, and only a size needs it.
-	if n.handle.fileType() == Regular {
+	if n.handle.Type() == Regular {
 		n.inode.change.Lock()
 		defer n.inode.change.Unlock()
 	}

@@ -185,7 +185,7 @@ func (v *volume) generation(f *file) (uint32, error) {
 
 // matches reports whether f, which has h's number, is the file that h names.
 func (v *volume) matches(h *Handle, f *file) (bool, error) {
-	if f.Type != h.fileType() || f.Nlink == 0 {
+	if f.Type != h.Type() || f.Nlink == 0 {
 		return false, nil
 	}
 	id, err := v.identifyAs(h.kind(), f)

@@ -120,7 +120,7 @@ func (n *node) flushThrough(fd int, how Stability, since flushMark) error {
 func (n *node) syncThrough(fd int, how Stability) error {
 	n.inode.dirty.Store(false)
 	err := n.vol.fs.sync(fd, how)
-	if errors.Is(err, unix.EINVAL) && n.handle.fileType() == Directory {
+	if errors.Is(err, unix.EINVAL) && n.handle.Type() == Directory {
 		err = nil // a filesystem that has no such thing as syncing a directory
 	}
 	return n.synced(err)
@@ -142,14 +142,14 @@ func (n *node) sync(c *Cred, how Stability) error {
 	if n.readable {
 		return n.syncThrough(n.fd, how)
 	}
-	if t := n.handle.fileType(); t == Regular || t == Directory {
+	if t := n.handle.Type(); t == Regular || t == Directory {
 		if fd, err := n.reopenFor(c, unix.O_RDONLY); err == nil {
 			defer unix.Close(fd)
 			return n.syncThrough(fd, how)
 		}
 	}
 	v := n.vol
-	if n.handle.fileType() == Regular {
+	if n.handle.Type() == Regular {
 		return n.synced(v.syncEverything())
 	}
 	return v.flusher.flush(FileSync, v.flusher.mark(), func(Stability) error { return n.synced(v.syncMetadata()) })

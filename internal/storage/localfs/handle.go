@@ -48,7 +48,7 @@ func ParseHandle(b []byte) (Handle, error) {
 		return Handle{}, ErrBadHandle
 	}
 	h.size = uint8(copy(h.b[:], b))
-	if h.fileType() < Regular || !h.kind().fits(len(b)-macSize-h.fidOffset()) {
+	if h.Type() < Regular || !h.kind().fits(len(b)-macSize-h.fidOffset()) {
 		return Handle{}, ErrBadHandle
 	}
 	return h, nil
@@ -74,7 +74,6 @@ func (h *Handle) Covered() bool { return h.kind() == kindCovered }
 // reader of the log use it.
 func (h *Handle) String() string { return hex.EncodeToString(h.b[:max(int(h.size)-macSize, 0)]) }
 
-func (h *Handle) fileType() Type { return h.Type() }
 func (h *Handle) kind() kind     { return kind(h.b[offFlags] & kindMask) }
 func (h *Handle) height() uint8  { return h.b[offHeight] }
 func (h *Handle) root() uint32   { return binary.BigEndian.Uint32(h.b[offRoot:]) }

@@ -39,7 +39,7 @@ func (fs *FS) Mount(c *Call, id ExportID, path string) (Handle, error) {
 		switch {
 		case err != nil:
 			return Handle{}, err
-		case o.Handle.kind() == kindCovered:
+		case o.Handle.Covered():
 			return Handle{}, unix.EACCES
 		case o.Attr.Type == Directory:
 			trail = append(trail, o.Handle)

@@ -265,7 +265,7 @@ func (f File) Link(c *Call, file File, name []byte) (Attr, WCC, error) {
 	}
 	since := dir.inode.flusher.mark()
 	wcc, err := dir.alterEntry(c, name, unix.EEXIST, func() error {
-		if h.fileType() == Directory {
+		if h.Type() == Directory {
 			return unix.EISDIR
 		} else if n.covered() {
 			return unix.EXDEV
@@ -282,7 +282,7 @@ func (f File) Link(c *Call, file File, name []byte) (Attr, WCC, error) {
 		}
 		return err
 	})
-	if err == nil && h.fileType() == Regular {
+	if err == nil && h.Type() == Regular {
 		err = n.flush(c, n.inode.flusher.mark())
 	}
 	if err == nil {

@@ -58,7 +58,7 @@ func (fs *FS) resolve(c *Call, h *Handle, attr *Attr) (*node, error) {
 		return nil, err
 	}
 	defer v.release()
-	if h.kind() == kindCovered {
+	if h.Covered() {
 		return v.adopt(h, &file{fd: -1, status: status{key: inodeKey{ino: uint64(h.number())}}}, v.coveredAttr(h).FSID), nil
 	}
 	f, err := v.open(c, h)
@@ -206,7 +206,7 @@ func (n *node) failed(err error) (Attr, error) {
 
 // mustBe returns the error for an operation that needs a file of type t.
 func (n *node) mustBe(t Type) error {
-	switch is := n.handle.fileType(); {
+	switch is := n.handle.Type(); {
 	case is == t:
 		return nil
 	case t == Directory:

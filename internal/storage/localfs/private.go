@@ -30,7 +30,7 @@ func (f File) MayLock(c *Call, write bool) error {
 	}
 	a := forReading
 	switch {
-	case f.handle.fileType() != Regular:
+	case f.handle.Type() != Regular:
 		return unix.EINVAL
 	case write && c.ReadOnly:
 		return unix.EROFS

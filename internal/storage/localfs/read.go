@@ -9,7 +9,7 @@ import (
 
 // Read fills buf from offset off.
 func (f File) Read(c *Call, off uint64, buf []byte) (n int, eof bool, attr Attr, err error) {
-	if f.covered() && f.handle.fileType() == Regular {
+	if f.covered() && f.handle.Type() == Regular {
 		attr, err = f.stat()
 		return 0, err == nil, attr, err
 	}

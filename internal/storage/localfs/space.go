@@ -12,7 +12,7 @@ import (
 // the file counts as a hole, and eof says that this is the one that was found. As with
 // lseek, the error is ENXIO if off is not before the end, or if no data follows it.
 func (f File) Seek(c *Call, off uint64, hole bool) (found uint64, eof bool, err error) {
-	if f.covered() && f.handle.fileType() == Regular {
+	if f.covered() && f.handle.Type() == Regular {
 		return 0, false, unix.ENXIO
 	}
 	d, err := f.Reader(c)

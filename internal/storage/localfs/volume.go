@@ -220,7 +220,7 @@ func (v *volume) open(c *Call, h *Handle) (f file, err error) {
 	// O_PATH is all that most calls need, and no other program notices it. A read or a
 	// flush would have to open the file a second time.
 	flushes := (c.use == Flushing || c.use == Setting) && !c.ReadOnly && !v.skipsSync(c)
-	if t := h.fileType(); v.judges && (t == Directory || t == Regular && (c.use == Reading || flushes)) {
+	if t := h.Type(); v.judges && (t == Directory || t == Regular && (c.use == Reading || flushes)) {
 		f, err = examine(v.openFID(h, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY))
 		f.readable = err == nil
 	}
@@ -245,5 +245,5 @@ func (v *volume) isNamedBy(h *Handle, f *file) (bool, error) {
 		return v.matches(h, f) // overlayfs may number its directories anew at each mount
 	}
 	s, err := v.subvolumeOf(f)
-	return err == nil && s.number(f.FileID) == h.number() && f.Type == h.fileType() && f.Nlink != 0, err
+	return err == nil && s.number(f.FileID) == h.number() && f.Type == h.Type() && f.Nlink != 0, err
 }
