@@ -7,6 +7,7 @@ import (
 	"io"
 	"net/netip"
 	"path"
+	"slices"
 	"strings"
 	"text/tabwriter"
 	"time"
@@ -17,6 +18,9 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/export"
 	"github.com/nfsrdma/nfsrdma/internal/export/exports"
 )
+
+// systemExports is the file that check and explain read unless they are given another.
+const systemExports = "/etc/exports"
 
 // exportsLookupTimeout bounds the wait for name services.
 const exportsLookupTimeout = 35 * time.Second
@@ -29,23 +33,31 @@ func newExportsCommand(config exports.Config) *cobra.Command {
 		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	cmd.AddCommand(&cobra.Command{
-		Use:   "check FILE",
+		Use:   "check [FILE]",
 		Short: "Report the mistakes in an exports file, and list what it exports",
 		Long: `Check reads FILE and FILE.d/*.exports as serve does, and looks their names up.
+FILE is ` + systemExports + ` unless another is given.
 It fails if the file has an error or an entry would be left out. Warnings do not fail it.`,
-		Example: "  nfsrdmad exports check /etc/exports",
-		Args:    argumentCount(1),
+		Example: "  nfsrdmad exports check\n  nfsrdmad exports check exports.new",
+		Args:    argumentCount(0, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
+			if len(args) == 0 {
+				args = []string{systemExports}
+			}
 			return checkExports(cmd.Context(), cmd.OutOrStdout(), config, args[0])
 		},
 	}, &cobra.Command{
-		Use:   "explain FILE ADDRESS PATH",
-		Short: "Say which entry admits an address to a path, and with which rights",
+		Use:   "explain [FILE] HOST PATH",
+		Short: "Say which entry admits a host to a path, and with which rights",
 		Long: `Explain tries each entry of the exports that contain PATH, in the server's order.
-PATH is the one on the server, as NFSv3 names it. It fails unless ADDRESS is admitted.`,
-		Example: "  nfsrdmad exports explain /etc/exports 10.0.0.7 /data/run7",
-		Args:    argumentCount(3),
+PATH is the one on the server, as NFSv3 names it. FILE is ` + systemExports + ` unless another is given.
+HOST is an address or a name. It fails unless every address of HOST is admitted.`,
+		Example: "  nfsrdmad exports explain gpu01 /data/run7\n  nfsrdmad exports explain exports.new 10.0.0.7 /data/run7",
+		Args:    argumentCount(2, 3),
 		RunE: func(cmd *cobra.Command, args []string) error {
+			if len(args) == 2 {
+				args = slices.Insert(args, 0, systemExports)
+			}
 			return explainExports(cmd.Context(), cmd.OutOrStdout(), config, args[0], args[1], args[2])
 		},
 	})
@@ -53,9 +65,9 @@ PATH is the one on the server, as NFSv3 names it. It fails unless ADDRESS is adm
 }
 
 // argumentCount is like [cobra.ExactArgs], but says which arguments are wanted.
-func argumentCount(n int) cobra.PositionalArgs {
+func argumentCount(allowed ...int) cobra.PositionalArgs {
 	return func(cmd *cobra.Command, args []string) error {
-		if len(args) != n {
+		if !slices.Contains(allowed, len(args)) {
 			return fmt.Errorf("write '%s'; see '%s --help'", cmd.Use, cmd.CommandPath())
 		}
 		return nil
@@ -133,10 +145,9 @@ func explainNFS4Path(out io.Writer, table *exports.Table, e *exports.Export, dir
 	}
 }
 
-func explainExports(ctx context.Context, out io.Writer, config exports.Config, file, address, name string) error {
-	addr, err := netip.ParseAddr(strings.Trim(address, "[]"))
-	if err != nil {
-		return fmt.Errorf("%q is not an IP address; give the one that the client connects from", address)
+func explainExports(ctx context.Context, out io.Writer, config exports.Config, file, host, name string) error {
+	if strings.Contains(host, "/") {
+		return fmt.Errorf("%q is not a host; give the client's name or address, and then the path", host)
 	}
 	if !path.IsAbs(name) {
 		return fmt.Errorf("%q is not an absolute path; give the one that the client mounts", name)
@@ -145,14 +156,45 @@ func explainExports(ctx context.Context, out io.Writer, config exports.Config, f
 	if table == nil {
 		return err
 	}
-	err = explainPlaces(ctx, out, table, addr, name)
-	if errors.Is(err, exports.ErrRefused) || errors.Is(err, exports.ErrLeftOut) {
-		for _, d := range diagnostics { // one of them is often the reason
-			fmt.Fprintln(out, d)
-		}
-		return fmt.Errorf("%s may not mount %s", addr, name)
+	addrs, err := explainHost(ctx, out, table, host)
+	if err != nil {
+		return err
 	}
-	return err
+	var refused []string
+	for i, addr := range addrs {
+		if i > 0 {
+			fmt.Fprintln(out)
+		}
+		if err := explainPlaces(ctx, out, table, addr, name); errors.Is(err, exports.ErrRefused) || errors.Is(err, exports.ErrLeftOut) {
+			refused = append(refused, addr.String())
+		} else if err != nil {
+			return err
+		}
+	}
+	if len(refused) == 0 {
+		return nil
+	}
+	for _, d := range diagnostics { // one of them is often the reason
+		fmt.Fprintln(out, d)
+	}
+	return fmt.Errorf("%s may not mount %s", strings.Join(refused, " and "), name)
+}
+
+// explainHost returns the addresses that a host may connect from. The server knows a client by nothing else.
+func explainHost(ctx context.Context, out io.Writer, table *exports.Table, host string) ([]netip.Addr, error) {
+	if addr, err := netip.ParseAddr(strings.Trim(host, "[]")); err == nil {
+		return []netip.Addr{addr}, nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, exportsLookupTimeout)
+	defer cancel()
+	addrs, err := table.Addresses(ctx, host)
+	if err != nil {
+		return nil, fmt.Errorf("cannot look up %s: %w; check the name, or give the address that the client connects from", client.Printable(host), err)
+	}
+	for _, addr := range addrs {
+		fmt.Fprintf(out, "%s has the address %s.\n", client.Printable(host), addr)
+	}
+	return addrs, nil
 }
 
 func explainPlaces(ctx context.Context, out io.Writer, table *exports.Table, addr netip.Addr, name string) error {

@@ -3,21 +3,26 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/nfsrdma/nfsrdma/internal/export/exports"
 )
 
-// labResolver knows one host, and cannot answer for 10.9.9.9.
+// labResolver knows two hosts, and cannot answer for 10.9.9.9.
 type labResolver struct{}
 
 func (labResolver) Addresses(_ context.Context, host string) ([]netip.Addr, error) {
-	if host == "gpu01.lab." {
+	switch strings.TrimSuffix(host, ".") {
+	case "gpu01.lab":
 		return []netip.Addr{netip.MustParseAddr("10.0.0.1")}, nil
+	case "twice.lab":
+		return []netip.Addr{netip.MustParseAddr("10.0.0.2"), netip.MustParseAddr("10.1.0.2")}, nil
 	}
 	return nil, exports.ErrNoSuchName
 }
@@ -70,7 +75,7 @@ $R
     *  left out
 `, "not all of"},
 		"check without a file": {"", "check $R/none", "", "no such file"},
-		"check of nothing":     {"", "check", "", "see 'exports check --help'"},
+		"check of two files":   {"", "check $F $F", "", "see 'exports check --help'"},
 		"explain": {lab, "explain $F 10.0.0.1 $R/sub/x", `$R/sub  fsid=7
     $F:2  10.1.0.0/16  does not match
 $R
@@ -90,6 +95,24 @@ By NFSv4 the path is $R/sub/x.
 It may only read. All its users act as user 65534, group 65534.
 By NFSv4 the path is $R.
 `, ""},
+		"explain a name": {"$R 10.0.0.0/24(insecure)", "explain $F gpu01.lab $R", `gpu01.lab has the address 10.0.0.1.
+$R
+    $F:1  10.0.0.0/24  matches
+10.0.0.1 may mount $R, by 10.0.0.0/24(ro,sync,insecure,root_squash) at $F:1.
+It may only read. Its root acts as user 65534, group 65534.
+By NFSv4 the path is $R.
+`, ""},
+		"explain a name of two addresses": {"$R 10.1.0.0/24(insecure)", "explain $F twice.lab $R", `twice.lab has the address 10.0.0.2.
+twice.lab has the address 10.1.0.2.
+$R
+    $F:1  10.1.0.0/24  does not match
+
+$R
+    $F:1  10.1.0.0/24  matches
+10.1.0.2 may mount $R, by 10.1.0.0/24(ro,sync,insecure,root_squash) at $F:1.
+It may only read. Its root acts as user 65534, group 65534.
+By NFSv4 the path is $R.
+`, "10.0.0.2 may not mount"},
 		"explain a refusal": {"$R 10.50.*", "explain $F 10.50.0.1 $R", `$R
     $F:1  10.50.*  does not match
 10.50.0.1 has no name that resolves back to it, so no pattern matches it.
@@ -103,9 +126,10 @@ $F:1: error: unknown option "r0"; did you mean ro?
 		"explain a link":          {"$R/sub 10.1.0.0/16", "explain $F 10.0.0.1 $R/link", "$R/link leads to $R/sub.\n$R/sub\n    $F:1  10.1.0.0/16  does not match\n", "may not mount"},
 		"explain an outage":       {lab, "explain $F 10.9.9.9 $R", "$R\n    $F:1  gpu*  cannot be looked up\n    $F:1  *     matches\n", "would have to wait"},
 		"explain another path":    {lab, "explain $F 10.0.0.1 /elsewhere", "No export contains /elsewhere.\n", "may not mount"},
-		"explain a name":          {lab, "explain $F gpu01 $R", "", "not an IP address"},
+		"explain an unknown name": {lab, "explain $F gpu02 $R", "", "cannot look up gpu02: no such name"},
+		"explain without a host":  {lab, "explain $F $R", "", "is not a host"},
 		"explain a relative path": {lab, "explain $F 10.0.0.1 sub", "", "not an absolute path"},
-		"explain too little":      {lab, "explain $F", "", "FILE ADDRESS PATH"},
+		"explain too little":      {lab, "explain $F", "", "[FILE] HOST PATH"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			root := t.TempDir()
@@ -127,5 +151,23 @@ $F:1: error: unknown option "r0"; did you mean ro?
 				t.Errorf("output is\n%s\nwant\n%s", &out, expand(tc.out))
 			}
 		})
+	}
+}
+
+// Whatever this host's file holds, and also if it has none.
+func TestExportsCommandsDefaultToTheSystemsFile(t *testing.T) {
+	run := func(args ...string) string {
+		var out strings.Builder
+		cmd := newExportsCommand(exports.Config{Resolver: labResolver{}})
+		cmd.SilenceErrors, cmd.SilenceUsage = true, true
+		cmd.SetOut(&out)
+		cmd.SetArgs(args)
+		err := cmd.ExecuteContext(t.Context())
+		return fmt.Sprint(&out, err)
+	}
+	for _, args := range [][]string{{"check"}, {"explain", "10.0.0.1", "/data"}} {
+		if got, want := run(args...), run(slices.Insert(slices.Clone(args), 1, "/etc/exports")...); got != want {
+			t.Errorf("%q gives\n%s\nwant\n%s", args, got, want)
+		}
 	}
 }

@@ -51,3 +51,8 @@ func (t *Table) KnownNames(addr netip.Addr) (known []string, looked bool) {
 	}
 	return slices.Clone(a.value), true
 }
+
+// Addresses looks a host up as the names in the table's file are.
+func (t *Table) Addresses(ctx context.Context, host string) ([]netip.Addr, error) {
+	return t.names.addresses(ctx, host)
+}
