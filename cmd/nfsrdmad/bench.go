@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"math"
 	"regexp"
 	"strconv"
 	"strings"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/internal/client"
 	"github.com/nfsrdma/nfsrdma/internal/client/load"
+	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 )
 
 const mebibyte = 1 << 20
@@ -37,12 +39,14 @@ func newBenchCommand() *cobra.Command {
 		Use:   "bench URL",
 		Short: "Measure any NFSv3 server's rate and latency",
 		Long: `Bench repeats one operation on a scratch file, which it makes in the URL's directory and removes.
+If the URL names an existing file, bench reads that, and writes nothing.
 Unless the file is larger than the server's memory, or writes are made with --sync,
 it measures the server and the network, not the disk.
 
 ` + urlHelp,
 		Example: `  nfsrdmad bench nfs+rdma://server/data
   nfsrdmad bench --op write --size 4k --depth 32 --connections 4 nfs+rdma://server/data
+  nfsrdmad bench --random --size 128k server:/datasets/train.tar
   nfsrdmad bench --op getattr --depth 1 --json nfs://server/data`,
 		Args: argumentCount(1),
 		RunE: o.run(func(cmd *cobra.Command, args []string) error {
@@ -57,7 +61,7 @@ it measures the server and the network, not the disk.
 	f := cmd.Flags()
 	f.Var(newChoiceFlag(&o.Operation, load.Read, load.Write, load.Getattr, load.Null), "op", "the operation")
 	f.Var(&o.size, "size", "`BYTES` in each read or write, as in 4096, 4k or 1M")
-	f.Var(&o.fileSize, "file-size", "`BYTES` in the scratch file")
+	f.Var(&o.fileSize, "file-size", "`BYTES` in the scratch file; of an existing file, read only that many")
 	f.BoolVar(&o.Random, "random", false, "read or write at random offsets")
 	f.BoolVar(&o.Sync, "sync", false, "make each write reach stable storage")
 	f.IntVar(&o.Depth, "depth", 8, "`N` calls at once on each connection")
@@ -94,7 +98,35 @@ func (o *benchOptions) check(cmd *cobra.Command) error {
 	return nil
 }
 
+// takeFile makes the run use the file that has the name, if there is one.
+func (o *benchOptions) takeFile(cmd *cobra.Command, v *client.Volume, name string) error {
+	if o.Operation == load.Null {
+		return nil
+	}
+	place, err := v.Locate(cmd.Context(), name, true)
+	if err != nil {
+		return fmt.Errorf("%s: %w", v.Name(name), client.Advise(err))
+	}
+	if place.File.Type != nfsproto.TypeRegular {
+		return nil
+	}
+	if o.File = place.File.Handle; o.Operation != load.Read {
+		return nil
+	}
+	size := int64(min(place.File.Size, math.MaxInt64))
+	if size < int64(o.Size) {
+		return fmt.Errorf("%s has %d bytes, which is less than one read; lower --size, or name a larger file", v.Name(name), size)
+	}
+	if !cmd.Flags().Changed("file-size") || size < o.FileSize {
+		o.FileSize = size
+	}
+	return nil
+}
+
 func (o *benchOptions) bench(cmd *cobra.Command, v *client.Volume, dir string) error {
+	if err := o.takeFile(cmd, v, dir); err != nil {
+		return err
+	}
 	stderr := cmd.ErrOrStderr()
 	if isTerminal(stderr) {
 		fmt.Fprint(stderr, "preparing")

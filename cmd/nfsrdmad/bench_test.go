@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"math"
+	"os"
 	"strings"
 	"syscall"
 	"testing"
@@ -31,6 +32,28 @@ func TestBenchJSON(t *testing.T) {
 		}
 		wantNames(t, dir, "")
 	})
+}
+
+func TestBenchReadsAnExistingFile(t *testing.T) {
+	dir, content := openDir(t), strings.Repeat("0123456", 10_000)
+	writeFile(t, dir+"/f", content)
+	servertest.Must(t, os.Chmod(dir+"/f", 0o666))
+	readOnly := startServer(t, "--read-only", dir)
+	for flags, fileSize := range map[string]int64{"--random": 70_000, "--file-size=16k": 16 << 10, "--file-size=1G": 70_000} {
+		var got benchJSON
+		out := succeeds(t, "bench", "--json", "--size", "4k", "--duration", "50ms", flags, readOnly.rdmaURL(dir+"/f"))
+		if json.Unmarshal([]byte(out), &got) != nil || got.FileSize != fileSize || got.Calls == 0 || got.Bytes != 4096*got.Calls {
+			t.Errorf("%s gives %s", flags, out)
+		}
+	}
+	succeeds(t, "bench", "--op", "getattr", "--duration", "50ms", readOnly.tcpURL(dir+"/f"))
+	fails(t, []string{"bench", readOnly.tcpURL(dir + "/f")}, "70000 bytes", "lower --size")
+	fails(t, []string{"bench", readOnly.tcpURL(dir)}, "name an existing file")
+	fails(t, []string{"bench", "--op", "write", "--size", "4k", startServer(t, dir).tcpURL(dir + "/f")}, "writing would destroy")
+	wantNames(t, dir, "f")
+	if got, _ := os.ReadFile(dir + "/f"); string(got) != content {
+		t.Error("the file has changed")
+	}
 }
 
 func TestInterruptedBench(t *testing.T) {

@@ -32,7 +32,9 @@ func (op Operation) MovesData() bool { return op == Read || op == Write }
 // Config describes a run. Its numbers must be more than zero.
 type Config struct {
 	Operation Operation
-	// Size is the bytes of each call, and FileSize, which is no less, those of the scratch file.
+	// File, if set, is an existing file that takes the place of the scratch file. It is never written.
+	File nfsproto.Handle
+	// Size is the bytes of each call, and FileSize, which is no less, those of the file.
 	Size     int
 	FileSize int64
 	// Random picks offsets at random. Otherwise each connection goes through the file in order.
@@ -62,7 +64,7 @@ type Result struct {
 	Reconnects    uint64
 }
 
-// Run measures v's server on connections of its own. Unless the operation is Null
+// Run measures v's server on connections of its own. Unless the operation is Null or cfg has a File,
 // it works in a scratch file in the directory dir, which it removes whatever happens.
 // With an error, the result covers the calls that were made before it.
 func Run(ctx context.Context, v *client.Volume, dir string, cfg Config) (res Result, err error) {
@@ -72,8 +74,11 @@ func Run(ctx context.Context, v *client.Volume, dir string, cfg Config) (res Res
 	if err := checkSize(ctx, v, &cfg); err != nil {
 		return res, err
 	}
+	if cfg.File != nil && cfg.Operation == Write {
+		return res, fmt.Errorf("%s is a file, which writing would destroy; name a directory, in which a scratch file is made", v.Name(dir))
+	}
 	r := &run{Config: cfg}
-	if cfg.Operation != Null {
+	if cfg.Operation != Null && cfg.File == nil {
 		file, placeErr := newScratch(ctx, v, dir)
 		if placeErr != nil {
 			return res, placeErr
@@ -82,7 +87,7 @@ func Run(ctx context.Context, v *client.Volume, dir string, cfg Config) (res Res
 		if err := file.create(ctx, cfg.FileSize); err != nil {
 			return res, err
 		}
-		r.file = file.handle
+		r.File = file.handle
 	}
 	defer r.close()
 	if err := r.connect(ctx, v.Client); err != nil {

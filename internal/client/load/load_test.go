@@ -145,7 +145,8 @@ func TestCallsDoNotAllocate(t *testing.T) {
 		servertest.Must(t, err)
 		servertest.Must(t, file.create(t.Context(), 100<<10))
 		for op := range procedures {
-			r := &run{Config: config(op, 0), file: file.handle}
+			r := &run{Config: config(op, 0)}
+			r.File = file.handle
 			servertest.Must(t, r.connect(t.Context(), v.Client))
 			c, buffer := r.connections[0], []byte(nil)
 			if op.MovesData() {

@@ -18,7 +18,6 @@ const progressInterval = 250 * time.Millisecond
 
 type run struct {
 	Config
-	file        nfsproto.Handle
 	connections []*connection
 
 	start   time.Time
@@ -142,7 +141,7 @@ func (r *run) loop(c *connection, buffer []byte) error {
 	}
 }
 
-var errNoData = errors.New("no data moved; has someone truncated the scratch file?")
+var errNoData = errors.New("no data moved; has someone truncated the file?")
 
 // call returns the bytes that it moved.
 func (r *run) call(c *connection, buffer []byte) (n uint32, err error) {
@@ -151,11 +150,11 @@ func (r *run) call(c *connection, buffer []byte) (n uint32, err error) {
 	case Null:
 		return 0, c.Null(ctx)
 	case Getattr:
-		_, err = c.Getattr(ctx, r.file)
+		_, err = c.Getattr(ctx, r.File)
 		return 0, err
 	case Read:
 		var res nfsproto.ReadResult
-		res, err = c.Read(ctx, r.file, r.offset(c), buffer)
+		res, err = c.Read(ctx, r.File, r.offset(c), buffer)
 		n = res.Count
 	case Write:
 		stable := nfsproto.Unstable
@@ -163,7 +162,7 @@ func (r *run) call(c *connection, buffer []byte) (n uint32, err error) {
 			stable = nfsproto.FileSync
 		}
 		var res nfsproto.WriteResult
-		res, err = c.Write(ctx, r.file, r.offset(c), buffer, stable)
+		res, err = c.Write(ctx, r.File, r.offset(c), buffer, stable)
 		n = res.Count
 	}
 	if err == nil && n == 0 {

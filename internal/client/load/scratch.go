@@ -27,7 +27,7 @@ type scratch struct {
 func newScratch(ctx context.Context, v *client.Volume, dir string) (*scratch, error) {
 	place, err := v.Locate(ctx, dir, true)
 	if err == nil && place.File.Type != nfsproto.TypeDirectory {
-		err = errors.New("no such directory; name one in which a scratch file can be made")
+		err = errors.New("no such directory; name one in which a scratch file can be made, or a file to read")
 	}
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", v.Name(dir), client.Advise(err))
@@ -55,9 +55,12 @@ func (s *scratch) create(ctx context.Context, size int64) error {
 		err = fmt.Errorf("%w; lower --file-size", err)
 	}
 	if err != nil {
-		return fmt.Errorf("cannot make the scratch file %s: %w", s.shown, client.Advise(err))
+		err = fmt.Errorf("cannot make the scratch file %s: %w", s.shown, client.Advise(err))
 	}
-	return nil
+	if s.absent {
+		err = fmt.Errorf("%w; to measure reads, name an existing file instead", err)
+	}
+	return err
 }
 
 // remove works even if ctx has ended.
