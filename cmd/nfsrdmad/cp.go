@@ -7,6 +7,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -31,7 +32,7 @@ A file takes its name only once it is complete, so a copy that fails leaves the 
 
 ` + urlHelp,
 		Example: `  nfsrdmad cp results.h5 nfs+rdma://server/data/
-  nfsrdmad cp -r nfs+rdma://server/data/run7 .
+  nfsrdmad cp -r server:/data/run7 .
   nfsrdmad cp nfs://server/data/notes.txt /dev/stdout`,
 		Args: func(_ *cobra.Command, args []string) error {
 			if len(args) < 2 {
@@ -59,7 +60,7 @@ func (o *cpOptions) copy(ctx context.Context, stderr io.Writer, sources []string
 	if isTerminal(stderr) && !o.quiet && !isTerminalPath(target) {
 		o.transfer.Progress = progress
 	}
-	if client.IsURL(target) {
+	if isRemote(target) {
 		return o.withVolume(ctx, target, func(v *client.Volume, path string) error {
 			return copyEach(sources, progress, func(source string) error { return transfer.Upload(ctx, source, v, path, o.transfer) })
 		})
@@ -86,15 +87,25 @@ func copyEach(sources []string, progress *byteProgress, copyOne func(source stri
 	return last
 }
 
+// isRemote reports whether name is a URL or HOST:/PATH. If a local name is "HOST:", the path leads through that.
+func isRemote(name string) bool {
+	if _, ok := client.ParseHostPath(name); !ok {
+		return client.IsURL(name)
+	}
+	first, _, _ := strings.Cut(name, "/")
+	_, err := os.Lstat(first)
+	return err != nil
+}
+
 func checkDirection(sources []string, target string) error {
 	for _, source := range sources {
-		switch from, to := client.IsURL(source), client.IsURL(target); {
+		switch from, to := isRemote(source), isRemote(target); {
 		case from && to:
 			return errors.New("cp cannot copy from one URL to another; copy to this host first")
 		case !from && !to:
-			return fmt.Errorf("neither %s nor %s is a URL; write the server's side as nfs+rdma://HOST/PATH or nfs://HOST/PATH",
+			return fmt.Errorf("neither %s nor %s is on a server; write the server's side as HOST:/PATH, nfs+rdma://HOST/PATH or nfs://HOST/PATH",
 				client.Printable(source), client.Printable(target))
-		case from:
+		case client.IsURL(source):
 			if _, err := client.ParseURL(source); err != nil {
 				return err
 			}

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/netip"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -27,13 +29,13 @@ func newPingCommand() *cobra.Command {
 		Use:   "ping URL",
 		Short: "Check that a server answers, and time its round trips",
 		Long: `Ping makes NULL calls to the NFS service, and fails if one gets no answer.
-It mounts nothing, so the URL needs no path.
+It mounts nothing, so the URL needs no path, and HOST alone will do.
 
 ` + urlHelp,
 		Example: "  nfsrdmad ping nfs+rdma://server",
 		Args:    argumentCount(1),
 		RunE: o.run(func(cmd *cobra.Command, args []string) error {
-			u, err := o.resolve(args[0])
+			u, err := o.resolve(cmd.Context(), withPath(args[0]))
 			if err != nil {
 				return err
 			}
@@ -49,6 +51,17 @@ It mounts nothing, so the URL needs no path.
 	cmd.Flags().UintVarP(&o.count, "count", "c", 3, "how many calls to make; 0 goes on until interrupted")
 	cmd.Flags().DurationVarP(&o.interval, "interval", "i", 200*time.Millisecond, "the pause between calls")
 	return cmd
+}
+
+// withPath makes HOST:/ of a host alone.
+func withPath(server string) string {
+	if addr, err := netip.ParseAddr(server); err == nil && addr.Is6() {
+		return "[" + server + "]:/"
+	}
+	if _, ok := client.ParseHostPath(server + ":/"); ok && !strings.Contains(server, "/") {
+		return server + ":/"
+	}
+	return server
 }
 
 func (o *pingOptions) ping(ctx context.Context, out io.Writer, c *client.Client) (err error) {

@@ -18,6 +18,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/internal/testing/servertest"
 	"github.com/nfsrdma/nfsrdma/internal/testing/transcript"
+	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
 // overBoth runs test for each transport. url names a file in dir, which is exported.
@@ -129,6 +130,15 @@ func TestCp(t *testing.T) {
 	})
 }
 
+func TestCpKeepsLocalNamesWithAColon(t *testing.T) {
+	s := servertest.New(t, oncrpc.TCP)
+	t.Chdir(t.TempDir())
+	servertest.Must(t, os.Mkdir("run:", 0o755))
+	writeFile(t, "run:/f", "")
+	succeeds(t, "cp", "run:/f", s.URL("").String())
+	wantNames(t, s.Dir, "f")
+}
+
 // The shell has opened the file, so a new one under its name would get nothing more.
 func TestCpToRedirectedOutput(t *testing.T) {
 	overBoth(t, func(t *testing.T, dir string, url func(string) string) {
@@ -206,7 +216,7 @@ func TestClientsSayWhyTheyFail(t *testing.T) {
 		says string
 	}{
 		{[]string{"ls"}, "write 'ls URL'"},
-		{[]string{"ls", "server:/data"}, "write nfs+rdma://HOST"},
+		{[]string{"ls", "server:data"}, "write HOST:/PATH"},
 		{[]string{"ls", "--backend", "off", url}, "soft"},
 		{[]string{"ls", "--timeout", "0", url}, "--timeout must"},
 		{[]string{"ls", readOnly.tcpURL("/other")}, "give a path within " + dir},
@@ -216,7 +226,7 @@ func TestClientsSayWhyTheyFail(t *testing.T) {
 		{[]string{"ping", "--backend", "soft", "nfs+rdma://" + closed}, "connection refused; check that the server is running"},
 		{[]string{"cp", url}, "a source and a target"},
 		{[]string{"cp", url, url}, "copy to this host first"},
-		{[]string{"cp", "a", "server:/data"}, "write the server's side as"},
+		{[]string{"cp", "a", "./server:/data"}, "write the server's side as"},
 		{[]string{"cp", url, t.TempDir()}, "add -r"},
 		{[]string{"cp", dir + "/f", readOnly.rdmaURL(dir + "/g")}, "export the directory for writing"},
 		{[]string{"bench", url}, "export the directory for writing"},

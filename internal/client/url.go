@@ -41,6 +41,27 @@ func IsURL(s string) bool {
 	return ok && scheme != "" && !strings.Contains(scheme, "/")
 }
 
+// hostPath matches HOST:/PATH. As for scp, a slash before the colon makes a local path.
+var hostPath = regexp.MustCompile(`^(?s)(?:\[([^/\[\]]+)\]|([^/:\[\]@\s]+)):(/.*)$`)
+
+// ParseHostPath parses HOST:/PATH, as mount has it: the path has no escapes, and an IPv6
+// address is in brackets. That form names no transport, so the result needs [URL.Over].
+func ParseHostPath(s string) (u URL, ok bool) {
+	m := hostPath.FindStringSubmatch(s)
+	if m == nil || IsURL(s) {
+		return u, false
+	}
+	return URL{Host: m[1] + m[2], Path: m[3]}, true
+}
+
+// Over returns u with a transport, and that transport's usual port.
+func (u URL) Over(transport oncrpc.Transport) URL {
+	if u.Transport, u.Port = transport, defaultTCPPort; transport == oncrpc.RDMA {
+		u.Port = defaultRDMAPort
+	}
+	return u
+}
+
 // ParseURL parses nfs+rdma://HOST[:PORT]/PATH or nfs://HOST[:PORT]/PATH, with an
 // optional ?mountport=N.
 func ParseURL(s string) (URL, error) {
@@ -54,7 +75,7 @@ func ParseURL(s string) (URL, error) {
 var bareIPv6 = regexp.MustCompile(`^[^:]*://[^/\[@]*:[^/\[@]*:`)
 
 func parseURL(s string) (u URL, err error) {
-	const form = "write nfs+rdma://HOST[:PORT]/PATH or nfs://HOST[:PORT]/PATH"
+	const form = "write HOST:/PATH, nfs+rdma://HOST[:PORT]/PATH or nfs://HOST[:PORT]/PATH"
 	if !IsURL(s) {
 		return u, errors.New(form)
 	}
@@ -71,9 +92,9 @@ func parseURL(s string) (u URL, err error) {
 	u = URL{Host: parsed.Hostname(), Path: cmp.Or(parsed.Path, "/")}
 	switch parsed.Scheme {
 	case schemeTCP:
-		u.Transport, u.Port = oncrpc.TCP, defaultTCPPort
+		u = u.Over(oncrpc.TCP)
 	case schemeRDMA:
-		u.Transport, u.Port = oncrpc.RDMA, defaultRDMAPort
+		u = u.Over(oncrpc.RDMA)
 	default:
 		return u, errors.New("unknown scheme; " + form)
 	}

@@ -24,13 +24,26 @@ func TestParseURL(t *testing.T) {
 		}
 	}
 	for text, says := range map[string]string{
-		"h:/data": "write nfs+rdma://", "http://h/": "unknown scheme", "nfs:///data": "no host", "nfs://::1/a": "brackets",
+		"h:data": "write HOST:/PATH, nfs+rdma://", "http://h/": "unknown scheme", "nfs:///data": "no host", "nfs://::1/a": "brackets",
 		"nfs://2001:db8::a/a": "brackets", "nfs://me@h/": "no user name", "nfs://h:0/": "1 to 65535", "nfs://h:65536/": "1 to 65535",
 		"nfs://h:nfs/": "port", "nfs://h/100%": "%25", "nfs://h/a#b": "%23", "nfs://h/why?": "%3F", "nfs://h/?vers=3": "only option",
 		"nfs://h/?mountport=x": "1 to 65535", "nfs://h/a%00": "NUL",
 	} {
 		if _, err := ParseURL(text); err == nil || !strings.Contains(err.Error(), says) {
 			t.Errorf("%s gives %v, want %q", text, err, says)
+		}
+	}
+}
+
+func TestParseHostPath(t *testing.T) {
+	for text, want := range map[string]URL{
+		"h:/":               {Host: "h", Path: "/"},
+		"h.lab:/100%/a:b?#": {Host: "h.lab", Path: "/100%/a:b?#"},
+		"[fe80::1%ib0]:/a":  {Host: "fe80::1%ib0", Path: "/a"},
+		"nfs://h/a":         {}, "./h:/a": {}, "/h:/a": {}, "h:a": {}, ":/a": {}, "::1:/a": {}, "me@h:/a": {}, "h:2049:/a": {},
+	} {
+		if got, ok := ParseHostPath(text); got != want || ok != (want != URL{}) {
+			t.Errorf("%s is %#v, %v; want %#v", text, got, ok, want)
 		}
 	}
 }
