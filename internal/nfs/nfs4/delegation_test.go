@@ -179,3 +179,40 @@ func TestDelegationThatItsClientDoesNotKnowLeavesNoTrace(t *testing.T) {
 	holder.must()
 	equal(t, holder.notices, 0)
 }
+
+func TestAFileIsDelegatedOnceItsLastWriterIsDone(t *testing.T) {
+	for name, finish := range map[string]func(opened){
+		"close": opened.close,
+		"downgrade": func(o opened) {
+			o.must(at(o.file), op(p.OpOpenDowngrade, &p.DowngradeArgs{Stateid: o.Stateid, Share: reading}))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s, reader, _ := delegatedSite(t, longLease)
+			first, last := s.mount("3").open("g", writing), s.mount("4").open("g", writing)
+			closed := s.watchCloses("g")
+			// Until the end a write is uncommitted, so that no pause of this test closes the file.
+			must(t, errors.Join(first.write(0, "a"), last.write(1, "b")))
+			finish(first)
+			equal(t, closed(), false)
+
+			last.must(at(last.file), p.Op{Code: p.OpCommit, Args: new(p.CommitArgs), Result: new(p.Verifier)})
+			finish(last)
+			equal(t, closed(), true)
+			equal(t, reader.open("g", reading).Delegation.Type, p.ReadDelegation)
+			equal(t, closed(), false)
+		})
+	}
+}
+
+// watchCloses returns a function that reports whether a file has had an IN_CLOSE_WRITE since its last call.
+func (s *site) watchCloses(name string) func() bool {
+	fd, err := unix.InotifyInit1(unix.IN_NONBLOCK | unix.IN_CLOEXEC)
+	must(s.tb, err)
+	s.tb.Cleanup(func() { unix.Close(fd) })
+	must(s.tb, second(unix.InotifyAddWatch(fd, s.path(name), unix.IN_CLOSE_WRITE)))
+	return func() bool {
+		n, _ := unix.Read(fd, make([]byte, 4096))
+		return n > 0
+	}
+}

@@ -184,8 +184,18 @@ func (o *open) drop(after *cleanup) {
 	}
 }
 
+// finishWriting comes before o gives up writing. After the last writer the storage closes
+// the file, whose descriptor would keep the next reader from getting a delegation.
+func (o *open) finishWriting(after *cleanup) {
+	if f := o.file; o.share.Access&nfs4proto.UseWrite != 0 && f.access.write == 1 {
+		after.add(func() { o.client.table.cfg.FS.FinishWriting(f.id) })
+	}
+}
+
 // Downgrade narrows an open.
 func (c *Client) Downgrade(id nfs4proto.Stateid, handle *localfs.Handle, to nfs4proto.Share) (nfs4proto.Stateid, error) {
+	var after cleanup
+	defer after.run()
 	c.table.mu.Lock()
 	defer c.table.mu.Unlock()
 	o, err := findAs[*open](c, id, handle)
@@ -194,6 +204,9 @@ func (c *Client) Downgrade(id nfs4proto.Stateid, handle *localfs.Handle, to nfs4
 	}
 	if to.Access == 0 || to.Access&^o.share.Access != 0 || to.Deny&^o.share.Deny != 0 {
 		return id, nfs4proto.ErrInval
+	}
+	if to.Access&nfs4proto.UseWrite == 0 {
+		o.finishWriting(&after)
 	}
 	o.setShare(to)
 	return o.advance(), nil
@@ -213,6 +226,7 @@ func (c *Client) Close(id nfs4proto.Stateid, handle *localfs.Handle) error {
 	for _, l := range o.lockers {
 		after.add(func() { t.cfg.Locks.UnlockAll(l.key(), l.lockOwner()) })
 	}
+	o.finishWriting(&after)
 	o.drop(&after)
 	return nil
 }

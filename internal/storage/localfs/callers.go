@@ -97,15 +97,21 @@ func (n *node) takeDescriptors(before instant) (list []*Descriptor) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for a := range accessCount {
-		for o := range n.descriptors(a) {
-			if o.d.idleSince(before) {
-				list, *o = append(list, o.d), opened{}
-			}
-		}
+		list = n.appendIdle(list, a, before)
 	}
 	maps.DeleteFunc(n.callers, func(_ string, s *callerState) bool {
 		return instant(s.used.Load()) < before && s.opened == [accessCount]opened{}
 	})
+	return list
+}
+
+// appendIdle moves to list the descriptors for a that takeDescriptors would. The caller holds n.mu alone.
+func (n *node) appendIdle(list []*Descriptor, a access, before instant) []*Descriptor {
+	for o := range n.descriptors(a) {
+		if o.d.idleSince(before) {
+			list, *o = append(list, o.d), opened{}
+		}
+	}
 	return list
 }
 

@@ -109,3 +109,19 @@ func TestAnOpenWriterLosesItsRightsToo(t *testing.T) {
 		fails(t, refusal, unix.EPERM)
 	}
 }
+
+func TestFinishWritingClosesOnlyWhatIsCommitted(t *testing.T) {
+	s := onDisk(t, func(string) error { return nil })
+	h := s.file("f", "", 0o666)
+	closes, f := s.watchCloses(""), s.open(h)
+	defer f.Close()
+	must(t, s.write(s.c, h, "x"))
+	s.FinishWriting(f.Identity())
+	equal(t, closes(), 0)
+
+	must(t, third(s.Commit(s.c, h)))
+	s.FinishWriting(f.Identity())
+	equal(t, closes(), 1)
+	must(t, s.write(s.c, h, "y"))
+	s.holds(h, "y")
+}

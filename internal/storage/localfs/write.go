@@ -145,3 +145,27 @@ func (n *node) runAs(c *Call, l descriptorRef, w *writing) error {
 	defer func() { w.count = moved.count }()
 	return n.vol.fs.threads.run(&c.Cred, moved.run)
 }
+
+// FinishWriting closes a file's descriptors for writing now, and not once they are idle. Watchers
+// then learn that it is complete, it can be leased, and a program in it can run. If some writes are
+// uncommitted it does nothing, since their client is not done. It may wait for the file's disk.
+func (fs *FS) FinishWriting(id Identity) {
+	for _, listed := range fs.inodes.nodesOf(id.key) {
+		if n := fs.nodes.get(&listed.handle, now()); n != nil {
+			n.closeWriters()
+			n.release()
+		}
+	}
+}
+
+func (n *node) closeWriters() {
+	if n.inode.dirty.Load() {
+		return
+	}
+	n.mu.Lock()
+	writers := n.appendIdle(nil, forWriting, forever)
+	n.mu.Unlock()
+	c := closer{table: &n.vol.fs.nodes}
+	n.closeDescriptors(&c, writers)
+	c.close()
+}
