@@ -102,7 +102,7 @@ func checkReleaseFiles(t *testing.T) {
 		}
 		f.Close()
 	}
-	if out := inRelease(`./nfsrdmad-linux-amd64-verbs version`); !strings.Contains(out, " "+firstVersion+" ") || !strings.Contains(out, "verbs") {
+	if out := inRelease(`./nfsrdmad-linux-amd64-verbs version`); !strings.Contains(out, " "+firstVersion+" ") || !strings.Contains(out, "verbs") || !strings.Contains(out, "krb5p") {
 		t.Errorf("the verbs build says %q", out)
 	}
 

@@ -190,7 +190,7 @@ func writeFile(t *testing.T, path, content string) {
 }
 
 func TestVersion(t *testing.T) {
-	if out := succeeds(t, "version"); !regexp.MustCompile(`^nfsrdmad \S+ go\S+ linux/\w+ backends=soft(,verbs)?\n$`).MatchString(out) {
+	if out := succeeds(t, "version"); !regexp.MustCompile(`^nfsrdmad \S+ go\S+ linux/\w+ backends=soft(,verbs)? sec=sys(,krb5,krb5i,krb5p)?\n$`).MatchString(out) {
 		t.Errorf("got %q", out)
 	}
 }

@@ -8,20 +8,25 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/nfsrdma/nfsrdma/backend/verbs"
+	"github.com/nfsrdma/nfsrdma/internal/kerberos"
 )
 
 func newVersionCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "version",
-		Short: "Print the version, and the backends that are built in",
+		Short: "Print the version, and the backends and security flavors that are built in",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			backends := "soft"
 			if verbs.Built {
 				backends += ",verbs"
 			}
-			_, err := fmt.Fprintf(cmd.OutOrStdout(), "nfsrdmad %s %s %s/%s backends=%s\n",
-				version(), runtime.Version(), runtime.GOOS, runtime.GOARCH, backends)
+			flavors := "sys"
+			if kerberos.Built {
+				flavors += ",krb5,krb5i,krb5p"
+			}
+			_, err := fmt.Fprintf(cmd.OutOrStdout(), "nfsrdmad %s %s %s/%s backends=%s sec=%s\n",
+				version(), runtime.Version(), runtime.GOOS, runtime.GOARCH, backends, flavors)
 			return err
 		},
 	}
