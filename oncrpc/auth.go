@@ -6,15 +6,6 @@ import (
 	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
-// A Flavor is a kind of authentication.
-type Flavor uint32
-
-// The flavors that this package knows. Any other needs an [Authenticator].
-const (
-	AuthNone Flavor = 0
-	AuthSys  Flavor = 1
-)
-
 // Limits from RFC 5531, section 8.2 and appendix A.
 const (
 	maxAuthBody    = 400
@@ -31,8 +22,11 @@ type (
 	GID uint32
 )
 
-// A Credential is what a caller claims to be. Nothing proves it. All fields
-// but Flavor are zero for AuthNone, which must not be mistaken for root.
+// noID is the id that no user or group has.
+const noID = 1<<32 - 1
+
+// A Credential is who a caller is. Under AuthSys that is a claim, which nothing proves.
+// All fields but Flavor are zero for AuthNone, which must not be mistaken for root.
 type Credential struct {
 	Flavor  Flavor
 	Stamp   uint32
@@ -40,6 +34,22 @@ type Credential struct {
 	UID     UID
 	GID     GID
 	Groups  []GID
+	// Principal is who Kerberos has proved the caller to be, or nil. The ids are then those
+	// of its [User], or have all bits set if it has none. Neither it nor Groups may be changed.
+	Principal *Principal
+}
+
+// HasUser reports whether the ids name a user.
+func (c *Credential) HasUser() bool {
+	return c.Flavor == AuthSys || c.Principal != nil && c.Principal.User != nil
+}
+
+// Name returns the name of the principal, or "" if there is none.
+func (c *Credential) Name() string {
+	if c.Principal == nil {
+		return ""
+	}
+	return c.Principal.Name
 }
 
 // append cuts the machine name and the groups to what AUTH_SYS can carry.
@@ -62,42 +72,35 @@ func (c *Credential) append(dst []byte) []byte {
 	return dst
 }
 
-// An OpaqueAuth is a credential or a verifier as it is on the wire.
-type OpaqueAuth struct {
-	Flavor Flavor
-	Body   []byte
+// An opaqueAuth is a credential or a verifier as it is on the wire.
+type opaqueAuth struct {
+	flavor Flavor
+	body   []byte
 }
 
-func parseAuth(d *xdr.Decoder) OpaqueAuth {
-	return OpaqueAuth{Flavor(d.Uint32()), d.Opaque(maxAuthBody)}
+func parseAuth(d *xdr.Decoder) opaqueAuth {
+	return opaqueAuth{Flavor(d.Uint32()), d.Opaque(maxAuthBody)}
 }
 
-func (a OpaqueAuth) append(dst []byte) []byte {
-	return xdr.AppendOpaque(xdr.AppendUint32(dst, a.Flavor), a.Body)
+func (a opaqueAuth) append(dst []byte) []byte {
+	return xdr.AppendOpaque(xdr.AppendUint32(dst, a.flavor), a.body)
 }
 
-// A Proof is what a call offers to show who makes it.
-type Proof struct {
-	Credential, Verifier OpaqueAuth
-	// Header is the message up to the verifier, which that may sign.
-	Header []byte
-}
-
-// An Authenticator checks the calls of one flavor, before they are planned.
-type Authenticator interface {
-	// Authenticate fills in call.Cred, replaces call.Args if they are sealed, and returns
-	// the verifier of the reply. It may block. Its error is the answer, as a handler's is.
-	Authenticate(*Call, Proof) (verifier OpaqueAuth, err error)
+// A proof is what a call offers to show who makes it.
+type proof struct {
+	credential, verifier opaqueAuth
+	// header is the message up to the verifier, which that may sign.
+	header []byte
 }
 
 // accept is the authentication of AUTH_NONE and AUTH_SYS, which takes the caller's
 // word. It reuses c.Groups. Machine aliases the message.
-func (c *Credential) accept(p *Proof) error {
-	*c = Credential{Flavor: p.Credential.Flavor, Groups: c.Groups[:0]}
+func (c *Credential) accept(p *proof) error {
+	*c = Credential{Flavor: p.credential.flavor, Groups: c.Groups[:0]}
 	switch {
-	case c.Flavor != AuthNone && (c.Flavor != AuthSys || !c.parse(p.Credential.Body)):
+	case c.Flavor != AuthNone && (c.Flavor != AuthSys || !c.parse(p.credential.body)):
 		return AuthBadCred
-	case p.Verifier.Flavor != AuthNone:
+	case p.verifier.flavor != AuthNone:
 		return AuthBadVerf
 	}
 	return nil
@@ -117,19 +120,26 @@ func (c *Credential) parse(body []byte) (ok bool) {
 // An AuthStat is the reason why a call was denied. It is an error.
 type AuthStat uint32
 
-// The reasons that apply to AUTH_NONE and AUTH_SYS.
+// The reasons.
 const (
 	AuthBadCred      AuthStat = 1
 	AuthRejectedCred AuthStat = 2
 	AuthBadVerf      AuthStat = 3
 	AuthRejectedVerf AuthStat = 4
 	AuthTooWeak      AuthStat = 5
+	// After these two, the caller sets up a new security context and tries again.
+	AuthGSSCredProblem AuthStat = 13
+	AuthGSSCtxProblem  AuthStat = 14
 )
 
+var authStatNames = map[AuthStat]string{
+	AuthBadCred: "bad credential", AuthRejectedCred: "credential rejected", AuthBadVerf: "bad verifier", AuthRejectedVerf: "verifier rejected",
+	AuthTooWeak: "authentication too weak", AuthGSSCredProblem: "unknown security context", AuthGSSCtxProblem: "expired security context",
+}
+
 func (s AuthStat) Error() string {
-	names := [...]string{"", "bad credential", "credential rejected", "bad verifier", "verifier rejected", "authentication too weak"}
-	if s == 0 || int(s) >= len(names) {
-		return "rpc: denied with authentication status " + strconv.Itoa(int(s))
+	if name, ok := authStatNames[s]; ok {
+		return "rpc: denied: " + name
 	}
-	return "rpc: denied: " + names[s]
+	return "rpc: denied with authentication status " + strconv.Itoa(int(s))
 }

@@ -1,10 +1,10 @@
 package oncrpc
 
 import (
+	"cmp"
 	"context"
 	"hash/maphash"
 	"net/netip"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -18,7 +18,8 @@ import (
 // last ones of a broken connection. So each connection keeps its own latest
 // replies, which no other traffic can push out, and leaves them to its address
 // when it ends. They are found by address alone, as RDMA clients reconnect from
-// a new port.
+// a new port. Only the results are kept, and in the clear, since under RPCSEC_GSS each
+// copy of a call has a sequence number of its own, which its reply must be signed for.
 //
 // Lock order: replyCache.mu, then indexPart.mu. No lock is taken under connReplies.mu.
 
@@ -71,6 +72,7 @@ type callKey struct {
 	flavor    Flavor
 	uid       UID
 	gid       GID
+	principal string
 	transport Transport
 	// privileged keeps a reply to root on the peer from any of its users.
 	privileged bool
@@ -84,10 +86,11 @@ type entry struct {
 	answers *connReplies     // while it runs: the latest connection that is to get the reply
 	ticket  *bulkhead.Ticket // while it runs, if its client has not been seen elsewhere
 	done    chan struct{}    // made by the first duplicate that waits
-	reply   []byte
-	expires time.Time // set once its connection has ended
-	next    *entry    // in its queue
-	chain   *entry    // in the index
+	latest  *replyAuth       // while it runs: of a copy that has left the reply to it
+	reply   []byte           // the results
+	expires time.Time        // set once its connection has ended
+	next    *entry           // in its queue
+	chain   *entry           // in the index
 }
 
 type queue struct {
@@ -209,7 +212,7 @@ func (c *replyCache) keyOf(call *Call) callKey {
 	key := callKey{
 		args: maphash.Bytes(c.seed, call.Args),
 		xid:  call.XID, program: call.Program, version: call.Version, procedure: call.Procedure,
-		flavor: call.Cred.Flavor, uid: call.Cred.UID, gid: call.Cred.GID,
+		flavor: call.Cred.Flavor, uid: call.Cred.UID, gid: call.Cred.GID, principal: call.Cred.Name(),
 		transport:  call.Transport,
 		privileged: call.Transport != RDMA && call.Peer.Port() < firstUnprivileged,
 	}
@@ -233,7 +236,7 @@ const (
 // find looks for the original of a call that has just arrived, whose bulk argument is
 // not there yet. While the original runs that makes no difference: were the data another,
 // the two calls would race to store theirs in one place, and either might lose.
-func (r *connReplies) find(key *callKey, hasBulk bool) (_ original, reply []byte) {
+func (r *connReplies) find(key *callKey, auth *replyAuth, hasBulk bool) (_ original, reply []byte) {
 	p := r.peer.index.lock(key)
 	defer p.mu.Unlock()
 	switch e := p.find(key); {
@@ -241,18 +244,26 @@ func (r *connReplies) find(key *callKey, hasBulk bool) (_ original, reply []byte
 		return noOriginal, nil
 	case !e.running:
 		return answered, r.replay(e)
-	case r.join(e):
+	case r.join(e, auth):
 		return runsElsewhere, nil
 	}
 	return answered, nil
 }
 
 // join reports whether a duplicate of the running call e needs a reply of its own.
-func (r *connReplies) join(e *entry) bool {
-	if e.answers == r {
+func (r *connReplies) join(e *entry, auth *replyAuth) bool {
+	if e.answers == r && e.key.transport == TCP {
 		// Linux repeats a hung call on TCP every minute or so, and the copies would
-		// soon be all the calls that the connection may have.
-		return e.key.transport != TCP
+		// soon be all the calls that the connection may have. So the original
+		// replies, as the latest copy would, since the client believes no other.
+		if auth.context != nil {
+			e.latest = cmp.Or(e.latest, new(replyAuth))
+			*e.latest, *auth = *auth, *e.latest
+		}
+		return false
+	}
+	if e.answers == r {
+		return true
 	}
 	if e.answers = r; e.ticket != nil {
 		e.ticket.Abandon()
@@ -263,7 +274,7 @@ func (r *connReplies) join(e *entry) bool {
 
 func (r *connReplies) replay(e *entry) []byte {
 	r.cache.hits.Add(1)
-	return slices.Clone(e.reply)
+	return append([]byte{}, e.reply...) // not nil, even if there are no results
 }
 
 // await returns the reply of a call that was running, or nil if it leaves none or ctx ends.
@@ -283,7 +294,7 @@ func (r *connReplies) await(ctx context.Context, key *callKey) []byte {
 
 // begin returns an entry if the call is new: the caller runs it, then calls finish.
 // For a duplicate it returns the original's reply or nil, after waiting if need be.
-func (r *connReplies) begin(call *Call, key *callKey, ticket *bulkhead.Ticket) (running *entry, reply []byte) {
+func (r *connReplies) begin(call *Call, key *callKey, auth *replyAuth, ticket *bulkhead.Ticket) (running *entry, reply []byte) {
 	bulk, fresh := maphash.Bytes(r.cache.seed, call.Bulk[:min(len(call.Bulk), bulkChecked)]), r.newEntry()
 	p := r.peer.index.lock(key)
 	defer p.mu.Unlock()
@@ -293,7 +304,7 @@ func (r *connReplies) begin(call *Call, key *callKey, ticket *bulkhead.Ticket) (
 			key.bulk = bulk
 		case !e.running:
 			return nil, r.replay(e)
-		case !r.join(e) || !p.wait(call.Context(), e):
+		case !r.join(e, auth) || !p.wait(call.Context(), e):
 			return nil, nil
 		}
 	}
@@ -327,28 +338,33 @@ func (p *indexPart) wait(ctx context.Context, e *entry) bool {
 	}
 }
 
-// finish ends a running call. Unless its reply is kept, a duplicate runs anew.
-func (r *connReplies) finish(e *entry, reply []byte, keep bool) {
-	p := r.peer.index.lock(&e.key)
+// finish ends a running call. If its results are nil, a duplicate runs anew. latest, if it
+// has a context, replaces what the call's reply is signed with.
+func (r *connReplies) finish(e *entry, results []byte) (latest replyAuth) {
+	p, keep := r.peer.index.lock(&e.key), results != nil
+	if e.latest != nil {
+		latest, e.latest = *e.latest, nil
+	}
 	if e.running, e.answers, e.ticket = false, nil, nil; e.done != nil {
 		close(e.done)
 		e.done = nil
 	}
 	if keep {
-		e.reply = append(e.reply[:0], reply...)
+		e.reply = append(e.reply[:0], results...)
 	} else {
 		p.remove(e)
 	}
 	p.mu.Unlock()
 	if keep {
 		if e = r.keep(e); e == nil {
-			return
+			return latest
 		}
 		r.peer.index.remove(e)
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.spare.push(e)
+	return latest
 }
 
 // keep adds e to the connection's replies, and returns the one that has to go, if any.

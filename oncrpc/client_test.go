@@ -66,7 +66,7 @@ func clientReadCall(t *testing.T, peer net.Conn) (XID, []byte) {
 }
 
 func clientAnswer(xid XID, results []byte) []byte {
-	return append(appendReplyHeader(nil, xid, OpaqueAuth{}, nil), results...)
+	return append(appendReplyHeader(nil, xid, opaqueAuth{}, nil), results...)
 }
 
 // clientFrame marks msg as a record, in fragments of at most size bytes.
@@ -137,8 +137,8 @@ func TestClientSurvivesBadReplies(t *testing.T) {
 		answer []byte
 		want   error
 	}{
-		{appendReplyHeader(nil, 7, OpaqueAuth{}, ProcUnavail), ProcUnavail},
-		{appendReplyHeader(nil, 7, OpaqueAuth{}, AuthTooWeak), AuthTooWeak},
+		{appendReplyHeader(nil, 7, opaqueAuth{}, ProcUnavail), ProcUnavail},
+		{appendReplyHeader(nil, 7, opaqueAuth{}, AuthTooWeak), AuthTooWeak},
 		{clientAnswer(7, nil)[:12], ErrMalformed},
 		{clientAnswer(7, xdr.AppendOpaque(nil, clientPattern(5000))), ErrMalformed}, // more than the buffer holds
 		{clientAnswer(7, xdr.AppendUint32(nil, uint32(8))), ErrMalformed},           // less than announced

@@ -29,9 +29,14 @@
 // keeps its latest replies, and they outlive it by five minutes. The cache is in
 // memory, and does not survive a restart.
 //
+// # Authentication
+//
+// Under AUTH_SYS nothing proves who a caller is. With a [Mechanism] in [MuxConfig.Kerberos],
+// callers can use RPCSEC_GSS (RFC 2203), and [Credential.Principal] is their proven name. Handlers
+// see plain arguments and give plain results under every flavor. Each decides which flavors
+// it accepts, by [Credential.Flavor].
+//
 // # Limits
 //
-// The flavors are AUTH_NONE and AUTH_SYS, so without an [Authenticator] nothing proves
-// who a caller is. Nothing is encrypted. [ServerConfig] bounds what a peer can make a
-// server hold, and [Plan.Volume] what a hung disk can.
+// [ServerConfig] bounds what a peer can make a server hold, and [Plan.Volume] what a hung disk can.
 package oncrpc

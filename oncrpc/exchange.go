@@ -29,8 +29,9 @@ type exchange struct {
 	transfer rpc.Transfer
 	ticket   *bulkhead.Ticket
 	// Method values, made once since each would allocate.
-	onOwn, onWorker func()
-	groups          [MaxGroups]GID
+	onOwn, onWorker, onAuthenticate func()
+	groups                          [MaxGroups]GID
+	auth                            replyAuth
 
 	exchangeState
 }
@@ -39,8 +40,8 @@ type exchange struct {
 type exchangeState struct {
 	message    rpc.Message
 	call       Call
-	verifier   OpaqueAuth // of the reply
-	refusal    error      // if set, the answer; the handler does not run
+	proof      proof
+	refusal    error // if set, the answer; the handler does not run
 	proc       *procedure
 	task       Task
 	plan       Plan
@@ -58,20 +59,20 @@ func (x *exchange) Start(m rpc.Message) error {
 	s := x.session
 	x.exchangeState = exchangeState{message: m, reply: Reply{Tail: x.reply.Tail[:0]}}
 	x.call.Origin, x.call.Cred.Groups, x.call.session = s.origin, x.groups[:0], s
-	proof, args, err := x.call.parse(m.Bytes)
-	if errors.Is(err, ErrMalformed) {
+	var err error
+	if x.proof, x.call.Args, err = x.call.parse(m.Bytes); errors.Is(err, ErrMalformed) {
 		return rpc.ErrNotCall
 	}
-	x.call.Args, x.argsAt = slices.Clip(args), len(m.Bytes)-len(args)
-	if authenticator := s.mux.authenticators[proof.Credential.Flavor]; authenticator != nil && err == nil {
+	x.call.Args, x.argsAt = slices.Clip(x.call.Args), len(m.Bytes)-len(x.call.Args)
+	if err == nil && x.proof.credential.flavor == AuthGSS && s.mux.contexts.mechanism != nil && s.link.Fail != nil {
 		if m.Unread > 0 {
 			return rpc.ErrIncomplete
 		}
-		go x.authenticate(authenticator, proof)
+		go x.onAuthenticate()
 		return nil
 	}
 	if err == nil {
-		err = x.call.Cred.accept(&proof)
+		err = x.call.Cred.accept(&x.proof)
 	}
 	x.makePlan(err)
 	if m.Unread > 0 && x.proc != nil && (x.refusal != nil || x.plan.BulkAt == 0) {
@@ -80,16 +81,6 @@ func (x *exchange) Start(m rpc.Message) error {
 	}
 	x.dispatch(rpc.Receiver)
 	return nil
-}
-
-func (x *exchange) authenticate(a Authenticator, proof Proof) {
-	x.call.Cred.Flavor = proof.Credential.Flavor
-	err := x.guard(func() (err error) {
-		x.verifier, err = a.Authenticate(&x.call, proof)
-		return err
-	})
-	x.makePlan(err)
-	x.dispatch(rpc.Own)
 }
 
 // makePlan finds the procedure and has it parse the arguments, unless err refuses the call.
@@ -139,8 +130,8 @@ func (x *exchange) refuse(err error) { x.refusal, x.plan = err, Plan{} }
 // dispatch answers a call that needs no worker, and admits any other to its volume.
 func (x *exchange) dispatch(on rpc.Goroutine) {
 	needs := rpc.Needs{
-		Refused: x.refusal != nil || x.plan.TurnAway != nil, Result: x.plan.Room.Bulk,
-		Message: x.headerSize() + max(x.plan.Room.Results+x.plan.Room.Tail, refusalSize),
+		Refused: x.refusal != nil || x.plan.TurnAway != nil, Result: x.plan.Room.Bulk, Whole: x.auth.wraps(),
+		Message: x.auth.headerSize() + max(x.plan.Room.Results+x.plan.Room.Tail, refusalSize) + x.auth.suffixSize(),
 	}
 	if x.plan.BulkAt != 0 {
 		needs.ArgumentAt = x.argsAt + x.plan.BulkAt
@@ -174,15 +165,15 @@ func (x *exchange) answerDuplicate(needs rpc.Needs, on rpc.Goroutine) bool {
 	if needs.Message > briefReply {
 		return false
 	}
-	switch original, reply := replies.find(&x.key, x.plan.BulkAt != 0); original {
+	switch original, results := replies.find(&x.key, &x.auth, x.plan.BulkAt != 0); original {
 	case noOriginal:
 		return false
 	case runsElsewhere:
 		x.transfer.Skip()
-		go func() { x.send(rpc.Reply{Message: replies.await(x.call.Context(), &x.key)}, rpc.Own) }()
+		go func() { x.send(x.repeat(replies.await(x.call.Context(), &x.key)), rpc.Own) }()
 	default:
 		x.transfer.Skip()
-		x.send(rpc.Reply{Message: reply}, on)
+		x.send(x.repeat(results), on)
 	}
 	return true
 }
@@ -291,12 +282,23 @@ func (x *exchange) serve() rpc.Reply {
 		reply, _ := x.invoke()
 		return reply
 	}
-	running, kept := x.session.replies.begin(&x.call, &x.key, x.ticket)
+	running, kept := x.session.replies.begin(&x.call, &x.key, &x.auth, x.ticket)
 	if running == nil {
-		return rpc.Reply{Message: kept}
+		return x.repeat(kept)
 	}
 	reply, err := x.invoke()
-	x.session.replies.finish(running, reply.Message, err == nil && len(reply.Result) == 0)
+	var results []byte
+	if err == nil && len(reply.Result) == 0 {
+		results = reply.Message[x.auth.headerSize():]
+	}
+	if latest := x.session.replies.finish(running, results); latest.context != nil {
+		x.auth.release()
+		if x.auth = latest; err != nil {
+			reply, _ = x.buildReply(err)
+		} else {
+			reply = x.repeat(results)
+		}
+	}
 	return reply
 }
 
@@ -310,11 +312,31 @@ func (x *exchange) invoke() (rpc.Reply, error) {
 
 func (x *exchange) send(reply rpc.Reply, on rpc.Goroutine) {
 	x.releaseTask()
-	x.transfer.Send(reply, on)
+	switch {
+	case !x.auth.wraps() || !x.auth.hasResults(reply.Message):
+		x.transfer.Send(reply, on)
+	case on == rpc.Own:
+		x.sendWrapped(reply.Message)
+	default:
+		go x.sendWrapped(reply.Message)
+	}
+}
+
+// sendWrapped ends the connection if the mechanism fails, since the call then gets no reply.
+func (x *exchange) sendWrapped(message []byte) {
+	if err := x.guard(func() (err error) {
+		message, err = x.auth.wrap(message)
+		return err
+	}); err != nil {
+		message = nil
+		x.session.link.Fail(fmt.Errorf("protecting a reply: %w", err))
+	}
+	x.transfer.Send(rpc.Reply{Message: message}, rpc.Own)
 }
 
 // Finish implements [rpc.Exchange].
 func (x *exchange) Finish() {
+	x.auth.release()
 	if x.releaseTask(); x.entered {
 		x.entered = false
 		x.ticket.Leave()
@@ -343,7 +365,7 @@ func (x *exchange) guard(f func() error) (err error) {
 
 func (x *exchange) name() string {
 	if x.proc == nil {
-		return "Authenticate"
+		return "RPCSEC_GSS"
 	}
 	return x.proc.Name
 }

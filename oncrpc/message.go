@@ -92,7 +92,7 @@ func (h *CallHeader) Append(dst []byte) []byte {
 	dst = xdr.AppendUint32(dst, h.Program)
 	dst = xdr.AppendUint32(dst, h.Version)
 	dst = xdr.AppendUint32(dst, h.Procedure)
-	return OpaqueAuth{}.append(h.Cred.append(dst))
+	return opaqueAuth{}.append(h.Cred.append(dst))
 }
 
 // Parse decodes msg into h, reusing h.Cred.Groups. args and h.Cred.Machine alias
@@ -110,28 +110,28 @@ func (h *CallHeader) Parse(msg []byte) (args []byte, err error) {
 }
 
 // parse decodes all of the header but the credential, whose form depends on its flavor.
-func (h *CallHeader) parse(msg []byte) (proof Proof, args []byte, err error) {
+func (h *CallHeader) parse(msg []byte) (p proof, args []byte, err error) {
 	d := xdr.NewDecoder(msg)
 	h.XID = XID(d.Uint32())
 	kind, version := d.Uint32(), d.Uint32()
 	if d.Err() != nil || kind != typeCall {
-		return proof, nil, ErrMalformed
+		return p, nil, ErrMalformed
 	}
 	if version != rpcVersion {
-		return proof, nil, ErrRPCVersion
+		return p, nil, ErrRPCVersion
 	}
 	h.Program, h.Version, h.Procedure = ProgramNumber(d.Uint32()), Version(d.Uint32()), ProcedureNumber(d.Uint32())
 	if d.Err() != nil {
-		return proof, nil, GarbageArgs
+		return p, nil, GarbageArgs
 	}
-	if proof.Credential = parseAuth(&d); d.Err() != nil {
-		return proof, nil, AuthBadCred
+	if p.credential = parseAuth(&d); d.Err() != nil {
+		return p, nil, AuthBadCred
 	}
-	proof.Header = msg[:d.Offset()]
-	if proof.Verifier = parseAuth(&d); d.Err() != nil {
-		return proof, nil, AuthBadVerf
+	p.header = msg[:d.Offset()]
+	if p.verifier = parseAuth(&d); d.Err() != nil {
+		return p, nil, AuthBadVerf
 	}
-	return proof, d.Rest(), nil
+	return p, d.Rest(), nil
 }
 
 // refusalSize is the most that a reply without results adds to its header.
@@ -139,7 +139,7 @@ const refusalSize = 2 * xdr.Unit
 
 // appendReplyHeader appends the header that stands for outcome. After any but
 // nil, the reply is complete.
-func appendReplyHeader(dst []byte, xid XID, verifier OpaqueAuth, outcome error) []byte {
+func appendReplyHeader(dst []byte, xid XID, verifier opaqueAuth, outcome error) []byte {
 	dst = xdr.AppendUint32(xdr.AppendUint32(dst, xid), typeReply)
 	accepted := func(stat AcceptStat) []byte {
 		return xdr.AppendUint32(verifier.append(xdr.AppendUint32(dst, replyAccepted)), stat)

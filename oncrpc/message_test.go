@@ -59,7 +59,7 @@ func TestCallHeaderRoundTrip(t *testing.T) {
 	seeded.Check(t, func(t *rapid.T) {
 		word := func() uint32 { return rapid.Uint32().Draw(t, "word") }
 		h := CallHeader{XID(word()), ProgramNumber(word()), Version(word()), ProcedureNumber(word()), Credential{
-			AuthSys, word(), make([]byte, rapid.IntRange(0, 300).Draw(t, "name")), UID(word()), GID(word()), nil,
+			AuthSys, word(), make([]byte, rapid.IntRange(0, 300).Draw(t, "name")), UID(word()), GID(word()), nil, nil,
 		}}
 		for range rapid.IntRange(0, 20).Draw(t, "groups") {
 			h.Cred.Groups = append(h.Cred.Groups, GID(word()))
@@ -150,12 +150,12 @@ func FuzzAuthSys(f *testing.F) {
 	f.Add(words(0, 0, 0, 0, 0xffffffff))
 	f.Fuzz(func(t *testing.T, body []byte) {
 		var h, again CallHeader
-		if h.Cred.accept(&Proof{Credential: OpaqueAuth{AuthSys, body}}) != nil {
+		if h.Cred.accept(&proof{credential: opaqueAuth{AuthSys, body}}) != nil {
 			return
 		}
 		encoded := h.Cred.append(nil)[8:]
 		if len(h.Cred.Groups) > MaxGroups || len(h.Cred.Machine) > maxMachineName || len(encoded) > len(body) ||
-			again.Cred.accept(&Proof{Credential: OpaqueAuth{AuthSys, encoded}}) != nil || !sameHeader(&h, &again) {
+			again.Cred.accept(&proof{credential: opaqueAuth{AuthSys, encoded}}) != nil || !sameHeader(&h, &again) {
 			t.Fatalf("%+v became %+v", h.Cred, again.Cred)
 		}
 	})
@@ -174,7 +174,7 @@ func FuzzReply(f *testing.F) {
 		if errors.Is(outcome, ErrMalformed) {
 			return
 		}
-		gotXID, got, err := ParseReply(append(appendReplyHeader(nil, xid, OpaqueAuth{}, outcome), results...))
+		gotXID, got, err := ParseReply(append(appendReplyHeader(nil, xid, opaqueAuth{}, outcome), results...))
 		if gotXID != xid || !bytes.Equal(got, results) || !errors.Is(err, outcome) {
 			t.Fatalf("%d, %x, %v became %d, %x, %v", xid, results, outcome, gotXID, got, err)
 		}

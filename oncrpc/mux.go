@@ -17,6 +17,7 @@ import (
 const (
 	DefaultCacheEntries = 1 << 17
 	DefaultMaxRunning   = 4096
+	DefaultMaxContexts  = 1 << 15
 	DefaultHungAfter    = 5 * time.Second
 )
 
@@ -37,8 +38,10 @@ type MuxConfig struct {
 	// HungAfter is how long none of a volume's running calls may end before those
 	// that wait behind them are [Call.TurnedAway].
 	HungAfter time.Duration
-	// Authenticators adds flavors of authentication.
-	Authenticators map[Flavor]Authenticator
+	// Kerberos, if set, adds the flavors [Krb5], [Krb5i] and [Krb5p], on TCP and RDMA.
+	Kerberos Mechanism
+	// MaxContexts is how many security contexts are kept, of which one address gets an eighth.
+	MaxContexts int
 }
 
 // MuxStats describes a [Mux].
@@ -54,16 +57,19 @@ type MuxStats struct {
 	// Abandoned is the number of calls to volumes that run on, though their clients
 	// have left their connections.
 	Abandoned int
+	// Contexts is the number of security contexts, and RefusedContexts counts those that could not be set up.
+	Contexts        int
+	RefusedContexts uint64
 }
 
-// A Mux holds programs, and what their transports share: the reply cache, and the
-// limits of volumes. It is safe for concurrent use.
+// A Mux holds programs, and what their transports share: the reply cache, the security
+// contexts, and the limits of volumes. It is safe for concurrent use.
 type Mux struct {
-	programs       []program
-	authenticators map[Flavor]Authenticator
-	cache          replyCache
-	limiter        *bulkhead.Limiter
-	log            *lograte.Logger
+	programs []program
+	contexts contextTable
+	cache    replyCache
+	limiter  *bulkhead.Limiter
+	log      *lograte.Logger
 
 	panics, turnedAway atomic.Uint64
 }
@@ -85,10 +91,11 @@ func NewMux(programs ...Program) *Mux { return MuxConfig{}.NewMux(programs...) }
 // NewMux serves programs. It panics if their declarations contradict each other.
 func (cfg MuxConfig) NewMux(programs ...Program) *Mux {
 	running := rpc.PositiveOr(cfg.MaxRunning, DefaultMaxRunning)
-	m := &Mux{authenticators: cfg.Authenticators, log: lograte.New(cfg.Logger), limiter: bulkhead.New(bulkhead.Config{
+	m := &Mux{log: lograte.New(cfg.Logger), limiter: bulkhead.New(bulkhead.Config{
 		MaxCalls: running, MaxAbandoned: rpc.PositiveOr(cfg.MaxAbandoned, running/8), Stall: rpc.PositiveOr(cfg.HungAfter, DefaultHungAfter),
 	})}
 	m.cache.init(rpc.PositiveOr(cfg.CacheEntries, DefaultCacheEntries))
+	m.contexts.init(cfg.Kerberos, rpc.PositiveOr(cfg.MaxContexts, DefaultMaxContexts))
 	for _, p := range programs {
 		if slices.ContainsFunc(m.programs, func(q program) bool { return q.number == p.Number && q.version == p.Version }) {
 			panic(fmt.Sprintf("oncrpc: program %d version %d is given twice", p.Number, p.Version))
@@ -109,6 +116,7 @@ func (m *Mux) Stats() MuxStats {
 	return MuxStats{
 		CacheEntries: int(m.cache.live.Load() + m.cache.closed.Load()), CacheHits: m.cache.hits.Load(),
 		Panics: m.panics.Load(), TurnedAway: m.turnedAway.Load(), Abandoned: m.limiter.Abandoned(),
+		Contexts: m.contexts.len(), RefusedContexts: m.contexts.refused.Load(),
 	}
 }
 

@@ -50,8 +50,8 @@ func Null() Procedure {
 // reused for call after call, so that a call allocates nothing.
 type Task interface {
 	// Plan parses [Call.Args], up to the length word of a bulk argument. It sees a
-	// connection's calls in the order of their arrival, unless they have an
-	// [Authenticator], and must not block. Its error is the answer.
+	// connection's calls in the order of their arrival, unless they use Kerberos,
+	// and must not block. Its error is the answer.
 	//
 	// Args may be only the start of a large call on TCP. Unless a bulk argument begins
 	// there, the task is released, and the call is planned anew once it is complete.

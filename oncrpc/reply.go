@@ -20,19 +20,20 @@ import (
 
 var errBadReply = errors.New("the results are not XDR, or do not end with the length of the bulk result")
 
-func (x *exchange) headerSize() int { return ReplyHeaderSize + xdr.Roundup(len(x.verifier.Body)) }
-
 func (x *exchange) startReply() {
+	if x.auth.wraps() {
+		x.buffers.Result = nil
+	}
 	message, bulk, room := slices.Clip(x.buffers.Message), x.buffers.Result, x.plan.Room
-	end := min(x.headerSize()+room.Results, len(message))
+	end := min(x.auth.headerSize()+room.Results, len(message))
 	if bulk == nil {
 		end = min(end, len(message)-room.Bulk)
 		bulk = message[end:]
 	}
-	start := min(x.headerSize(), end)
+	start := min(x.auth.headerSize(), end)
 	x.reply = Reply{Results: message[start:start:end], Bulk: bulk[:0:room.Bulk], Tail: x.reply.Tail[:0], pipe: x.pipe}
 	if x.resultsEnd = end; x.buffers.Limit > 0 {
-		x.reply.limit = x.buffers.Limit - x.headerSize()
+		x.reply.limit = x.buffers.Limit - x.auth.headerSize() - x.auth.suffixSize()
 	}
 }
 
@@ -51,13 +52,13 @@ func (x *exchange) buildReply(outcome error) (rpc.Reply, error) {
 			return rpc.Reply{}, outcome
 		}
 		x.logFailure(outcome)
-		return rpc.Reply{Message: appendReplyHeader(message, x.call.XID, x.verifier, outcome)}, outcome
+		return rpc.Reply{Message: appendReplyHeader(message, x.call.XID, x.auth.verifier, outcome)}, outcome
 	}
 	r, apart := &x.reply, x.buffers.Result != nil
-	if !apart && len(r.Bulk) > 0 && x.headerSize()+len(r.Results) > x.resultsEnd {
+	if !apart && len(r.Bulk) > 0 && x.auth.headerSize()+len(r.Results) > x.resultsEnd {
 		message = nil // the results outgrew their room, and would overwrite the bulk result
 	}
-	message = extend(appendReplyHeader(message, x.call.XID, x.verifier, nil), r.Results)
+	message = extend(x.auth.appendHeader(message, x.call.XID), r.Results)
 	switch {
 	case x.pipe != nil && x.pipe.held > 0:
 		return rpc.Reply{Message: message}, nil
@@ -65,6 +66,19 @@ func (x *exchange) buildReply(outcome error) (rpc.Reply, error) {
 		return rpc.Reply{Message: append(message, r.Tail...), Result: extend(x.buffers.Result[:0], r.Bulk)}, nil
 	}
 	return rpc.Reply{Message: append(xdr.AppendPad(extend(message, r.Bulk), len(r.Bulk)), r.Tail...)}, nil
+}
+
+// replyWith returns a successful reply, in memory of its own.
+func (x *exchange) replyWith(results []byte) []byte {
+	return append(x.auth.appendHeader(nil, x.call.XID), results...)
+}
+
+// repeat returns the reply for results from the cache, which is none if they are nil.
+func (x *exchange) repeat(results []byte) rpc.Reply {
+	if results == nil {
+		return rpc.Reply{}
+	}
+	return rpc.Reply{Message: x.replyWith(results)}
 }
 
 func (x *exchange) checkReply() error {

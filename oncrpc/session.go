@@ -34,6 +34,7 @@ func (s *session) NewExchange(t rpc.Transfer) rpc.Exchange { return s.newExchang
 func (s *session) newExchange(t rpc.Transfer) *exchange {
 	x := &exchange{session: s, transfer: t}
 	x.onOwn, x.onWorker = func() { x.work(rpc.Own) }, func() { x.work(rpc.Foreign) }
+	x.onAuthenticate = x.authenticate
 	x.ticket = s.limits.NewTicket(func(err error) { x.admitted(err, rpc.Foreign) })
 	return x
 }

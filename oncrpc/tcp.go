@@ -77,7 +77,7 @@ func (c *tcpConn) HungUp() (gone bool) {
 func (c *tcpConn) Open() error {
 	s := c.server
 	c.open, c.close = context.WithCancelCause(s.conns.Aborting)
-	link := rpc.Link{ID: bulkhead.NewConnID(), Window: max(tcpWindow, 4*s.cfg.MaxCalls), SendCall: c.sendCall}
+	link := rpc.Link{ID: bulkhead.NewConnID(), Window: max(tcpWindow, 4*s.cfg.MaxCalls), SendCall: c.sendCall, Fail: c.fail}
 	link.Context, c.endCalls = context.WithCancel(c.open)
 	c.session, c.account = s.mux.open(c.origin, link), s.pool.Open(mapper{}, c.Peer())
 	c.receiver = receiver{
@@ -195,7 +195,7 @@ func (c *tcpConn) next() error {
 
 // deny answers a long call of a peer that is lent no memory, and discards the rest of it.
 func (c *tcpConn) deny(xid XID, unread int) error {
-	c.queue(markRecord(nil, appendReplyHeader(nil, xid, OpaqueAuth{}, AuthTooWeak), 0))
+	c.queue(markRecord(nil, appendReplyHeader(nil, xid, opaqueAuth{}, AuthTooWeak), 0))
 	_, err := c.in.Discard(unread)
 	return err
 }

@@ -205,7 +205,7 @@ func (t *tcpCall) run(argument []byte, on rpc.Goroutine) {
 	if t.out = t.spare; t.replySize > len(t.spare) {
 		t.out = t.loan.Buffer[len(argument):]
 	}
-	if x.plan.Room.Bulk >= minSplice && !x.proc.Cached && t.class.maySplice() && c.sender.splicer.socket != nil {
+	if x.plan.Room.Bulk >= minSplice && !x.proc.Cached && !x.auth.wraps() && t.class.maySplice() && c.sender.splicer.socket != nil {
 		x.pipe = c.server.pipes.get()
 	}
 	if on == rpc.Receiver && t.size > inlineSize {

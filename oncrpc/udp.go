@@ -95,7 +95,7 @@ func (d *datagram) Send(reply rpc.Reply, on rpc.Goroutine) {
 		return
 	}
 	if len(reply.Message) > maxDatagram {
-		reply.Message = appendReplyHeader(nil, x.call.XID, x.verifier, SystemErr)
+		reply.Message = appendReplyHeader(nil, x.call.XID, x.auth.verifier, SystemErr)
 	}
 	x.Finish()
 	x.session.Close()

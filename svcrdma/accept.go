@@ -107,7 +107,7 @@ func (c *conn) establish(info backend.Info) (err error) {
 		return err
 	}
 	c.ctx, c.cancel = context.WithCancel(s.conns.Aborting)
-	c.session = s.mux.Open(c.origin, rpc.Link{Context: c.ctx, ID: bulkhead.NewConnID(), Window: 8 * c.credits, SendCall: c.sendCall})
+	c.session = s.mux.Open(c.origin, rpc.Link{Context: c.ctx, ID: bulkhead.NewConnID(), Window: 8 * c.credits, SendCall: c.sendCall, Fail: c.fail})
 	c.advanceSoon = func() {
 		defer c.users.Done()
 		c.advanceDue.Store(false)

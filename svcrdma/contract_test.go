@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/nfsrdma/nfsrdma/chunk"
+	"github.com/nfsrdma/nfsrdma/internal/testing/gsstest"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/rpcrdma"
 	"github.com/nfsrdma/nfsrdma/svcrdma"
@@ -30,14 +31,15 @@ const (
 	procSwap oncrpc.ProcedureNumber = 1 + iota
 	// procRegister gives the test its backchannel.
 	procRegister
-
-	// flavorMirror is a flavor whose arguments are sealed by reversing their bytes.
-	flavorMirror oncrpc.Flavor = 77
+	// procWho returns the caller's flavor, user and name. procOnce is cached, and returns the number of runs.
+	procWho
+	procOnce
 )
 
 type contract struct {
 	file                  *os.File
 	plans, runs, releases atomic.Int32
+	kerberos              gsstest.Mechanism
 	backchannel           chan *oncrpc.Backchannel
 }
 
@@ -67,19 +69,15 @@ func (t *swapTask) ServeRPC(call *oncrpc.Call, reply *oncrpc.Reply) error {
 	return err
 }
 
-func (*contract) Authenticate(call *oncrpc.Call, proof oncrpc.Proof) (oncrpc.OpaqueAuth, error) {
-	if !bytes.Equal(proof.Verifier.Body, proof.Header[:xdr.Unit]) {
-		return oncrpc.OpaqueAuth{}, oncrpc.AuthBadVerf
-	}
-	slices.Reverse(call.Args)
-	return oncrpc.OpaqueAuth{Flavor: flavorMirror, Body: []byte("signed")}, nil
-}
-
 // A wire carries RPC messages, as the stream of XDR that they stand for.
 type wire interface {
 	// send sends head, data and tail. A reply with such data has replyHead bytes before it.
 	send(head, data, tail []byte)
 	receive(replyHead int) []byte
+	// swap sends a message of any size as a whole, and returns the reply.
+	swap(msg []byte) []byte
+	// wantClosed fails unless the connection ends with no further message.
+	wantClosed()
 }
 
 type tcpWire struct {
@@ -102,6 +100,17 @@ func (w tcpWire) receive(int) []byte {
 		w.Fatal(err, rest)
 	}
 	return msg
+}
+
+func (w tcpWire) swap(msg []byte) []byte {
+	w.send(msg, nil, nil)
+	return w.receive(0)
+}
+
+func (w tcpWire) wantClosed() {
+	if n, err := w.Read(make([]byte, 1)); n > 0 || errors.Is(err, os.ErrDeadlineExceeded) {
+		w.Fatalf("the connection goes on: %d, %v", n, err)
+	}
 }
 
 // An rdmaWire moves data of a kibibyte or more in chunks.
@@ -130,6 +139,22 @@ func (w *rdmaWire) receive(replyHead int) []byte {
 	return slices.Concat(m.body[:replyHead], xdr.AppendFixed(nil, w.gather(w.offered[0], m.Chunks.Writes[0])), m.body[replyHead:])
 }
 
+// swap also offers a Write chunk, which must stay unused.
+func (w *rdmaWire) swap(msg []byte) []byte {
+	h := rpcrdma.Header{XID: rpcrdma.XID(binary.BigEndian.Uint32(msg)), Version: rpcrdma.Version1, Credits: 128}
+	w.offered = []chunk.Chunk{w.offer([]int{len(msg)})}
+	room := w.offer([]int{len(msg) + 256})
+	if h.Chunks.Writes, h.Chunks.Reply, h.Chunks.HasReply = w.offered, room, true; len(msg) >= 1024 {
+		h.Type, h.Chunks.Reads, msg = rpcrdma.TypeNoMsg, []chunk.ReadChunk{{Segments: w.expose(msg, nil)}}, nil
+	}
+	w.peer.send(append(h.Append(nil), msg...))
+	m, err := w.peer.receive()
+	if w.must(err); m.Type == rpcrdma.TypeError || m.Chunks.Writes[0].Len() > 0 {
+		w.Fatalf("got %+v", m.Header)
+	}
+	return append(m.body, w.gather(room, m.Chunks.Reply)...)
+}
+
 func overBothTransports(t *testing.T, test func(t *testing.T, c *contract, w wire, hangUp func())) {
 	serve := func(t *testing.T) (*contract, *oncrpc.Mux) {
 		file, err := os.Create(filepath.Join(t.TempDir(), "file"))
@@ -138,12 +163,20 @@ func overBothTransports(t *testing.T, test func(t *testing.T, c *contract, w wir
 		}
 		t.Cleanup(func() { file.Close() })
 		c := &contract{file: file, backchannel: make(chan *oncrpc.Backchannel, 1)}
-		cfg := oncrpc.MuxConfig{Authenticators: map[oncrpc.Flavor]oncrpc.Authenticator{flavorMirror: c}}
+		cfg := oncrpc.MuxConfig{Kerberos: &c.kerberos}
 		return c, cfg.NewMux(oncrpc.Program{Number: testProgram, Version: 1, Procedures: []oncrpc.Procedure{
 			procNull: oncrpc.Null(),
 			procSwap: {NewTask: func() oncrpc.Task { return &swapTask{contract: c} }},
 			procRegister: {Handler: oncrpc.HandlerFunc(func(call *oncrpc.Call, _ *oncrpc.Reply) error {
 				c.backchannel <- call.Backchannel()
+				return nil
+			})},
+			procWho: {Inline: true, MaxResults: 64, Handler: oncrpc.HandlerFunc(func(call *oncrpc.Call, reply *oncrpc.Reply) error {
+				reply.Results = xdr.AppendOpaque(append(reply.Results, words(uint32(call.Cred.Flavor), uint32(call.Cred.UID))...), call.Cred.Name())
+				return nil
+			})},
+			procOnce: {Cached: true, MaxResults: xdr.Unit, Handler: oncrpc.HandlerFunc(func(_ *oncrpc.Call, reply *oncrpc.Reply) error {
+				reply.Results = xdr.AppendUint32(reply.Results, uint32(c.runs.Add(1)))
 				return nil
 			})},
 		}})
@@ -200,22 +233,6 @@ func TestBulkItemsHaveTailsAndHandlersRunOnce(t *testing.T) {
 		if n := int32(len(sizes)); c.plans.Load() != n || c.runs.Load() != n || c.releases.Load() != n {
 			t.Errorf("%d calls took %d plans, %d runs and %d releases", n, c.plans.Load(), c.runs.Load(), c.releases.Load())
 		}
-	})
-}
-
-func TestCallIsAuthenticatedBeforeItIsSized(t *testing.T) {
-	overBothTransports(t, func(t *testing.T, c *contract, w wire, _ func()) {
-		data := pattern(make([]byte, 1001), 0)
-		sealed := append(xdr.AppendOpaque(nil, data), words(41)...)
-		slices.Reverse(sealed)
-		header := words(9, 0, 2, uint32(testProgram), 1, uint32(procSwap), uint32(flavorMirror), 0, uint32(flavorMirror), 4)
-		w.send(slices.Concat(header, words(8), sealed), nil, nil)
-		wantMessage(t, w.receive(0), words(9, 1, 1, 1, uint32(oncrpc.AuthBadVerf)))
-		if c.plans.Load() != 0 {
-			t.Error("a call that was denied was planned")
-		}
-		w.send(slices.Concat(header, words(9), sealed), nil, nil)
-		wantMessage(t, w.receive(0), slices.Concat(xdr.AppendOpaque(words(9, 1, 0, uint32(flavorMirror)), "signed"), xdr.AppendOpaque(words(0), data), words(42)))
 	})
 }
 

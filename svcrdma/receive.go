@@ -96,7 +96,7 @@ func (k *call) start(msg []byte) {
 // Layout checks the chunks against the plan, and works out all the memory that the
 // call needs, so that it can be borrowed at once.
 func (k *call) Layout(n rpc.Needs, on rpc.Goroutine) (claim bulkhead.Claim, ok bool) {
-	l, hasWriteChunk := &k.layout, len(k.plan.Result) > 0
+	l, hasWriteChunk := &k.layout, len(k.plan.Result) > 0 && !n.Whole
 	switch arg := k.plan.Argument; {
 	case arg.Segments != nil && !n.Refused && int(arg.Position) != n.ArgumentAt:
 		k.refuse(errIneligible, on)

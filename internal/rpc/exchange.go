@@ -31,6 +31,9 @@ type Link struct {
 	Window int
 	// SendCall sends a call to the client, and may block. It is nil without a connection.
 	SendCall func(ctx context.Context, msg []byte) error
+	// Fail ends the connection, so that the client sends its calls again on a new one.
+	// It runs on an [Own] goroutine, and is nil without a connection.
+	Fail func(cause error)
 }
 
 // A Session is the RPC side of a connection.
@@ -115,6 +118,8 @@ type Needs struct {
 	ArgumentAt int
 	// Message is the largest reply without its bulk result, and Result the largest of those.
 	Message, Result int
+	// Whole says that the bulk result stays in the reply, which is signed or sealed with it.
+	Whole bool
 }
 
 // Buffers is the memory that a call runs in.
