@@ -17,6 +17,9 @@ linters:
     - usetesting
   exclusions:
     presets: [std-error-handling]
+    rules:
+      # cgo writes 0 == 0 into each call that is given the address of a variable.
+      - {path: internal/kerberos/, linters: [gocritic], text: dupSubExpr}
   settings:
     misspell:
       ignore-rules: [exportfs]
@@ -78,6 +81,12 @@ linters:
             - github.com/nfsrdma/nfsrdma/chunk
             - github.com/nfsrdma/nfsrdma/rpcrdma
             - github.com/nfsrdma/nfsrdma/frmr
+            - github.com/nfsrdma/nfsrdma/oncrpc
+        kerberos:
+          list-mode: strict
+          files: ["**/internal/kerberos/**", "!$test", "!**/*test/*.go"]
+          allow:
+            - $gostd
             - github.com/nfsrdma/nfsrdma/oncrpc
         storage:
           list-mode: strict

@@ -30,8 +30,13 @@ scripts:
 
 overrides:
   deb:
-    depends: ["libc6 (>= ${GLIBC})", libibverbs1, librdmacm1, ibverbs-providers]
+    depends: ["libc6 (>= ${GLIBC})", libibverbs1, librdmacm1, ibverbs-providers, libgssapi-krb5-2, libkrb5-3]
     recommends: [rdma-core]
   rpm:
-    depends: ["libc.so.6(GLIBC_${GLIBC})(64bit)", libibverbs.so.1()(64bit), librdmacm.so.1()(64bit)]
+    depends:
+      - libc.so.6(GLIBC_${GLIBC})(64bit)
+      - libibverbs.so.1()(64bit)
+      - librdmacm.so.1()(64bit)
+      - libgssapi_krb5.so.2()(64bit)
+      - libkrb5.so.3()(64bit)
     recommends: [rdma-core]

@@ -68,7 +68,7 @@ const ServerVariable = "NFSRDMA_E2E_SERVER"
 // UseKernelServer reports whether ServerVariable asks for the kernel's server.
 func UseKernelServer() bool { return os.Getenv(ServerVariable) == "kernel" }
 
-var built = sandbox.Build("nfsrdmad", "build", "-tags=verbs", sandbox.Module+"/cmd/nfsrdmad")
+var built = sandbox.Build("nfsrdmad", "build", "-tags=verbs,gssapi", sandbox.Module+"/cmd/nfsrdmad")
 
 // Binary is the nfsrdmad under test.
 var Binary sandbox.Program = sync.OnceValues(func() (string, error) {
