@@ -216,3 +216,15 @@ func (s *site) watchCloses(name string) func() bool {
 		return n > 0
 	}
 }
+
+// It proves something where a new file takes the inode number of a removed one, as on XFS, and on ext4 with a journal.
+func TestARecallDoesNotCountAgainstALaterFile(t *testing.T) {
+	s, other, holder := delegatedSite(t, longLease)
+	removed := make(chan error, 1)
+	go func() { removed <- patiently(func() error { return other.do(at(other.dir), named(p.OpRemove, "f")) }) }()
+	holder.awaitCallback(p.CallbackRecall)
+	holder.giveBack()
+	must(t, <-removed)
+	s.put("later", "")
+	equal(t, other.open("later", reading).Delegation.Type, p.ReadDelegation)
+}

@@ -13,7 +13,8 @@ import (
 
 const (
 	// A file that was recalled is not delegated again for contendedTime, since it is
-	// likely to change again. The table remembers contendedFiles of them.
+	// likely to change again. The table remembers contendedFiles of them, by handle,
+	// since the inode number of a removed file passes to the next new one.
 	contendedTime  = 30 * time.Second
 	contendedFiles = 4096
 )
@@ -39,7 +40,7 @@ type delegation struct {
 func (c *Client) Delegate(f localfs.File, still func() bool) nfs4proto.Delegation {
 	t, d := c.table, new(delegation)
 	t.mu.Lock()
-	reason, ok := c.mayDelegate(f.Identity())
+	reason, ok := c.mayDelegate(f)
 	t.mu.Unlock()
 	if !ok {
 		return declined(reason)
@@ -61,7 +62,7 @@ func (c *Client) Delegate(f localfs.File, still func() bool) nfs4proto.Delegatio
 	}
 	if reason = nfs4proto.NoResources; err == nil && still() {
 		t.mu.Lock()
-		if reason, ok = c.mayDelegate(f.Identity()); ok && !broken {
+		if reason, ok = c.mayDelegate(f); ok && !broken {
 			defer t.mu.Unlock()
 			c.grant(d, f)
 			return nfs4proto.Delegation{Type: nfs4proto.ReadDelegation, Stateid: d.id}
@@ -101,12 +102,12 @@ func declined(why nfs4proto.Reason) nfs4proto.Delegation {
 	return nfs4proto.Delegation{Type: nfs4proto.Declined, Reason: why}
 }
 
-func (c *Client) mayDelegate(id localfs.Identity) (_ nfs4proto.Reason, ok bool) {
-	t, f := c.table, c.table.files[id]
+func (c *Client) mayDelegate(target localfs.File) (_ nfs4proto.Reason, ok bool) {
+	t, f := c.table, c.table.files[target.Identity()]
 	if t.cfg.NoDelegations || c.forgotten || c.account.Delegations >= t.cfg.Limits.Delegations || c.revoked.Load() > 0 || c.reachable() == nil {
 		return nfs4proto.NoResources, false
 	}
-	recalled, _ := t.contended.Peek(id)
+	recalled, _ := t.contended.Peek(*target.Handle())
 	return nfs4proto.Contention, f != nil && f.access.write == 0 && f.delegations[c] == nil && !t.grace.Active() && time.Since(recalled) > contendedTime
 }
 
@@ -170,7 +171,7 @@ func (d *delegation) recall() {
 		return
 	}
 	d.recalled, t.recalling[d] = time.Now(), struct{}{}
-	t.contended.Add(d.file.id, d.recalled)
+	t.contended.Add(d.handle, d.recalled)
 	t.counts.Recalled++
 	if c.expired() {
 		var after cleanup

@@ -70,8 +70,8 @@ type Table struct {
 	accounts               map[host]*account
 	files                  map[localfs.Identity]*file
 	recalling              map[*delegation]struct{}
-	contended              *simplelru.LRU[localfs.Identity, time.Time] // when each file was last recalled
-	watches                map[watch]time.Time                         // when each ends
+	contended              *simplelru.LRU[localfs.Handle, time.Time] // when each file was last recalled
+	watches                map[watch]time.Time                       // when each ends
 	records                records
 	awaited                awaitedFiles
 	counts                 Stats
@@ -89,7 +89,7 @@ func Open(cfg Config) (*Table, error) {
 		recalling: make(map[*delegation]struct{}), watches: make(map[watch]time.Time),
 		records: records{entries: make(map[recordKey]*entry)},
 	}
-	t.contended, _ = simplelru.NewLRU[localfs.Identity, time.Time](contendedFiles, nil) // the size is positive
+	t.contended, _ = simplelru.NewLRU[localfs.Handle, time.Time](contendedFiles, nil) // the size is positive
 	if err := t.recover(); err != nil {
 		return nil, err
 	}
