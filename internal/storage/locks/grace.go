@@ -25,6 +25,7 @@ type Grace struct {
 	usual  time.Duration
 	log    *slog.Logger
 	active atomic.Bool
+	others atomic.Bool // see WaitForOthers
 
 	mu      sync.Mutex // taken before any file's
 	records []Record
@@ -43,7 +44,7 @@ func (g *Grace) Register(r Record) {
 }
 
 // Active reports whether only reclaims may succeed.
-func (g *Grace) Active() bool { return g.active.Load() }
+func (g *Grace) Active() bool { return g.active.Load() || g.others.Load() }
 
 // Hold begins a grace period, or stops the time of the current one. The period
 // cannot end until a call to Start has followed each call to Hold.

@@ -29,22 +29,15 @@ func (f *file) grant(w *waiter) bool {
 	if blocker != nil || slices.ContainsFunc(h.grants, func(g *Grant) bool { return g.want.overlaps(w.want.Range) }) {
 		return false
 	}
-	g := &Grant{waiter: w, settled: make(chan struct{})}
-	for _, part := range h.spans.within(w.want.Range) {
-		if part.mode >= w.want.mode {
-			continue
+	added, err := f.raise(h, w.want, true) // it was counted as it began to wait, and there is no way to refuse it now
+	if err != nil {
+		// The end of a grace period wakes it. Of any other failure, the client learns when it asks again.
+		if errors.Is(err, ErrConflict) {
+			f.pollSoon()
 		}
-		// It was counted as it began to wait, and there is no way to refuse it now.
-		if err := f.set(h, span{part.Range, w.want.mode}, true); err != nil {
-			f.undo(g)
-			// After any other failure, the client learns of it when it asks again.
-			if errors.Is(err, ErrConflict) {
-				f.pollSoon()
-			}
-			return false
-		}
-		g.added = append(g.added, part)
+		return false
 	}
+	g := &Grant{waiter: w, added: added, settled: make(chan struct{})}
 	f.dequeue(func(other *waiter) bool { return other == w })
 	h.grants = append(h.grants, g)
 	w.granted(g)
@@ -90,15 +83,9 @@ func (g *Grant) settle() {
 	close(g.settled)
 }
 
-func (f *file) undo(g *Grant) {
-	for _, part := range g.added {
-		_ = f.set(g.holding, part, true) // giving up meets no conflict
-	}
-}
-
 func (f *file) revoke(g *Grant) {
 	g.settle()
-	f.undo(g)
+	f.lower(g.holding, g.added)
 	f.dropIfEmpty(g.holding)
 	f.wake()
 }
@@ -120,7 +107,7 @@ func (f *file) settleOverlapping(h *holding, next span) (found bool) {
 		}
 		found = true
 		if g.settle(); !g.offered && g.want != next {
-			f.undo(g)
+			f.lower(g.holding, g.added)
 			f.requeue(g.waiter)
 		}
 	}

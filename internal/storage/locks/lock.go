@@ -30,7 +30,7 @@ func (t *Table) Lock(target File, l Lock, granted func(*Grant)) error {
 		if wasGranted || want.mode == Shared { // it may have been exclusive
 			defer f.wake()
 		}
-		err = f.set(h, want, wasGranted) // what was granted is not refused
+		err = f.take(h, want, target.Reclaim, wasGranted) // what was granted is not refused
 	}
 	switch {
 	case err == nil:

@@ -121,4 +121,6 @@ type File struct {
 	Open func(write bool) (Descriptor, error)
 	// Privileged says that only root on the client can have made the call.
 	Privileged bool
+	// Reclaim says that the caller asks for what it had before a restart or a move.
+	Reclaim bool
 }

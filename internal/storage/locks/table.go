@@ -26,14 +26,18 @@ type Config struct {
 	// Stall is how long [Table.Release] waits for a file.
 	Stall time.Duration
 	// Grace is how long clients have to reclaim their locks.
-	Grace  time.Duration
-	Logger *slog.Logger
+	Grace time.Duration
+	// OthersMayReclaim, if set, makes this one of several servers of a filesystem. It is
+	// asked about the others' clients after each new lock is taken, and must not answer from a cache.
+	OthersMayReclaim func() bool
+	Logger           *slog.Logger
 }
 
 // A Table holds locks. Its methods are safe for concurrent use.
 type Table struct {
 	limit, descriptors int
 	grace              *Grace
+	othersMayReclaim   func() bool
 	stall              time.Duration
 	polls, releases    sync.WaitGroup
 
@@ -57,7 +61,7 @@ type account struct {
 func New(cfg Config) *Table {
 	t := &Table{
 		limit: cmp.Or(cfg.Limit, DefaultLimit), descriptors: cmp.Or(cfg.Descriptors, cfg.Limit, DefaultLimit),
-		stall: cmp.Or(cfg.Stall, defaultStall),
+		stall: cmp.Or(cfg.Stall, defaultStall), othersMayReclaim: cfg.OthersMayReclaim,
 		byKey: make(map[Key]*file), byInode: make(map[inode]*file),
 		accounts: make(map[netip.Addr]*account), waits: make(map[Owner][]*waiter),
 	}

@@ -27,6 +27,31 @@ func readFile(path string) ([]byte, fs.FileMode, error) {
 	return text, info.Mode(), err
 }
 
+// At returns a directory of files without a key. Its caller sees to it that there is
+// one writer, and does not close it.
+func At(path string) *Dir { return &Dir{path: path} }
+
+// Make makes the directory, durably.
+func (d *Dir) Make() error { return makeDir(d.path) }
+
+// Move moves a file, if it exists, to a directory that may be on another filesystem.
+func (d *Dir) Move(name string, to *Dir) error {
+	content, err := d.Read(name)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if err == nil {
+		err = to.Write(name, content)
+	}
+	if err == nil {
+		err = os.Remove(d.file(name))
+	}
+	if err != nil {
+		return err
+	}
+	return syncDir(d.path)
+}
+
 // Read returns a file of the directory.
 func (d *Dir) Read(name string) ([]byte, error) {
 	content, _, err := readFile(d.file(name))

@@ -20,6 +20,9 @@ func checkOf(key [KeySize]byte) keyCheck {
 	return keyCheck(sum[:])
 }
 
+// KeyCheckLine returns the line by which a format file knows its key.
+func KeyCheckLine(key [KeySize]byte) string { return fmt.Sprintf("%s%x\n", checkLabel, checkOf(key)) }
+
 func formatText(check keyCheck) []byte {
 	return fmt.Appendf(nil, "%s%d\n%s%x\n", formatMagic, version, checkLabel, check)
 }
