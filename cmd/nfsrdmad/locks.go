@@ -100,6 +100,9 @@ func printLocks(out io.Writer, r *admin.LockReport) error {
 	if r.Unavailable != "" {
 		fmt.Fprintf(out, "NFSv3 clients cannot lock: %s.\n", r.Unavailable)
 	}
+	if r.Cluster != "" {
+		fmt.Fprintf(out, "In the cluster, %s.\n", r.Cluster)
+	}
 	if len(r.Reclaiming) > 0 {
 		fmt.Fprintf(out, "New locks wait for %.0f s more, while these clients reclaim theirs: %s\n", r.GraceSeconds, joinAddresses(r.Reclaiming))
 	}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net/netip"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -24,6 +25,9 @@ type LockConfig struct {
 	Limit       int           // of the locks and waiters from one address
 	Grace       time.Duration // for clients to reclaim theirs after a restart
 	PortmapPort uint16        // where clients have their port mapper
+	ClusterDir  string        // shared with the other servers of the filesystem, if set
+
+	member *membership // set by joinCluster
 }
 
 var defaultLocks = LockConfig{Limit: locks.DefaultLimit, Grace: locks.DefaultGrace, PortmapPort: portmap.Port}
@@ -35,6 +39,7 @@ type lockService struct {
 	monitor *nsm.Monitor
 	manager *nlm.Manager
 	clients *nfs4state.Table
+	cluster *membership // nil without a cluster directory
 	// withoutNLM says that NFSv3 is not served, so that monitor and manager stay idle.
 	withoutNLM bool
 
@@ -49,11 +54,18 @@ type lockService struct {
 func newLockService(o *LockConfig, g *export.Policy, store *state.Dir, stateDir string, log *slog.Logger) (*lockService, error) {
 	// Locks get half of the descriptors, and one client leaves a quarter of that to the others.
 	descriptors := max(g.FS().Stats().MaxDescriptors*3/8, 1)
-	s := &lockService{log: log, table: locks.New(locks.Config{Limit: o.Limit, Descriptors: descriptors, Grace: o.Grace, Logger: log})}
+	table := locks.Config{Limit: o.Limit, Descriptors: descriptors, Grace: o.Grace, Logger: log}
+	var released func(netip.Addr) bool
+	if o.member != nil {
+		table.OthersMayReclaim, released = o.member.othersMayReclaim, o.member.Released
+	}
+	s := &lockService{log: log, table: locks.New(table), cluster: o.member}
 	s.lockd, s.statd = lockd.Lockd{PortmapPort: o.PortmapPort}, nsm.NewStatd(o.PortmapPort)
 	dialer := nsm.Dialer{PortmapPort: o.PortmapPort}
 	var err error
-	if s.monitor, err = nsm.Open(nsm.Config{Store: store, Table: s.table, Dialer: dialer, Statd: s.statd, MayNotify: g.MayAnnounceRestart, Logger: log}); err != nil {
+	if s.monitor, err = nsm.Open(nsm.Config{
+		Store: store, Table: s.table, Dialer: dialer, Statd: s.statd, MayNotify: g.MayAnnounceRestart, Released: released, Logger: log,
+	}); err != nil {
 		return nil, fmt.Errorf("state directory %s: %w", stateDir, err)
 	}
 	s.manager = nlm.New(nlm.Config{Policy: g, Table: s.table, Monitor: s.monitor, Dialer: dialer, Lockd: s.lockd, Logger: log})
@@ -66,10 +78,13 @@ func (s *lockService) programs() []oncrpc.Program {
 
 // close needs the transports stopped, and the context of announce ended. Clients
 // with locks stay on record.
-func (s *lockService) close() error {
+func (s *lockService) close() (err error) {
 	s.watching.Wait()
+	if s.cluster != nil {
+		err = s.cluster.leave()
+	}
 	s.manager.Close()
-	err := s.monitor.Close()
+	err = errors.Join(err, s.monitor.Close())
 	if s.clients != nil {
 		err = errors.Join(err, s.clients.Close())
 	}
@@ -81,6 +96,10 @@ func (s *lockService) close() error {
 // so none is notified of the restart, and no grace period waits for them.
 func (s *lockService) doWithoutNLM() error {
 	s.withoutNLM = true
+	return s.dropAwaitedNLM()
+}
+
+func (s *lockService) dropAwaitedNLM() error {
 	_, awaited := s.monitor.Grace()
 	for _, p := range awaited {
 		s.log.Warn("NFSv3 is not served, so a client loses the locks that it held", "peer", p.Client.String())

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -21,7 +22,8 @@ import (
 func (s *lockService) List() admin.LockReport {
 	left, awaited := s.monitor.Grace()
 	r := admin.LockReport{
-		Unavailable: s.current().unavailable, GraceSeconds: left.Seconds(), Locks: []admin.Lock{}, Delegations: []admin.Delegation{},
+		Unavailable: s.current().unavailable, Cluster: cmp.Or(s.inCluster().problem, s.inCluster().note),
+		GraceSeconds: left.Seconds(), Locks: []admin.Lock{}, Delegations: []admin.Delegation{},
 		Reclaiming: addressesOf(s.clients.Awaited(), awaited, clientOf),
 	}
 	for _, e := range s.table.List() {
@@ -98,6 +100,23 @@ func (s *lockService) Adopt(order admin.AdoptionOrder) (admin.Adoption, error) {
 	isOwn := func(addr netip.Addr) bool {
 		return addr.IsLoopback() || slices.Contains(slices.Concat(own, order.Coming), addr.WithZone(""))
 	}
+	var a admin.Adoption
+	adopt := func() (err error) {
+		if a, err = s.adopt(dead, isOwn); err != nil {
+			return fmt.Errorf("adopting from %s: %w", stateDir, err)
+		}
+		return nil
+	}
+	if c := s.cluster; c != nil {
+		err = c.change(func() error { return errors.Join(c.setSettled(false), adopt()) })
+	} else {
+		err = adopt()
+	}
+	return a, err
+}
+
+// adopt takes from another server's records the clients that have mounted some addresses.
+func (s *lockService) adopt(dead *state.Dir, isOwn func(netip.Addr) bool) (admin.Adoption, error) {
 	// Otherwise the clients of one version could end the period before the others are awaited.
 	grace := s.table.Grace()
 	grace.Hold()
@@ -107,11 +126,11 @@ func (s *lockService) Adopt(order admin.AdoptionOrder) (admin.Adoption, error) {
 		var failure error
 		adopted, left, failure = s.monitor.Adopt(dead, isOwn)
 		err = errors.Join(err, failure)
+	} else if s.cluster != nil { // left on that record, they would keep all new locks waiting
+		_, _, failure := s.monitor.Adopt(dead, isOwn)
+		err = errors.Join(err, failure, s.dropAwaitedNLM())
 	}
 	grace.Start()
-	if err != nil {
-		err = fmt.Errorf("adopting from %s: %w", stateDir, err)
-	}
 	_, remaining := grace.Progress()
 	return admin.Adoption{
 		Clients: len(addressesOf(v4.Clients, adopted, clientOf)), GraceSeconds: remaining.Seconds(), Missing: addressesOf(v4.Missing, left, serverOf),

@@ -20,6 +20,9 @@ const standingInterval = 3 * time.Second
 func (d *Server) announce(ctx context.Context) *portmap.Announcer {
 	s := d.locks
 	context.AfterFunc(ctx, s.manager.Stop)
+	if s.cluster != nil {
+		defer s.cluster.start(ctx, s, d.rdma.server.Readmit)
+	}
 	// Clients are told to reclaim last, when they can find the lock manager.
 	defer s.monitor.Start()
 	if !d.cfg.Versions.Has(NFS3) {
@@ -144,18 +147,32 @@ func (s *lockService) available() bool { return s.current().unavailable == "" }
 const cannotLock = "NFSv3 clients cannot take file locks: "
 
 // problems is for a server whose locks should work, and do not.
-func (s *lockService) problems() []string {
+func (s *lockService) problems() (problems []string) {
 	if now := s.current(); now.unavailable != "" && !now.expected {
-		return []string{cannotLock + now.unavailable}
+		problems = append(problems, cannotLock+now.unavailable)
 	}
-	return nil
+	if problem := s.inCluster().problem; problem != "" {
+		problems = append(problems, problem)
+	}
+	return problems
 }
 
 // notes is what else there is to say about locks.
 func (s *lockService) notes() []string {
 	now := s.current()
+	notes := append([]string{}, now.flaws...)
 	if now.expected {
-		return []string{cannotLock + now.unavailable}
+		notes = append(notes, cannotLock+now.unavailable)
 	}
-	return append([]string{}, now.flaws...)
+	if note := s.inCluster().note; note != "" {
+		notes = append(notes, note)
+	}
+	return notes
+}
+
+func (s *lockService) inCluster() clusterStanding {
+	if s.cluster == nil {
+		return clusterStanding{}
+	}
+	return *s.cluster.standing.Load()
 }

@@ -104,9 +104,13 @@ func (t *Table) ExchangeID(from Caller, args *nfs4proto.ExchangeIDArgs) (nfs4pro
 	res := nfs4proto.ExchangeIDResult{
 		Flags: nfs4proto.ExchangeNoPNFS, Scope: t.derive("scope"), Server: t.derive(fmt.Sprint("server ", from.Transport, " ", from.Local)),
 	}
+	who := identity{host{from.Peer.Addr(), from.Privileged}, string(args.Owner), from.Local.Addr(), from.Transport}
+	if t.isEarly(who) {
+		return res, nfs4proto.ErrDelay
+	}
 	var after cleanup
 	t.mu.Lock()
-	c, err := t.introduce(from, args, &after)
+	c, err := t.introduce(who, from, args, &after)
 	if err == nil && c.confirmed {
 		res.Flags |= nfs4proto.ExchangeConfirmed
 	}
@@ -120,10 +124,11 @@ func (t *Table) ExchangeID(from Caller, args *nfs4proto.ExchangeIDArgs) (nfs4pro
 	return res, nil
 }
 
-func (t *Table) introduce(from Caller, args *nfs4proto.ExchangeIDArgs, after *cleanup) (*Client, error) {
-	who := identity{host{from.Peer.Addr(), from.Privileged}, string(args.Owner), from.Local.Addr(), from.Transport}
+func (t *Table) introduce(who identity, from Caller, args *nfs4proto.ExchangeIDArgs, after *cleanup) (*Client, error) {
 	known, update := t.confirmed[who], args.Flags&nfs4proto.ExchangeUpdate != 0
 	switch {
+	case t.released(who.server):
+		return nil, nfs4proto.ErrDelay
 	case known == nil && update:
 		return nil, nfs4proto.ErrNoEnt
 	case known == nil:

@@ -16,7 +16,7 @@ import (
 
 // The file of clients, which docs/formats.md describes.
 const (
-	clientsName    = "clients"
+	RecordName     = "clients"
 	clientsMagic   = "nfsrdmad clients "
 	clientsVersion = 1
 	clientLine     = "client %s server %s %s privileged %t uid %d owner %+q"
@@ -46,7 +46,7 @@ func (l clientList) format() []byte {
 func parseClients(text []byte) (clientList, error) {
 	var version, seconds uint32
 	if _, _ = fmt.Sscanf(string(text), clientsMagic+"%d\nlease %d\n", &version, &seconds); version > clientsVersion {
-		return clientList{}, fmt.Errorf("%w (the file %q has format %d; this one reads format %d)", state.ErrNewer, clientsName, version, clientsVersion)
+		return clientList{}, fmt.Errorf("%w (the file %q has format %d; this one reads format %d)", state.ErrNewer, RecordName, version, clientsVersion)
 	}
 	l := clientList{lease: time.Duration(seconds) * time.Second, clients: make(map[recordKey]holdings)}
 	pattern := strings.ReplaceAll(clientLine, "%+q", "%q") + " holds %d\n"
@@ -64,13 +64,13 @@ func parseClients(text []byte) (clientList, error) {
 	}
 	// Whatever was misread above comes out differently here.
 	if !bytes.Equal(text, l.format()) {
-		return clientList{}, fmt.Errorf("%w: the file %q cannot be understood; remove it, which costs NFSv4 clients their locks and nothing else", state.ErrDamaged, clientsName)
+		return clientList{}, fmt.Errorf("%w: the file %q cannot be understood; remove it, which costs NFSv4 clients their locks and nothing else", state.ErrDamaged, RecordName)
 	}
 	return l, nil
 }
 
 func loadClients(dir *state.Dir) (clientList, error) {
-	text, err := dir.Read(clientsName)
+	text, err := dir.Read(RecordName)
 	if errors.Is(err, fs.ErrNotExist) {
 		return clientList{}, nil
 	} else if err != nil {

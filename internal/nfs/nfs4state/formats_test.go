@@ -22,7 +22,7 @@ func fixture(t *testing.T, edit func(name string, content []byte) []byte) *state
 	dir, err := state.Open(t.TempDir())
 	exporttest.Must(t, err)
 	t.Cleanup(func() { dir.Close() })
-	for _, name := range []string{clientsName, journalName} {
+	for _, name := range []string{RecordName, journalName} {
 		content, err := os.ReadFile("testdata/v1/" + name)
 		exporttest.Must(t, err)
 		exporttest.Must(t, dir.Write(name, edit(name, content)))
@@ -57,7 +57,7 @@ func TestClientsThatCannotBeReadStopTheStart(t *testing.T) {
 		state.ErrDamaged: {{"end\n", ""}, {"192.0.2.2", "192.0.2"}, {"rdma p", "udp p"}, {"lease 45", "lease"}, {"holds 1\n", "holds 1\r\n"}},
 	} {
 		for _, edit := range edits {
-			if _, err := loadClients(fixture(t, replacing(clientsName, edit[0], edit[1]))); !errors.Is(err, want) {
+			if _, err := loadClients(fixture(t, replacing(RecordName, edit[0], edit[1]))); !errors.Is(err, want) {
 				t.Errorf("%q: got %v, want %v", edit, err, want)
 			}
 		}

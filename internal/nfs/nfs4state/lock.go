@@ -91,7 +91,7 @@ func (c *Client) Lock(target Target, args *nfs4proto.LockArgs) (nfs4proto.Statei
 	if err != nil {
 		return nfs4proto.Invalid, err
 	}
-	if args.Reclaim {
+	if target.Reclaim = args.Reclaim; args.Reclaim {
 		t.grace.Reclaimed()
 	}
 	if c.record(0) != nil {
@@ -100,6 +100,13 @@ func (c *Client) Lock(target Target, args *nfs4proto.LockArgs) (nfs4proto.Statei
 	switch holder, err := t.take(target.File, l); {
 	case errors.Is(err, locks.ErrLimit):
 		return nfs4proto.Invalid, errLimit
+	case errors.Is(err, locks.ErrGrace):
+		return nfs4proto.Invalid, nfs4proto.ErrGrace
+	case errors.Is(err, locks.ErrLeftover):
+		if passed, left := t.grace.Progress(); passed <= left {
+			return nfs4proto.Invalid, nfs4proto.ErrDelay
+		}
+		return nfs4proto.Invalid, nfs4proto.ErrReclaimConflict // while the client has time for its other locks
 	case err != nil:
 		return nfs4proto.Invalid, err
 	case holder != nil && args.Reclaim:

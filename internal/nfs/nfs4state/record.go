@@ -112,6 +112,16 @@ func (t *Table) unrecord(key recordKey, after *cleanup) {
 	after.add(func() { _ = t.save(generation) }) // it is logged, and holding up everyone else would be worse
 }
 
+// listed returns the records as they are now. The caller holds the table's mutex.
+func (t *Table) listed() clientList {
+	r := &t.records
+	list := clientList{lease: max(t.cfg.Lease, r.lease), clients: make(map[recordKey]holdings, len(r.entries))}
+	for key, e := range r.entries {
+		list.clients[key] = e.held
+	}
+	return list
+}
+
 // save returns once the records of a generation, or later ones, are on stable storage.
 // Calls that wait together share one write.
 func (t *Table) save(generation uint64) error {
@@ -125,13 +135,10 @@ func (t *Table) save(generation uint64) error {
 		return nil
 	}
 	t.mu.Lock()
-	list := clientList{lease: max(t.cfg.Lease, r.lease), clients: make(map[recordKey]holdings, len(r.entries))}
-	for key, e := range r.entries {
-		list.clients[key] = e.held
-	}
+	list := t.listed()
 	generation = r.generation
 	t.mu.Unlock()
-	if err := t.cfg.Store.Write(clientsName, list.format()); err != nil {
+	if err := t.cfg.Store.Write(RecordName, list.format()); err != nil {
 		t.log.Log(slog.LevelError, noPeer, "cannot record NFSv4 clients in the state directory, so new ones get no locks", slog.String("reason", err.Error()))
 		return err
 	}

@@ -237,6 +237,7 @@ func (t *Table) Adopt(dead *state.Dir, isOwn func(netip.Addr) bool) (a Adoption,
 		return a, err
 	}
 	taken := clientList{left.lease, make(map[recordKey]holdings)}
+	listed := len(left.clients)
 	maps.DeleteFunc(left.clients, func(key recordKey, held holdings) bool {
 		if !isOwn(key.server) {
 			a.Missing = append(a.Missing, key.server)
@@ -247,7 +248,7 @@ func (t *Table) Adopt(dead *state.Dir, isOwn func(netip.Addr) bool) (a Adoption,
 		}
 		return true
 	})
-	if len(taken.clients) == 0 {
+	if len(left.clients) == listed {
 		return a, nil
 	}
 	entries := filesOf(dead, taken.clients)
@@ -264,8 +265,8 @@ func (t *Table) Adopt(dead *state.Dir, isOwn func(netip.Addr) bool) (a Adoption,
 		return a, err
 	}
 	// Back again, the other server would let them reclaim what they have long lost.
-	if err := dead.Write(clientsName, left.format()); err != nil {
-		return a, fmt.Errorf("%w; the clients are adopted, but remove the file %q there before that server starts again", err, clientsName)
+	if err := dead.Write(RecordName, left.format()); err != nil {
+		return a, fmt.Errorf("%w; the clients are adopted, but remove the file %q there before that server starts again", err, RecordName)
 	}
 	return a, nil
 }

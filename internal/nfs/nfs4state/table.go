@@ -40,6 +40,8 @@ type Config struct {
 	Store *state.Dir
 	// Key is that of the file handles. Servers that share it can take over each other's clients.
 	Key [state.KeySize]byte
+	// Cluster is nil for a server on its own.
+	Cluster Cluster
 	// Lease is a whole number of seconds.
 	Lease time.Duration
 	// NoDelegations keeps clients from getting any.

@@ -58,7 +58,7 @@ func (m *Manager) fileOf(r *request, write bool) (locks.File, error) {
 		return locks.File{}, err
 	}
 	defer f.Close()
-	return locks.File{Key: r.key(), Privileged: privileged(r.call), Open: func(write bool) (locks.Descriptor, error) {
+	return locks.File{Key: r.key(), Privileged: privileged(r.call), Reclaim: r.reclaim, Open: func(write bool) (locks.Descriptor, error) {
 		f, err := fs.Open(&call, &handle)
 		if err != nil {
 			return nil, err

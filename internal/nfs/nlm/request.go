@@ -45,6 +45,9 @@ type request struct {
 func (r *request) check()         { r.refusal = r.manager.policy.Check(r.call, []byte(r.handle), &r.access) }
 func (r *request) admitted() bool { return r.refusal == nil && r.access.Ready() }
 
+// released reports whether the address that was called is on its way to another server.
+func (r *request) released() bool { return r.manager.monitor.Released(r.call.Local.Addr()) }
+
 // procedure is the same for both forms of an operation.
 func (r *request) procedure() oncrpc.ProcedureNumber {
 	if r.isMessage {
@@ -188,12 +191,15 @@ func (m *Manager) run(r *request) (result, error) {
 	if errors.Is(stalled, errRunning) {
 		return result{}, oncrpc.ErrNoReply // the original may yet succeed
 	}
-	if stalled != nil || r.call.TurnedAway != nil {
+	if stalled != nil || r.call.TurnedAway != nil || r.released() {
 		return r.putOff()
 	}
 	s, err := m.runWithRetries(r)
 	if err != nil {
 		return result{}, err
+	}
+	if r.released() { // meanwhile, so the outcome is void
+		return r.putOff()
 	}
 	// Linux asks again while it waits, and takes a refusal as final without a CANCEL.
 	refused := s != granted && s != blocked && s != deniedGracePeriod
@@ -250,7 +256,7 @@ func (m *Manager) try(r *request) (s status, later bool) {
 	if err == nil || r.op.givesUp && m.mayGiveUp(r) {
 		err = m.runIfAllowed(r)
 		if s, decided := m.statusOf(r, err); decided {
-			return s, false
+			return s, errors.Is(err, locks.ErrLeftover)
 		}
 	}
 	switch nfs3.Report(&r.access, err) {
@@ -294,13 +300,13 @@ func (m *Manager) statusOf(r *request, err error) (s status, ok bool) {
 	switch {
 	case err == nil:
 		return granted, true
-	case errors.Is(err, locks.ErrConflict):
+	case errors.Is(err, locks.ErrConflict), errors.Is(err, locks.ErrLeftover):
 		return denied, true
 	case errors.Is(err, locks.ErrQueued):
 		return blocked, true
 	case errors.Is(err, locks.ErrDeadlock):
 		return deadlock, true
-	case errors.Is(err, errGrace):
+	case errors.Is(err, errGrace), errors.Is(err, locks.ErrGrace), errors.Is(err, nsm.ErrReleased):
 		return deniedGracePeriod, true
 	case errors.Is(err, errRange):
 		return tooBig, true

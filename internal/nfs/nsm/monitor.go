@@ -39,6 +39,8 @@ type Config struct {
 	Statd *Statd
 	// MayNotify, if set, says whose word of a restart is taken.
 	MayNotify func(*oncrpc.Call) bool
+	// Released, if set, says which of its addresses this server has given up.
+	Released func(server netip.Addr) bool
 	// Linger is how long at least a client without locks stays on record, so that
 	// one that locks now and then does not wait for the disk each time.
 	Linger time.Duration
@@ -56,8 +58,9 @@ type Monitor struct {
 	// holdsGrace says that Open found clients on record.
 	holdsGrace bool
 
-	// The order is recovering, the grace period's mutex, saving or a host's mu, mu.
-	recovering sync.Mutex // held to start a grace period
+	// The order is recovering, watching or the grace period's mutex, saving or a host's mu, mu.
+	recovering sync.Mutex   // held to start a grace period
+	watching   sync.RWMutex // shared by the calls of Watch
 	saving     sync.Mutex
 	saved      atomic.Uint64 // the generation that is on disk
 
@@ -146,6 +149,11 @@ func sleep(ctx context.Context, d time.Duration) bool {
 // Watch runs lock once the client is durably on record. If the client's state
 // shows that it has restarted, its earlier locks are released first.
 func (m *Monitor) Watch(p Peer, name Hostname, s State, lock func() error) error {
+	m.watching.RLock()
+	defer m.watching.RUnlock()
+	if m.Released(p.Server) {
+		return ErrReleased
+	}
 	m.mu.Lock()
 	h := m.add(p)
 	h.calls++
@@ -193,7 +201,7 @@ func (m *Monitor) save(generation uint64) error {
 	m.mu.Lock()
 	r, generation := m.record(func(*host) bool { return true }), m.generation
 	m.mu.Unlock()
-	if err := m.cfg.Store.Write(recordName, r.format()); err != nil {
+	if err := m.cfg.Store.Write(RecordName, r.format()); err != nil {
 		return fmt.Errorf("%w: %w", ErrRecord, err)
 	}
 	m.saved.Store(generation)

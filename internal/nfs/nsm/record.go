@@ -17,7 +17,7 @@ import (
 
 // The file, which docs/formats.md describes.
 const (
-	recordName    = "holders"
+	RecordName    = "holders"
 	recordMagic   = "nfsrdmad holders "
 	recordVersion = 1
 )
@@ -85,7 +85,7 @@ func (r record) format() []byte {
 func parseRecord(text []byte) (r record, err error) {
 	var v uint32
 	if _, _ = fmt.Sscanf(string(text), recordMagic+"%d\nstate %d\n", &v, &r.state); v > recordVersion {
-		return record{}, fmt.Errorf("%w (the file %q has format %d; this one reads format %d)", state.ErrNewer, recordName, v, recordVersion)
+		return record{}, fmt.Errorf("%w (the file %q has format %d; this one reads format %d)", state.ErrNewer, RecordName, v, recordVersion)
 	}
 	for line := range strings.Lines(string(text)) {
 		switch f := strings.SplitN(strings.TrimSuffix(line, "\n"), " ", 6); len(f) {
@@ -103,13 +103,13 @@ func parseRecord(text []byte) (r record, err error) {
 	}
 	// Whatever was misread above comes out differently here.
 	if !bytes.Equal(text, r.format()) {
-		return record{}, fmt.Errorf("%w: the file %q cannot be understood", state.ErrDamaged, recordName)
+		return record{}, fmt.Errorf("%w: the file %q cannot be understood", state.ErrDamaged, RecordName)
 	}
 	return r, nil
 }
 
 func load(store Store) (record, error) {
-	text, err := store.Read(recordName)
+	text, err := store.Read(RecordName)
 	if errors.Is(err, fs.ErrNotExist) {
 		return record{}, nil
 	} else if err != nil {

@@ -115,7 +115,7 @@ func (m *Monitor) notify(ctx context.Context, p Peer, s State) {
 		return c.Do(ctx, req, new(oncrpc.Reply))
 	}
 	var reason error
-	for again := true; again; again = sleep(ctx, notifyPause) && m.MayReclaim(p.Client) {
+	for again := true; again; again = sleep(ctx, notifyPause) && m.MayReclaim(p.Client) && !m.Released(p.Server) {
 		err := try(oncrpc.UDP)
 		if err == nil || try(oncrpc.TCP) == nil {
 			return
@@ -124,7 +124,7 @@ func (m *Monitor) notify(ctx context.Context, p Peer, s State) {
 			reason = err
 		}
 	}
-	if m.ctx.Err() == nil {
+	if m.ctx.Err() == nil && !m.Released(p.Server) {
 		m.cfg.Logger.Warn("a client could not be told to reclaim its locks", "peer", p.Client.String(), "reason", reason.Error())
 	}
 }
@@ -160,8 +160,8 @@ func (m *Monitor) Adopt(dead Store, isOwn func(netip.Addr) bool) (adopted, left 
 	}
 	// Back again, the other server would let them reclaim what they have long lost.
 	r.state = m.awaited().state
-	if err := dead.Write(recordName, r.only(left).format()); err != nil {
-		return adopted, left, fmt.Errorf("%w; the clients are adopted, but remove the file %q there before that server starts again", err, recordName)
+	if err := dead.Write(RecordName, r.only(left).format()); err != nil {
+		return adopted, left, fmt.Errorf("%w; the clients are adopted, but remove the file %q there before that server starts again", err, RecordName)
 	}
 	return adopted, left, nil
 }

@@ -18,7 +18,9 @@ type LockActions interface {
 // A LockReport is what "nfsrdmad locks --json" prints.
 type LockReport struct {
 	// Unavailable says why NFSv3 clients cannot find the lock manager, if they cannot.
-	Unavailable  string  `json:"unavailable,omitempty"`
+	Unavailable string `json:"unavailable,omitempty"`
+	// Cluster says why new locks wait for another server, if they do.
+	Cluster      string  `json:"cluster,omitempty"`
 	GraceSeconds float64 `json:"grace_seconds"`
 	// Reclaiming has the clients for which the grace period runs.
 	Reclaiming  []netip.Addr `json:"reclaiming"`
