@@ -185,7 +185,7 @@ func (o *opening) delegate(f localfs.File, call *localfs.Call) nfs4proto.Delegat
 	case want == nfs4proto.WantWrite, o.args.Share.Access != nfs4proto.UseRead:
 		d.Reason = nfs4proto.NoWritesDelegated
 	case claim == nfs4proto.ClaimName, claim == nfs4proto.ClaimHandle:
-		d = o.client().Delegate(f, func() bool { return claim == nfs4proto.ClaimHandle || o.stillNamed(call) })
+		d = o.client().Delegate(f, func() bool { return claim == nfs4proto.ClaimHandle || o.stillNamed(f, call) })
 	}
 	if d.Type == nfs4proto.Declined && o.args.Want == nfs4proto.WantUnstated {
 		return nfs4proto.Delegation{}
@@ -194,14 +194,13 @@ func (o *opening) delegate(f localfs.File, call *localfs.Call) nfs4proto.Delegat
 }
 
 // stillNamed reports whether the name still leads to the file. Under a delegation, the client never asks again.
-func (o *opening) stillNamed(call *localfs.Call) bool {
+func (o *opening) stillNamed(f localfs.File, call *localfs.Call) bool {
 	dir, err := o.cfg.Policy.FS().Open(call, &o.dir)
 	if err != nil {
 		return false
 	}
 	defer dir.Close()
-	found, _, err := dir.Lookup(call, o.args.Name)
-	return err == nil && found.Handle == o.current.handle
+	return dir.Names(o.args.Name, f)
 }
 
 // stateHandle returns the handle of the current file, for an operation that needs only its state.

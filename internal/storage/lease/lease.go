@@ -45,20 +45,16 @@ type Lease struct {
 	broken    func() // nil once it was called
 }
 
-// Take watches the regular file of fd. That is a read-only open file description which
-// nothing else uses, and which the caller closes after Release. A file has at most one
+// Take watches the regular file of fd, on a filesystem where that [Works]. fd is a read-only open file
+// description which nothing else uses, and which the caller closes after Release. A file has at most one
 // Lease in a Watcher. Only later changes are seen, so read the attributes after Take.
 //
 // broken is called at most once, possibly before Take returns, and never after Release
 // has. It must not block, call the Watcher or a Lease, or wait for a lock that is held around such a call.
 //
 // The error is EAGAIN if the file is open for writing, EACCES if the thread neither owns it
-// nor has CAP_LEASE or if it may not read it, ENOSPC at the limit of inotify watches, and
-// EOPNOTSUPP on a filesystem that can change without this kernel's knowledge.
+// nor has CAP_LEASE or if it may not read it, and ENOSPC at the limit of inotify watches.
 func (w *Watcher) Take(fd int, broken func()) (*Lease, error) {
-	if err := checkFilesystem(fd); err != nil {
-		return nil, err
-	}
 	if err := w.directSignal(fd); err != nil {
 		return nil, err
 	}
@@ -80,17 +76,13 @@ func (w *Watcher) Take(fd int, broken func()) (*Lease, error) {
 	return l, nil
 }
 
-// checkFilesystem admits only what is known to be local. Some others accept a lease, and miss what other hosts do.
-func checkFilesystem(fd int) error {
-	var s unix.Statfs_t
-	if err := unix.Fstatfs(fd, &s); err != nil {
-		return err
-	}
+// Works reports whether a filesystem is known to be local. Some others accept a lease, and miss what other hosts do.
+func Works(s *unix.Statfs_t) bool {
 	switch uint32(s.Type) {
 	case unix.EXT4_SUPER_MAGIC, unix.XFS_SUPER_MAGIC, unix.BTRFS_SUPER_MAGIC, unix.F2FS_SUPER_MAGIC, unix.TMPFS_MAGIC:
-		return nil
+		return true
 	}
-	return unix.EOPNOTSUPP
+	return false
 }
 
 // directSignal has a break of fd's lease reported to the Watcher's thread, with fd's number.

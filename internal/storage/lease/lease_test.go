@@ -51,10 +51,16 @@ func open(t *testing.T, path string, flags int) int {
 func newFile(t *testing.T) (path string, fd int) {
 	path = filepath.Join(t.TempDir(), "f")
 	fd = open(t, path, unix.O_RDONLY|unix.O_CREAT)
-	if checkFilesystem(fd) != nil {
+	if !worksFor(t, fd) {
 		t.Skip("the temporary directory's filesystem gets no leases")
 	}
 	return path, fd
+}
+
+func worksFor(t *testing.T, fd int) bool {
+	var s unix.Statfs_t
+	must(t, unix.Fstatfs(fd, &s))
+	return Works(&s)
 }
 
 func take(t *testing.T, w *Watcher) *leased {
@@ -167,7 +173,9 @@ func TestRefusals(t *testing.T) {
 	path, fd := newFile(t)
 	open(t, path, unix.O_WRONLY)
 	refuses(fd, unix.EAGAIN)
-	refuses(open(t, "/proc/self/status", unix.O_RDONLY), unix.EOPNOTSUPP)
+	if worksFor(t, open(t, "/proc/self/status", unix.O_RDONLY)) {
+		t.Error("leases are said to work in /proc")
+	}
 	f := take(t, w)
 	refuses(open(t, f.path, unix.O_RDONLY), unix.EEXIST)
 	f.hasBreaks(0)

@@ -60,7 +60,7 @@ func (t *leaseTable) close() {
 // unseen, or if leases have a quarter of MaxDescriptors. broken is called at most once,
 // perhaps before Lease returns. It must neither block, nor use the FS.
 func (f File) Lease(broken func()) (*Lease, error) {
-	if !f.vol.posixRights || f.mustBe(Regular) != nil || f.covered() {
+	if !f.vol.leasable || f.mustBe(Regular) != nil || f.covered() {
 		return nil, unix.EOPNOTSUPP
 	}
 	if !f.inode.change.TryRLock() {

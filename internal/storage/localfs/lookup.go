@@ -37,6 +37,14 @@ func (f File) Lookup(c *Call, name []byte) (Object, Attr, error) {
 	return o, attr, err
 }
 
+// Names reports whether name in the directory f leads to file. It checks no rights, so it is
+// for a name that the caller has just looked up.
+func (f File) Names(name []byte, file File) bool {
+	var s unix.Stat_t
+	return checkName(name) == nil && unix.Fstatat(f.fd, string(name), &s, unix.AT_SYMLINK_NOFOLLOW) == nil &&
+		inodeKey{s.Dev, s.Ino} == file.inode.key
+}
+
 // reader returns who looks into the directory n for c, whose rights have been checked.
 // nil is the server, which saves a change of threads.
 func (n *node) reader(c *Call) *Cred {

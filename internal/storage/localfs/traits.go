@@ -4,6 +4,8 @@ import (
 	"math"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nfsrdma/nfsrdma/internal/storage/lease"
 )
 
 // traits are what sets a type of filesystem apart. The zero value is the
@@ -13,6 +15,7 @@ type traits struct {
 	memory          bool // nothing waits, and there is nothing to sync
 	exclusiveWrites bool // a buffered write locks the whole file
 	posixRights     bool // the mode and the POSIX ACL alone decide who may read, write and search
+	leasable        bool // nothing changes without this kernel's knowledge
 	reserve         bool // some blocks are kept for uid 0
 	subvolumes      bool // inode numbers repeat, under other device numbers
 	layered         bool // a file's birth time changes when it is copied up
@@ -38,7 +41,7 @@ const (
 )
 
 func traitsOf(s *unix.Statfs_t) traits {
-	t := traits{limits: Limits{NameMax: uint32(min(s.Namelen, maxName)), LinkMax: math.MaxInt32, MaxFileSize: math.MaxInt64}}
+	t := traits{leasable: lease.Works(s), limits: Limits{NameMax: uint32(min(s.Namelen, maxName)), LinkMax: math.MaxInt32, MaxFileSize: math.MaxInt64}}
 	switch s.Type {
 	case unix.EXT4_SUPER_MAGIC, unix.F2FS_SUPER_MAGIC, unix.XFS_SUPER_MAGIC, unix.BTRFS_SUPER_MAGIC, unix.TMPFS_MAGIC, unix.RAMFS_MAGIC:
 		t.local, t.exclusiveWrites, t.posixRights = true, true, true
