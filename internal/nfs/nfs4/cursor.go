@@ -73,8 +73,10 @@ func (c *compound) open(cur *cursor) (f localfs.File, call *localfs.Call, err er
 	case c.hurried:
 		return f, nil, errWouldWait
 	case !cur.opened:
-		cur.file, err = c.cfg.Policy.FS().Open(&cur.access.Call, &cur.handle)
+		cur.file, err = c.cfg.Policy.FS().OpenOnce(&cur.access.Call, &cur.handle)
 		cur.opened = err == nil
+	default:
+		cur.access.Call.NextOperation()
 	}
 	// The operation may change the file, through either cursor.
 	c.current.attr, c.saved.attr = localfs.Attr{}, localfs.Attr{}

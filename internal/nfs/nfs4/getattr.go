@@ -100,10 +100,11 @@ func (c *compound) attrOf(cur *cursor) (attr localfs.Attr, err error) {
 			err = errWouldWait
 		}
 	default:
-		var f localfs.File
-		if f, _, err = c.open(cur); err == nil {
-			attr, err = f.GetAttr()
+		f, call, err := c.open(cur)
+		if err != nil {
+			return attr, err
 		}
+		return f.AttrFor(call)
 	}
 	return attr, err
 }

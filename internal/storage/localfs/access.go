@@ -87,12 +87,18 @@ func (n *node) permitted(c *Call, attr *Attr, exact bool) (permission, error) {
 }
 
 func (n *node) knownRights(c *Cred, attr *Attr, exact bool) (permission, bool) {
+	allowed, r, ok := n.trustedRights(c)
+	return allowed, ok && r.ownership == ownershipOf(attr) && (!exact || r.ctime == attr.Ctime)
+}
+
+// trustedRights returns c's rights, if they are known, with the answer that they follow from.
+func (n *node) trustedRights(c *Cred) (permission, cachedRights, bool) {
 	at := now()
 	n.mu.RLock()
 	defer n.mu.RUnlock()
 	r := &n.peekState(c, at).rights
 	allowed, ok := n.rightsIn(r, c, at)
-	return allowed, ok && r.ownership == ownershipOf(attr) && (!exact || r.ctime == attr.Ctime)
+	return allowed, *r, ok
 }
 
 // rightsIn returns c's rights, if r tells them and is still trusted.

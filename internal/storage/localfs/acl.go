@@ -89,10 +89,10 @@ func (n *node) readACL(name string) ([]ACLEntry, error) {
 		return nil, nil
 	}
 	buf := make([]byte, aclHeadSize+32*aclEntrySize)
-	size, err := unix.Getxattr(procPath(n.fd), name, buf)
+	size, err := n.getxattr(name, buf)
 	if errors.Is(err, unix.ERANGE) {
 		buf = make([]byte, maxXattrSize)
-		size, err = unix.Getxattr(procPath(n.fd), name, buf)
+		size, err = n.getxattr(name, buf)
 	}
 	switch {
 	case err == nil:
@@ -101,6 +101,14 @@ func (n *node) readACL(name string) ([]ACLEntry, error) {
 		return nil, nil
 	}
 	return nil, err
+}
+
+// getxattr takes the longer way through /proc only for an O_PATH descriptor.
+func (n *node) getxattr(name string, buf []byte) (int, error) {
+	if n.readable {
+		return unix.Fgetxattr(n.fd, name, buf)
+	}
+	return unix.Getxattr(procPath(n.fd), name, buf)
 }
 
 func parseACL(b []byte) (acl []ACLEntry, err error) {

@@ -41,6 +41,9 @@ func (fs *FS) CachedAccess(c *Call, h *Handle, want Rights) (Rights, Attr, bool)
 		return 0, Attr{}, false
 	}
 	defer n.release()
+	if _, _, ok := n.trustedRights(&c.Cred); !ok {
+		return 0, Attr{}, false
+	}
 	attr, err := n.fstat()
 	allowed, ok := n.knownRights(&c.Cred, &attr, true)
 	return want & rightsOf(allowed, attr.Type, c.ReadOnly), attr, ok && err == nil

@@ -11,8 +11,8 @@ func (fs *FS) Open(c *Call, h *Handle) (File, error) {
 	return fs.open(c, h, new(Attr))
 }
 
-// OpenOnce is Open for a single operation, which follows at once and takes c. If the file
-// was not open yet, that operation can use the attributes that opening it has read.
+// OpenOnce is Open for an operation that follows at once and takes c. If the file
+// was not open yet, that one operation can use the attributes that opening it has read.
 func (fs *FS) OpenOnce(c *Call, h *Handle) (File, error) {
 	c.opened, c.openedAttr = nil, Attr{}
 	f, err := fs.open(c, h, &c.openedAttr)
@@ -21,6 +21,9 @@ func (fs *FS) OpenOnce(c *Call, h *Handle) (File, error) {
 	}
 	return f, err
 }
+
+// NextOperation comes before each further operation on a file from [FS.OpenOnce].
+func (c *Call) NextOperation() { c.opened = nil }
 
 // open fills in attr if it has read the attributes.
 func (fs *FS) open(c *Call, h *Handle, attr *Attr) (File, error) {

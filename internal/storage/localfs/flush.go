@@ -176,7 +176,12 @@ func (f File) Commit(c *Call) (Verifier, Attr, error) {
 		err = f.flush(c, f.inode.flusher.mark())
 		f.flushDeferred()
 	}
-	attr, err := f.failed(err)
+	var attr Attr
+	if err == nil && f.vol.posixRights { // elsewhere a flush may change the attributes
+		attr, err = f.firstStat(c)
+	} else {
+		attr, err = f.failed(err)
+	}
 	// It is read after the flush, so that it tells of any failure up to then.
 	return f.currentVerifier(), attr, err
 }
