@@ -39,7 +39,7 @@ type running struct {
 	inTail  bool
 	flushed int // the size of the reply before out
 	index   int // of the step that runs
-	// hurried says that nothing may wait or change. What would, fails with errWouldWait.
+	// hurried says that nothing may wait, and only the last step may change anything. What would, fails with errWouldWait.
 	hurried bool
 
 	turn nfs4state.Turn

@@ -79,7 +79,7 @@ var operations = [nfs4proto.OpcodeLimit]*operation{
 
 	nfs4proto.OpOpen:          definePlanned(open, planOpen, traits{changes: true, results: openSize}),
 	nfs4proto.OpOpenDowngrade: define(downgrade, traits{changes: true, use: localfs.Inspecting, results: stateidSize}),
-	nfs4proto.OpClose:         define(closeFile, traits{changes: true, use: localfs.Inspecting, results: stateidSize}),
+	nfs4proto.OpClose:         definePlanned(closeFile, planClose, traits{changes: true, fromMemory: true, use: localfs.Inspecting, results: stateidSize}),
 	nfs4proto.OpDelegReturn:   define(returnDelegation, traits{changes: true, use: localfs.Inspecting}),
 	nfs4proto.OpLock:          define(lock, traits{changes: true, use: localfs.Asking, results: denialSize}),
 	nfs4proto.OpLockTest:      define(testLock, traits{use: localfs.Asking, results: denialSize}),

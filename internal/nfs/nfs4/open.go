@@ -24,6 +24,8 @@ type opening struct {
 
 func planOpen(c *compound, args *nfs4proto.OpenArgs) {
 	switch {
+	case !args.Create && args.Share.Access == nfs4proto.UseRead:
+		c.stepUse = localfs.Reading
 	case !args.Create:
 		c.stepUse = localfs.Asking
 	case args.Mode < nfs4proto.Exclusive:
@@ -219,10 +221,27 @@ func downgrade(c *compound, args *nfs4proto.DowngradeArgs) error {
 	return c.returnStateid(c.client().Downgrade(c.current.resolve(args.Stateid), handle, args.Share))
 }
 
+// planClose lets a reader's CLOSE be hurried, although it changes something. It must be the
+// last operation, so that none can give the call up afterwards.
+func planClose(c *compound, args *nfs4proto.CloseArgs) {
+	var session *nfs4state.Session
+	if first, ok := c.steps[0].step.(*stepOf[nfs4proto.SequenceArgs, *nfs4proto.SequenceArgs]); ok {
+		session = c.cfg.State.Session(first.args.Session)
+	}
+	if session == nil || uint32(len(c.steps)) < c.head.Count || session.Client().Check(args.Stateid, nil, nfs4proto.UseWrite) == nil {
+		c.needsWorker = true
+	}
+}
+
 func closeFile(c *compound, args *nfs4proto.CloseArgs) error {
 	handle, err := c.stateHandle()
-	if err != nil {
+	switch {
+	case err != nil:
 		return err
+	case c.hurried && c.client().TryClose(c.current.resolve(args.Stateid), handle):
+		return c.returnStateid(nfs4proto.Invalid, nil)
+	case c.hurried:
+		return errWouldWait
 	}
 	return c.returnStateid(nfs4proto.Invalid, c.client().Close(c.current.resolve(args.Stateid), handle))
 }

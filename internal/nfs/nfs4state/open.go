@@ -230,3 +230,18 @@ func (c *Client) Close(id nfs4proto.Stateid, handle *localfs.Handle) error {
 	o.drop(&after)
 	return nil
 }
+
+// TryClose is Close, and never waits. It reports false, and changes nothing, unless the open is
+// only for reading, has never had a lock or a deny mode, and the table is free.
+func (c *Client) TryClose(id nfs4proto.Stateid, handle *localfs.Handle) bool {
+	if !c.table.mu.TryLock() {
+		return false
+	}
+	defer c.table.mu.Unlock()
+	o, err := findAs[*open](c, id, handle)
+	if err != nil || o.share.Access != nfs4proto.UseRead || len(o.lockers) > 0 || o.note != nil {
+		return false
+	}
+	o.drop(new(cleanup)) // which stays empty
+	return true
+}

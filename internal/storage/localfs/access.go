@@ -21,14 +21,19 @@ type cachedRights struct {
 	probed  bool       // frozen is known
 }
 
-// Access returns those of want that the caller has.
+// Access returns those of want that the caller has. In a call whose use is [Reading] it also
+// authorises the reads that follow, if that takes no system call, so that the caches can answer them.
 func (f File) Access(c *Call, want Rights) (Rights, Attr, error) {
+	asked := f.stamp()
 	attr, err := f.firstStat(c)
 	if err != nil {
 		return 0, attr, err
 	}
 	// The client keeps the answer until the attributes change, so it must fit these.
 	allowed, err := f.permitted(c, &attr, true)
+	if err == nil && c.use == Reading && f.vol.judges && f.readable && attr.Type == Regular && allowed&sufficient[forReading] != 0 {
+		f.keep(&c.Cred, forReading, f.fd, opened{stamp: asked, file: ownershipOf(&attr)}).Release()
+	}
 	return want & rightsOf(allowed, attr.Type, c.ReadOnly), attr, err
 }
 
