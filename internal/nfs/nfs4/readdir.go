@@ -106,7 +106,7 @@ func (l *listing) listReal(cookie uint64) (eof bool, err error) {
 	if cookie > standInCookies && cookie <= standInCookies+lastReservedCookie {
 		cookie -= standInCookies
 	}
-	eof, _, err = dir.ReadDir(call, cookie, l.end-len(l.out.Out), !l.mask.Within(briefAttrs), l.takeReal)
+	eof, _, err = dir.ReadChildren(call, cookie, l.end-len(l.out.Out), !l.mask.Within(briefAttrs), l.takeReal)
 	if errors.Is(err, syscall.EINVAL) {
 		err = nfs4proto.ErrBadCookie
 	}
@@ -116,9 +116,6 @@ func (l *listing) listReal(cookie uint64) (eof bool, err error) {
 // takeReal gives only the brief attributes of what the client must look up by itself:
 // mount points, inner exports, and the names in a directory that it may not search.
 func (l *listing) takeReal(e *localfs.Entry) bool {
-	if string(e.Name) == "." || string(e.Name) == ".." {
-		return true
-	}
 	s, mask, cookie := l.newAttrs(&e.Attr), l.mask, e.Cookie
 	s.handle = append(s.handle, e.Handle.Bytes()...)
 	switch a := l.current.access; {

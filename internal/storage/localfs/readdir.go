@@ -75,6 +75,15 @@ func (l *lister) each(d listing, size int, visit func(e *Entry, dtype uint8) boo
 // that it did not take the entry. sizeHint is the reply's size. The Entry lasts only until emit returns.
 // With plus, entries have their Object. A cookie that the filesystem refuses gives EINVAL.
 func (f File) ReadDir(c *Call, cookie uint64, sizeHint int, plus bool, emit func(*Entry) bool) (eof bool, attr Attr, err error) {
+	return f.readDir(c, cookie, sizeHint, plus, true, emit)
+}
+
+// ReadChildren is ReadDir without "." and "..". Describing the parent takes a walk up to the export's root.
+func (f File) ReadChildren(c *Call, cookie uint64, sizeHint int, plus bool, emit func(*Entry) bool) (eof bool, attr Attr, err error) {
+	return f.readDir(c, cookie, sizeHint, plus, false, emit)
+}
+
+func (f File) readDir(c *Call, cookie uint64, sizeHint int, plus, dots bool, emit func(*Entry) bool) (eof bool, attr Attr, err error) {
 	// The attributes come first, as in Lookup.
 	if attr, err = f.firstStat(c); err != nil {
 		return false, attr, err
@@ -91,19 +100,19 @@ func (f File) ReadDir(c *Call, cookie uint64, sizeHint int, plus bool, emit func
 	case cookie > math.MaxInt64:
 		return false, attr, unix.EINVAL
 	case f.covered():
-		return listCovered(&attr, cookie, plus, emit), attr, nil
+		return !dots || listCovered(&attr, cookie, plus, emit), attr, nil
 	}
 	if plus {
 		sizeHint /= 5 // an entry with handle and attributes is that much larger than the kernel's
 	}
-	eof, err = f.list(c, &attr, int64(cookie), sizeHint, plus && allowed&unix.X_OK != 0, emit)
+	eof, err = f.list(c, &attr, int64(cookie), sizeHint, plus && allowed&unix.X_OK != 0, dots, emit)
 	if err != nil {
 		attr, err = f.failed(err)
 	}
 	return eof, attr, err
 }
 
-func (n *node) list(c *Call, attr *Attr, cookie int64, size int, plus bool, emit func(*Entry) bool) (eof bool, err error) {
+func (n *node) list(c *Call, attr *Attr, cookie int64, size int, plus, dots bool, emit func(*Entry) bool) (eof bool, err error) {
 	d, err := n.vol.fs.openListing(n.reader(c), n.fd)
 	if err != nil {
 		return false, err
@@ -119,6 +128,8 @@ func (n *node) list(c *Call, attr *Attr, cookie int64, size int, plus bool, emit
 	return l.each(d, size, func(e *Entry, _ uint8) bool {
 		var o Object
 		switch {
+		case !dots && isDots(e.Name):
+			return true
 		case string(e.Name) == ".", string(e.Name) == ".." && n.isRoot():
 			o = Object{n.handle, *attr}
 		case string(e.Name) == "..":
