@@ -94,3 +94,13 @@ func (t *inodeTable) nodesOf(key inodeKey) []*node {
 	}
 	return nil
 }
+
+// hold takes a reference to a node from [inodeTable.nodesOf] and returns it, or nil if it has left the table.
+func (t *nodeTable) hold(listed *node) *node {
+	n := t.get(&listed.handle, now())
+	if n != nil && n != listed {
+		n.release()
+		return nil
+	}
+	return n
+}

@@ -32,14 +32,15 @@ type entry struct {
 	dir *node // nil if the name does not exist
 	file
 	handle Handle // only where it is found by name
+	held   *node  // if set, the descriptor is that node's, and the entry has a reference to it
 	plain  bool   // nothing holds it open, so its inode number may pass to a new file at once
 }
 
 // smallEntry is the most storage that a file may give back under its directory's lock.
 const smallEntry = 64 << 10
 
-// plainEntry examines name without opening it. It reports false unless that is a small
-// file of which the server has nothing open, and nothing to remember.
+// plainEntry examines name without opening it. It reports false if the server has anything
+// to remember of the file, or if that is neither small nor open already.
 func (n *node) plainEntry(name []byte) (entry, bool) {
 	v := n.vol
 	if !v.posixRights || !v.byHandle || v.best != kindKernel {
@@ -51,9 +52,18 @@ func (n *node) plainEntry(name []byte) (entry, bool) {
 	if errors.Is(err, unix.ENOENT) {
 		return entry{}, true
 	}
-	ok := err == nil && filled&neededFields == neededFields && s.Used <= smallEntry &&
-		!v.fs.secrets.needs(s.key) && v.fs.inodes.nodesOf(s.key) == nil
-	return entry{dir: n, file: file{fd: -1, status: s}, plain: true}, ok
+	if err != nil || filled&neededFields != neededFields || v.fs.secrets.needs(s.key) {
+		return entry{}, false
+	}
+	nodes := v.fs.inodes.nodesOf(s.key)
+	if nodes == nil {
+		return entry{dir: n, file: file{fd: -1, status: s}, plain: true}, s.Used <= smallEntry
+	}
+	held := v.fs.nodes.hold(nodes[0])
+	if held == nil {
+		return entry{}, false
+	}
+	return entry{dir: n, file: file{fd: held.fd, status: s}, held: held}, true
 }
 
 // openEntry returns once no lease is in the way of a change to the name.
@@ -89,10 +99,12 @@ func (n *node) findEntry(c *Call, name []byte) (entry, error) {
 }
 
 func (e *entry) close() {
-	if e.dir != nil && e.fd >= 0 {
+	if e.held != nil {
+		e.held.drop()
+	} else if e.dir != nil && e.fd >= 0 {
 		e.file.close()
-		e.fd = -1
 	}
+	e.fd, e.held = -1, nil
 }
 
 // letGo closes the server's descriptors of a file that is about to lose this name. NFS

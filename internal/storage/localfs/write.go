@@ -151,7 +151,7 @@ func (n *node) runAs(c *Call, l descriptorRef, w *writing) error {
 // uncommitted it does nothing, since their client is not done. It may wait for the file's disk.
 func (fs *FS) FinishWriting(id Identity) {
 	for _, listed := range fs.inodes.nodesOf(id.key) {
-		if n := fs.nodes.get(&listed.handle, now()); n != nil {
+		if n := fs.nodes.hold(listed); n != nil {
 			n.closeWriters()
 			n.release()
 		}
