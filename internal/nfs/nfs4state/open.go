@@ -232,7 +232,7 @@ func (c *Client) Close(id nfs4proto.Stateid, handle *localfs.Handle) error {
 }
 
 // TryClose is Close, and never waits. It reports false, and changes nothing, unless the open is
-// only for reading, has never had a lock or a deny mode, and the table is free.
+// only for reading, has neither locks nor a deny mode, and the table is free.
 func (c *Client) TryClose(id nfs4proto.Stateid, handle *localfs.Handle) bool {
 	if !c.table.mu.TryLock() {
 		return false

@@ -199,3 +199,21 @@ func (s *site) countEntries(plus bool, perReply int) (total int) {
 	}
 	return total
 }
+
+func TestAnOpenForReadingLetsTheCachesAnswer(t *testing.T) {
+	s := impersonating(t)
+	if !s.volume().judges {
+		t.Skip("the kernel judges each caller on this filesystem")
+	}
+	h := s.file("f", "data", 0o600)
+	must(t, unix.Chown(s.path("f"), int(ann.UID), int(ann.GID)))
+	s.forget()
+	cached := func(c *Call) bool {
+		must(t, s.call(c, h, Reading, func(c *Call, f File) error { return third(f.Access(c, MayRead)) }))
+		_, _, _, ok := s.CachedRead(c, h, 0, make([]byte, 4))
+		return ok
+	}
+	equal(t, cached(bob), false)
+	wait.Eventually(t, "the owner's read is answered", func() bool { return cached(ann) })
+	equal(t, cached(bob), false)
+}
