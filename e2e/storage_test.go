@@ -140,12 +140,16 @@ func (s *pairCheck) quota(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return trace.Join(
+	err = trace.Join(
 		s.fills(ctx, 1000, m.Dir+"/limited", 1000, "ok"),
 		s.fills(ctx, 1000, m.Dir+"/limited", 3000, "EDQUOT"),
 		s.fills(ctx, 1001, m.Dir+"/free", 3000, "ok"),
 		m.Unmount(ctx),
 	)
+	if err != nil || !ours() {
+		return err
+	}
+	return s.rquotad(ctx)
 }
 
 // failingDisk puts dm-flakey beneath the filesystem.
