@@ -6,15 +6,12 @@ import (
 	"errors"
 	"math/rand/v2"
 	"net/netip"
-	"testing"
 	"time"
 
 	"github.com/nfsrdma/nfsrdma/backend"
 )
 
 const (
-	// patience bounds every wait. Emulated devices on a busy machine are slow.
-	patience = time.Minute
 	// readDepth is the ORD and IRD that both ends ask for.
 	readDepth = 8
 
@@ -28,13 +25,14 @@ var (
 
 // A fabric is the provider under test, within one test.
 type fabric struct {
-	*testing.T
+	tester
 	provider backend.Provider
 	addr     netip.Addr
+	patience time.Duration // bounds every wait
 }
 
 func (f fabric) run(name string, test func(fabric)) {
-	f.Run(name, func(t *testing.T) { test(fabric{t, f.provider, f.addr}) })
+	f.subtest(name, func(t tester) { test(fabric{t, f.provider, f.addr, f.patience}) })
 }
 
 func (f fabric) must(err error) {
@@ -64,7 +62,7 @@ func (f fabric) wantBytes(what string, got, want []byte) {
 }
 
 func (f fabric) context() context.Context {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), f.patience)
 	f.Cleanup(cancel)
 	return ctx
 }
@@ -72,7 +70,7 @@ func (f fabric) context() context.Context {
 // await returns the next value of c.
 func await[T any](f fabric, what string, c <-chan T) T {
 	f.Helper()
-	timer := time.NewTimer(patience)
+	timer := time.NewTimer(f.patience)
 	defer timer.Stop()
 	select {
 	case v := <-c:
@@ -99,7 +97,7 @@ func (f fabric) listen() backend.Listener {
 
 func (f fabric) accept(l backend.Listener) backend.Endpoint {
 	f.Helper()
-	defer time.AfterFunc(patience, func() { l.Close() }).Stop()
+	defer time.AfterFunc(f.patience, func() { l.Close() }).Stop()
 	ep, err := l.Accept()
 	f.must(err)
 	return ep
@@ -134,7 +132,7 @@ func (f fabric) connect(l backend.Listener, q backend.Queues) (server, client *e
 	client.startPolling()
 	client.post(send(0, hello.Span(0, 8)))
 
-	defer time.AfterFunc(patience, server.qp.Disconnect).Stop()
+	defer time.AfterFunc(f.patience, server.qp.Disconnect).Stop()
 	var first [1]backend.Completion
 	_, err := server.qp.Poll(first[:])
 	f.must(err)
