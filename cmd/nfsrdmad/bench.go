@@ -110,6 +110,9 @@ func (o *benchOptions) takeFile(cmd *cobra.Command, v *client.Volume, name strin
 	if place.File.Type != nfsproto.TypeRegular {
 		return nil
 	}
+	if o.Operation == load.Write {
+		return fmt.Errorf("%s is a file, which writing would destroy; name a directory, in which a scratch file is made", v.Name(name))
+	}
 	if o.File = place.File.Handle; o.Operation != load.Read {
 		return nil
 	}

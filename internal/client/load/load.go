@@ -32,7 +32,7 @@ func (op Operation) MovesData() bool { return op == Read || op == Write }
 // Config describes a run. Its numbers must be more than zero.
 type Config struct {
 	Operation Operation
-	// File, if set, is an existing file that takes the place of the scratch file. It is never written.
+	// File, if set, is an existing file that takes the place of the scratch file.
 	File nfsproto.Handle
 	// Size is the bytes of each call, and FileSize, which is no less, those of the file.
 	Size     int
@@ -73,9 +73,6 @@ func Run(ctx context.Context, v *client.Volume, dir string, cfg Config) (res Res
 	}
 	if err := checkSize(ctx, v, &cfg); err != nil {
 		return res, err
-	}
-	if cfg.File != nil && cfg.Operation == Write {
-		return res, fmt.Errorf("%s is a file, which writing would destroy; name a directory, in which a scratch file is made", v.Name(dir))
 	}
 	r := &run{Config: cfg}
 	if cfg.Operation != Null && cfg.File == nil {
