@@ -17,6 +17,7 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/client"
 	"github.com/nfsrdma/nfsrdma/internal/export"
 	"github.com/nfsrdma/nfsrdma/internal/export/exports"
+	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
 // systemExports is the file that check and explain read unless they are given another.
@@ -263,19 +264,30 @@ func explainNames(out io.Writer, table *exports.Table, addr netip.Addr) {
 	}
 }
 
-func explainRights(out io.Writer, o *exports.Options) {
+func explainRights(out io.Writer, entry *exports.Options) {
+	flavors := entry.Flavors()
+	for _, flavor := range flavors {
+		if len(flavors) > 1 || flavor != oncrpc.AuthSys {
+			fmt.Fprintf(out, "With sec=%v: ", flavor)
+		}
+		o, _ := entry.Under(flavor)
+		explainFlavor(out, flavor, &o)
+	}
+}
+
+func explainFlavor(out io.Writer, flavor oncrpc.Flavor, o *exports.Options) {
 	access, identity := "It may read and write.", "Its root acts as root."
 	if o.ReadOnly {
 		access = "It may only read."
 	}
 	switch anonymous := fmt.Sprintf("user %d, group %d.", o.AnonUID, o.AnonGID); {
-	case o.AllSquash:
+	case o.AllSquash, flavor == oncrpc.AuthNone:
 		identity = "All its users act as " + anonymous
 	case o.RootSquash:
 		identity = "Its root acts as " + anonymous
 	}
 	fmt.Fprintln(out, access, identity)
-	if o.Secure {
+	if o.Secure && flavor.Service() == 0 {
 		fmt.Fprintln(out, "Over TCP it must connect from a port below 1024.")
 	}
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/nfsrdma/nfsrdma/internal/export/exports"
+	"github.com/nfsrdma/nfsrdma/internal/kerberos"
 )
 
 func main() {
@@ -44,7 +45,7 @@ func newRootCommand() *cobra.Command {
 		newCpCommand(),
 		newPingCommand(),
 		newBenchCommand(),
-		newExportsCommand(exports.Config{}),
+		newExportsCommand(exports.Config{Kerberos: kerberos.Built}),
 		newDoctorCommand(),
 		newStatusCommand(),
 		newTopCommand(),

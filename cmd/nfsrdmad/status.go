@@ -26,7 +26,8 @@ func newStatusCommand() *cobra.Command {
 		Long: `Show the running server's listeners, its exports, and each connection with its
 transport. For RDMA it adds the credits, the calls that use one now, and the
 largest call and reply that travel inline. NFSv4 clients are also listed with their
-opens and delegations, whether they are connected or not.`,
+opens and delegations, whether they are connected or not. So are the Kerberos
+principals, each with its flavor and its user.`,
 		Args: cobra.NoArgs,
 	}, readStatus, writeStatus)
 }
@@ -87,6 +88,7 @@ func writeStatus(out io.Writer, s *admin.Status) error {
 	}
 
 	writeNFS4Clients(w, s.NFS4Clients)
+	writePrincipals(w, s.Principals)
 
 	if len(s.Connections) == 0 {
 		fmt.Fprintln(w, "\nNo client is connected.")
@@ -113,5 +115,18 @@ func writeNFS4Clients(w io.Writer, clients []admin.NFS4Client) {
 			callbacks = "yes"
 		}
 		fmt.Fprintf(w, "%v\t%s\t%s\t%d\t%d\t%s\t%.0fs\t%s\n", c.Address, c.Transport, c.Version, c.Opens, c.Delegations, callbacks, c.SilentSeconds, c.Name)
+	}
+}
+
+func writePrincipals(w io.Writer, principals []admin.Principal) {
+	if len(principals) > 0 {
+		fmt.Fprintln(w, "\nPRINCIPAL\tCLIENT\tFLAVOR\tUID\tSILENT\tEXPIRES IN")
+	}
+	for _, p := range principals {
+		uid := "anonymous"
+		if p.UID != nil {
+			uid = fmt.Sprint(*p.UID)
+		}
+		fmt.Fprintf(w, "%s\t%v\t%s\t%s\t%.0fs\t%v\n", p.Name, p.Address, p.Flavor, uid, p.SilentSeconds, time.Until(p.Expires).Round(time.Second))
 	}
 }

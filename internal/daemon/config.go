@@ -53,6 +53,7 @@ type Config struct {
 	NoDelegations     bool
 	DirectIO          []string // absolute and clean
 	StateDir, KeyFile string
+	Keytab            string // empty for the host's own
 
 	Listen            []netip.Addr // empty for all
 	RDMAPort, TCPPort uint16
@@ -76,6 +77,8 @@ type Config struct {
 
 	// Intercept, if set, lets a test change each program before it is served.
 	Intercept func(oncrpc.Program) oncrpc.Program
+	// Kerberos, if set, lets a test replace the mechanism that Start opens.
+	Kerberos oncrpc.Mechanism
 	// Provider, if set, lets a benchmark replace the provider of BackendSoft.
 	Provider backend.Provider
 

@@ -69,7 +69,7 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 	cfg.impersonates = localfs.CanImpersonate()
 	cfg.Directory.Insecure = cfg.Directory.Insecure || !cfg.impersonates
 	d := &Server{cfg: &cfg, log: cfg.Logger, started: time.Now(), meter: activity.NewMeter()}
-	for _, step := range []func() error{cfg.FitSystem, d.openStorage, d.listen, d.startAdmin} {
+	for _, step := range []func() error{cfg.FitSystem, cfg.openKerberos, d.openStorage, d.listen, d.startAdmin} {
 		if err := step(); err != nil {
 			_ = d.close() // the step's error is the one to report
 			return nil, err
@@ -170,8 +170,10 @@ func (d *Server) instrument(programs ...oncrpc.Program) []oncrpc.Program {
 func (d *Server) listen() error {
 	large, small := d.programs()
 	muxConfig := oncrpc.MuxConfig{Logger: d.log, CacheEntries: d.cfg.CacheEntries, MaxRunning: d.cfg.maxCalls, MaxAbandoned: d.cfg.maxAbandoned()}
+	datagrams := muxConfig.NewMux(small...)
+	muxConfig.Kerberos = d.cfg.Kerberos
 	d.mux = muxConfig.NewMux(slices.Concat(large, small)...)
-	d.sockets = newSocketService(d.cfg, d.mux, muxConfig.NewMux(small...), d.admit)
+	d.sockets = newSocketService(d.cfg, d.mux, datagrams, d.admit)
 	if err := d.sockets.listen(d.cfg); err != nil {
 		return err
 	}

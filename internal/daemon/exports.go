@@ -29,7 +29,7 @@ func (d *Server) loadExports(previous *exports.Table) (*exports.Table, []string,
 		table, err := exports.ForDirectory(c.Dir, c.Directory)
 		return table, nil, err
 	}
-	table, diagnostics, err := exports.Load(c.ExportsFile, exports.Config{Logger: log, Previous: previous})
+	table, diagnostics, err := exports.Load(c.ExportsFile, exports.Config{Logger: log, Previous: previous, Kerberos: c.Kerberos != nil})
 	if _, mistakes := errors.AsType[exports.FileError](err); err != nil && (!mistakes || previous != nil) {
 		return nil, nil, err
 	}

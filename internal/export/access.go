@@ -10,6 +10,9 @@ import (
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
+// negotiatingVersion is the version of NFS whose clients find a flavor by trying, so that a wrong one is no event.
+const negotiatingVersion = 4
+
 // Temporary reports whether err is a refusal that may not last, so that the caller should try again.
 func Temporary(err error) bool {
 	return errors.Is(err, exports.ErrLookup) || errors.Is(err, exports.ErrLeftOut) || errors.Is(err, exports.ErrGroups)
@@ -20,13 +23,16 @@ type Access struct {
 	// Call and Handle are what package localfs takes. It authenticates the handle.
 	Call   localfs.Call
 	Handle localfs.Handle
-	// Options is the caller's entry in the export, and must not be changed.
-	Options *exports.Options
+	// Options are those of the caller's entry in the export, for the call's flavor.
+	Options exports.Options
 
 	policy *Policy
 	rpc    *oncrpc.Call
 	view   *view
 	export *exports.Export
+	entry  *exports.Client
+	// anyFlavor says that the entry's sec= does not apply.
+	anyFlavor bool
 	// pending says that the decision waits for a name, a user's groups or a socket's owner.
 	pending bool
 	// undecided is why Enters could not tell.
@@ -35,9 +41,13 @@ type Access struct {
 
 // Check fills in a, or returns why call is refused. It never waits, and allocates
 // nothing. a may be used only once [Access.Await] has succeeded, or if it is [Access.Ready].
-func (p *Policy) Check(call *oncrpc.Call, handle []byte, a *Access) (err error) {
+func (p *Policy) Check(call *oncrpc.Call, handle []byte, a *Access) error {
+	return p.check(call, handle, a, false)
+}
+
+func (p *Policy) check(call *oncrpc.Call, handle []byte, a *Access, anyFlavor bool) (err error) {
 	groups := a.Call.Groups[:0]
-	*a = Access{policy: p, rpc: call, view: p.current.Load()}
+	*a = Access{policy: p, rpc: call, view: p.current.Load(), anyFlavor: anyFlavor}
 	a.Call.UID, a.Call.GID, a.Call.Groups = nobody, nobody, groups // which the storage refuses, and not root
 	if a.Handle, err = localfs.ParseHandle(handle); err != nil {
 		return err
@@ -64,12 +74,11 @@ func (a *Access) Await() error {
 }
 
 func (a *Access) decide(wait bool) error {
-	client, err := a.policy.match(a.export, a.rpc, wait)
+	err := a.match(wait)
 	if err == nil {
-		a.grant(client)
 		err = a.identify(wait)
 	}
-	if errors.Is(err, exports.ErrRefused) || errors.Is(err, ErrNotBelieved) {
+	if errors.Is(err, exports.ErrRefused) || errors.Is(err, ErrNotBelieved) || WrongFlavor(err) && a.rpc.Version != negotiatingVersion {
 		a.policy.refusedCalls.Add(1)
 		a.Log("call refused", err)
 	}
@@ -84,36 +93,45 @@ func (v *view) missing() error {
 	return syscall.ESTALE
 }
 
-// match finds the entry of e that admits call.
-func (p *Policy) match(e *exports.Export, call *oncrpc.Call, wait bool) (client *exports.Client, err error) {
+// match finds the entry of the export that admits the call, and grants its rights.
+func (a *Access) match(wait bool) (err error) {
 	if wait {
-		client, err = e.Match(call.Context(), call.Peer.Addr())
+		a.entry, err = a.export.Match(a.rpc.Context(), a.rpc.Peer.Addr())
 	} else {
-		client, err = e.MatchNow(call.Peer.Addr())
+		a.entry, err = a.export.MatchNow(a.rpc.Peer.Addr())
 	}
 	if err != nil {
-		return nil, err
+		return err
 	}
-	return client, p.believe(e, client, call, wait)
+	return a.grant(wait)
 }
 
-func (a *Access) grant(client *exports.Client) {
-	a.Options, a.Call.Nested = &client.Options, (*crossing)(a)
-	a.Call.ReadOnly, a.Call.Async, a.Call.CrossMounts = client.ReadOnly, client.Async, client.CrossMount
+// grant fails unless the entry accepts the call's flavor, and the caller is believed.
+func (a *Access) grant(wait bool) (err error) {
+	o := &a.Options
+	if *o, err = optionsFor(a.entry, a.rpc, a.anyFlavor); err == nil {
+		err = a.policy.believe(a.export, o, a.rpc, wait)
+	}
+	if err == nil {
+		a.Call.Nested, a.Call.ReadOnly, a.Call.Async, a.Call.CrossMounts = (*crossing)(a), o.ReadOnly, o.Async, o.CrossMount
+	}
+	return err
 }
 
 // identify sets who the call acts as.
-func (a *Access) identify(wait bool) error {
-	claimed, o := &a.rpc.Cred, a.Options
-	if claimed.Flavor != oncrpc.AuthSys {
+func (a *Access) identify(wait bool) (err error) {
+	cred, o := &a.rpc.Cred, &a.Options
+	if !cred.HasUser() {
 		a.Call.UID, a.Call.GID = o.AnonUID, o.AnonGID
 		return nil
 	}
-	gid, groups, err := a.claimedGroups(wait)
-	if err == nil && a.policy.groups != nil && !o.AllSquash {
-		groups, err = a.policy.groups.Get(a.rpc, wait)
+	gid, groups := cred.GID, cred.Groups // a principal's are this host's own
+	if cred.Principal == nil {
+		if gid, groups, err = a.claimedGroups(wait); err == nil && a.policy.groups != nil && !o.AllSquash {
+			groups, err = a.policy.groups.Get(a.rpc, wait)
+		}
 	}
-	a.Call.UID, a.Call.GID = o.SquashUID(uint32(claimed.UID)), o.SquashGID(uint32(gid))
+	a.Call.UID, a.Call.GID = o.SquashUID(uint32(cred.UID)), o.SquashGID(uint32(gid))
 	a.Call.Groups = exports.AppendGroups(a.Call.Groups[:0], o, groups)
 	return err
 }
@@ -161,9 +179,10 @@ func (c *crossing) Enters(id localfs.ExportID) bool {
 	if inner == nil || !inner.NoHide && !c.Options.CrossMount {
 		return false
 	}
-	client, err := c.policy.match(inner, c.rpc, true)
+	there := Access{policy: c.policy, rpc: c.rpc, export: inner, anyFlavor: c.anyFlavor}
+	err := there.match(true)
 	if Temporary(err) && !errors.Is(err, exports.ErrUnsupported) {
 		c.undecided = err
 	}
-	return err == nil && (client.NoHide || c.Options.CrossMount)
+	return err == nil && (there.Options.NoHide || c.Options.CrossMount)
 }

@@ -44,7 +44,7 @@ func open(a *export.Access) error {
 }
 
 func tryMount(s *exporttest.Site, call *oncrpc.Call, path string) (localfs.Handle, nfsproto.Status) {
-	root, err := s.Policy.Mount(call, path)
+	root, _, err := s.Policy.Mount(call, path)
 	return root, mount.StatusOf(err)
 }
 

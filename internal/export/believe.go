@@ -32,8 +32,11 @@ var (
 
 func notBelieved(why string) error { return fmt.Errorf("%w: %s", ErrNotBelieved, why) }
 
-// believe decides whether call, whose address client admits, is taken at its word.
-func (p *Policy) believe(e *exports.Export, client *exports.Client, call *oncrpc.Call, wait bool) error {
+// believe decides whether call, which e admits with some options, is taken at its word.
+func (p *Policy) believe(e *exports.Export, options *exports.Options, call *oncrpc.Call, wait bool) error {
+	if call.Cred.Principal != nil {
+		return nil // it has proved who it is
+	}
 	if e.Local != exports.AsAnyHost {
 		switch who, err := p.peerOf(call, wait); {
 		case err != nil:
@@ -45,7 +48,7 @@ func (p *Policy) believe(e *exports.Export, client *exports.Client, call *oncrpc
 		}
 	}
 	// RDMA has no privileged ports, and Linux's client always uses a high one.
-	if client.Secure && call.Transport != oncrpc.RDMA && call.Peer.Port() >= firstUnprivilegedPort {
+	if options.Secure && call.Transport != oncrpc.RDMA && call.Peer.Port() >= firstUnprivilegedPort {
 		return errInsecurePort
 	}
 	return nil
@@ -67,6 +70,8 @@ type Principal struct {
 	// or that it came by RDMA, where nothing tells.
 	Privileged bool
 	UID        uint32
+	// Name is what Kerberos has proved, or empty.
+	Name string
 }
 
 // nobody is the id that no user or group has.
@@ -74,21 +79,21 @@ const nobody = ^uint32(0)
 
 // PrincipalOf may wait.
 func (p *Policy) PrincipalOf(call *oncrpc.Call) (Principal, error) {
-	claimed := nobody
-	if call.Cred.Flavor == oncrpc.AuthSys {
+	claimed, name := nobody, call.Cred.Name()
+	if call.Cred.HasUser() {
 		claimed = uint32(call.Cred.UID)
 	}
 	switch who, err := p.peerOf(call, true); {
 	case err != nil:
 		return Principal{}, err
 	case who == nil:
-		return Principal{call.Transport == oncrpc.RDMA || call.Peer.Port() < firstUnprivilegedPort, claimed}, nil
+		return Principal{call.Transport == oncrpc.RDMA || call.Peer.Port() < firstUnprivilegedPort, claimed, name}, nil
 	case who.closed:
 		return Principal{}, errSocketClosed
 	case who.uid == 0:
-		return Principal{true, claimed}, nil
+		return Principal{true, claimed, name}, nil
 	default:
-		return Principal{false, who.uid}, nil
+		return Principal{false, who.uid, name}, nil
 	}
 }
 

@@ -15,7 +15,7 @@ func TestHandlesOfWhatIsLeftOutWait(t *testing.T) {
 		want            nfsproto.Status
 	}{
 		{"$D/a *(rw)", "$D/a *(rw,no_root_sqash)", nfsproto.ErrJukebox},
-		{"$D/a *(rw)", "$D/a *(rw,sec=krb5)", nfsproto.ErrJukebox},
+		{"$D/a *(rw)", "$D/a *(rw,xprtsec=tls)", nfsproto.ErrJukebox},
 		{"$D/a *(rw)", "$D/a 192.0.2.0/33(rw)", nfsproto.ErrJukebox},
 		{"$D/a *(rw)", "$D/a 192.0.2.1(r0) *(rw)", nfsproto.ErrJukebox},
 		{"$D/a *(rw)", "$D *(rw)\n$D/a *(r0)", nfsproto.ErrJukebox},

@@ -18,57 +18,61 @@ var (
 )
 
 // Mount returns the handle of the directory that path leads to, through the deepest
-// export above it that admits call. The error is the same for all paths outside those
-// exports, whether they exist or not.
-func (p *Policy) Mount(call *oncrpc.Call, path string) (root localfs.Handle, err error) {
+// export above it that admits call, and the flavors to use it with. The error is the same
+// for all paths outside those exports, whether they exist or not.
+func (p *Policy) Mount(call *oncrpc.Call, path string) (root localfs.Handle, flavors []oncrpc.Flavor, err error) {
+	a := &Access{policy: p, rpc: call, view: p.current.Load(), anyFlavor: true} // clients call MOUNT with AUTH_SYS
 	if err = call.TurnedAway; err == nil {
-		root, err = p.mount(call, path)
+		root, err = a.mount(path)
 	}
 	if err != nil {
-		p.refusedMounts.Add(1)
-		p.log.Log(slog.LevelWarn, call.Peer.Addr(), "mount refused", slog.String("path", printable(path)), slog.String("reason", err.Error()))
-		return localfs.Handle{}, err
+		p.refuseMount(call, printable(path), err)
+		return localfs.Handle{}, nil, err
 	}
-	return root, nil
+	return root, a.Flavors(), nil
 }
 
 // Refuse counts and logs a mount that is refused before it names a path.
-func (p *Policy) Refuse(call *oncrpc.Call, reason error) {
+func (p *Policy) Refuse(call *oncrpc.Call, reason error) { p.refuseMount(call, "(any)", reason) }
+
+func (p *Policy) refuseMount(call *oncrpc.Call, path string, reason error) {
 	p.refusedMounts.Add(1)
-	p.log.Log(slog.LevelWarn, call.Peer.Addr(), "mount refused", slog.String("path", "(any)"), slog.String("reason", reason.Error()))
+	p.log.Log(slog.LevelWarn, call.Peer.Addr(), "mount refused", slog.String("path", path), slog.String("reason", reason.Error()))
 }
 
-func (p *Policy) mount(call *oncrpc.Call, path string) (root localfs.Handle, err error) {
-	a := &Access{policy: p, rpc: call, view: p.current.Load()}
-	place, client, err := p.choose(a.view, call, path)
+func (a *Access) mount(path string) (root localfs.Handle, err error) {
+	rest, err := a.choose(path)
 	if err != nil {
 		return root, err
 	}
 	// The path is walked as root, as rpc.mountd does: an automounter is squashed,
 	// and must still reach a home below a directory that only its group may search.
-	if a.grant(client); place.Rest == "." {
-		place.Rest = ""
+	if rest == "." {
+		rest = ""
 	}
-	root, err = p.fs.Mount(&a.Call, directory(place.Export).ID(), place.Rest)
+	root, err = a.policy.fs.Mount(&a.Call, directory(a.export).ID(), rest)
 	if err = a.Outcome(err); errors.Is(err, syscall.EAGAIN) {
 		err = ErrNotReady
 	}
 	return root, err
 }
 
-func (p *Policy) choose(v *view, call *oncrpc.Call, path string) (exports.Place, *exports.Client, error) {
-	if !errors.Is(v.table.AdmitsNow(call.Peer.Addr()), exports.ErrRefused) { // a stranger causes no look-up on disk
-		path = p.links.resolve(call.Context(), v.table, path)
+// choose grants the export through which path is mounted, and returns the path from there.
+func (a *Access) choose(path string) (rest string, err error) {
+	table, ctx, peer := a.view.table, a.rpc.Context(), a.rpc.Peer.Addr()
+	if !errors.Is(table.AdmitsNow(peer), exports.ErrRefused) { // a stranger causes no look-up on disk
+		path = a.policy.links.resolve(ctx, table, path)
 	}
-	places := v.table.Covering(path)
+	places := table.Covering(path)
 	if len(places) == 0 {
-		return exports.Place{}, nil, ErrNotExported
+		return "", ErrNotExported
 	}
-	place, client, err := exports.Choose(call.Context(), places, call.Peer.Addr())
+	place, entry, err := exports.Choose(ctx, places, peer)
 	if err != nil {
-		return place, nil, err
+		return "", err
 	}
-	return place, client, p.believe(place.Export, client, call, true)
+	a.export, a.entry = place.Export, entry
+	return place.Rest, a.grant(true)
 }
 
 // printable escapes whatever in a client's text could act on a terminal.

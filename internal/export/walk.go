@@ -71,9 +71,7 @@ func (p *Policy) enter(call *oncrpc.Call, n *Node) (Place, error) {
 // within returns the directory at a path from an export's root, as MOUNT would.
 func (p *Policy) within(call *oncrpc.Call, e *exports.Export, rest string) (place Place, err error) {
 	a := &Access{policy: p, rpc: call, view: p.current.Load(), export: e}
-	client, err := p.match(e, call, true)
-	if err == nil {
-		a.grant(client)
+	if err = a.match(true); err == nil {
 		place.Handle, err = p.fs.Mount(&a.Call, directory(e).ID(), rest)
 	}
 	switch {
@@ -187,7 +185,7 @@ func (a *Access) Descend(dir localfs.File, name []byte) (Place, error) {
 	}
 	inner, err := a.policy.enter(a.rpc, a.view.namespace.byID[nodeID(path.Join(at, string(name)))])
 	switch {
-	case Temporary(err):
+	case Temporary(err), WrongFlavor(err):
 		return Place{}, err
 	case err == nil && (inner.Node == nil || found.Handle.Covered()):
 		return inner, nil

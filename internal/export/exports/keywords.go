@@ -19,10 +19,9 @@ type settings struct {
 	mountpoint           string // "." for the export itself
 	subtreeCheck         bool
 
-	// flavorsListed says that there was a sec=, and sysListed that one of them
-	// named sys. While otherFlavor is set, the latest did not.
-	flavorsListed, sysListed, otherFlavor bool
-	otherFlavors                          string // those that were named besides
+	// listed has the flavors of every sec= so far, and current marks those of the latest.
+	listed  flavorList
+	current [MaxFlavors]bool
 
 	// unsupported is an option that restricts access and cannot be honoured.
 	unsupported string
@@ -35,21 +34,19 @@ type keyword struct {
 	// flag applies an option that has no value, and value one that has.
 	flag  func(*settings)
 	value func(s *settings, value string) (remedy string)
-	// perFlavor says that the option concerns only the flavors of the sec= before it.
-	perFlavor bool
 }
 
 func harmless(*settings) {}
 
 var keywords = map[string]keyword{
-	"ro":             {perFlavor: true, flag: func(s *settings) { s.ReadOnly = true }},
-	"rw":             {perFlavor: true, flag: func(s *settings) { s.ReadOnly = false }},
-	"root_squash":    {perFlavor: true, flag: func(s *settings) { s.RootSquash = true }},
-	"no_root_squash": {perFlavor: true, flag: func(s *settings) { s.RootSquash = false }},
-	"all_squash":     {perFlavor: true, flag: func(s *settings) { s.AllSquash = true }},
-	"no_all_squash":  {perFlavor: true, flag: func(s *settings) { s.AllSquash = false }},
-	"secure":         {perFlavor: true, flag: func(s *settings) { s.Secure = true }},
-	"insecure":       {perFlavor: true, flag: func(s *settings) { s.Secure = false }},
+	"ro":             {flag: func(s *settings) { s.ReadOnly = true }},
+	"rw":             {flag: func(s *settings) { s.ReadOnly = false }},
+	"root_squash":    {flag: func(s *settings) { s.RootSquash = true }},
+	"no_root_squash": {flag: func(s *settings) { s.RootSquash = false }},
+	"all_squash":     {flag: func(s *settings) { s.AllSquash = true }},
+	"no_all_squash":  {flag: func(s *settings) { s.AllSquash = false }},
+	"secure":         {flag: func(s *settings) { s.Secure = true }},
+	"insecure":       {flag: func(s *settings) { s.Secure = false }},
 
 	"sync":             {flag: func(s *settings) { s.Async = false }},
 	"async":            {flag: func(s *settings) { s.Async = true }},
@@ -121,8 +118,8 @@ func (b *builder) applyOptions(at Position, s *settings, list string) {
 			if remedy := k.value(s, value); remedy != "" {
 				fail(fmt.Sprintf("%q is not a value for %s", value, lower), remedy)
 			}
-		case !k.perFlavor || !s.otherFlavor || !s.sysListed: // a flavor starts with the options before it
-			k.flag(s)
+		default:
+			s.setFlag(k.flag)
 		}
 		if lower != name {
 			b.warnOf(at, name, "write it in lower case", "%s is read as %s, but exportfs refuses it", lower)
@@ -177,21 +174,6 @@ func (s *settings) setMountpoint(value string) (remedy string) {
 		s.mountpoint = path.Clean(value)
 	default:
 		return "give an absolute path, or none to mean the export itself"
-	}
-	return ""
-}
-
-func (s *settings) setFlavors(value string) (remedy string) {
-	s.flavorsListed, s.otherFlavor = true, true
-	for flavor := range strings.SplitSeq(strings.ToLower(value), ":") {
-		switch flavor {
-		case "sys", "unix":
-			s.sysListed, s.otherFlavor = true, false
-		case "krb5", "krb5i", "krb5p", "none", "null":
-			s.otherFlavors = strings.TrimPrefix(s.otherFlavors+":"+flavor, ":")
-		default:
-			return "list sys, krb5, krb5i, krb5p or none, with colons between them"
-		}
 	}
 	return ""
 }

@@ -27,6 +27,8 @@ type Config struct {
 	// Previous is the table that this one replaces, if any. Its names are looked up
 	// again, by its Resolver, and keep their addresses if that fails. Its exports must keep their fsids.
 	Previous *Table
+	// Kerberos says that the server has it. If not, the flavors that need it are left out.
+	Kerberos bool
 }
 
 // Load reads an exports(5) file, and then FILE.d/*.exports in the order of their
@@ -206,14 +208,16 @@ func firstAround(positions map[netip.Prefix]int, p netip.Prefix) int {
 	return first
 }
 
-// checkOuterExports looks for a way around a restriction that cannot be honoured.
+// checkOuterExports looks for a way around Kerberos, or around a restriction that cannot be honoured.
 func (b *builder) checkOuterExports(t *Table, d *pendingExport) {
-	if !slices.ContainsFunc(d.entries, func(c *Client) bool { return c.unsupported }) {
+	believes := func(c *Client) bool { return c.believesClaims() }
+	unsupported := slices.ContainsFunc(d.entries, func(c *Client) bool { return c.unsupported })
+	if !unsupported && (len(d.Clients) == 0 || slices.ContainsFunc(d.Clients, believes)) {
 		return
 	}
 	for _, e := range t.above(d.RealPath) {
 		outer := b.byPath[e.RealPath]
-		if _, inside := beneath(outer.RealPath, d.RealPath); inside && outer != d && len(outer.Clients) > 0 {
+		if _, inside := beneath(outer.RealPath, d.RealPath); inside && outer != d && len(outer.Clients) > 0 && (unsupported || slices.ContainsFunc(outer.Clients, believes)) {
 			b.warnOf(d.at, d.Path, "move it out of that export if they must not",
 				"the clients of %[2]s (%[3]s) still reach %[1]s, unless it is a filesystem of its own", outer.Path, outer.at.String())
 		}

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"math"
 	"strings"
+
+	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
 const (
@@ -14,7 +16,7 @@ const (
 	invalidID = math.MaxUint32
 )
 
-// Options are a client's rights on an export.
+// Options are a client's rights on an export. An entry's may differ by flavor: see [Options.Under].
 type Options struct {
 	// ReadOnly refuses whatever would change the filesystem.
 	ReadOnly bool
@@ -35,6 +37,8 @@ type Options struct {
 	NoReaddirPlus bool
 	// InsecureLocks grants locks without checking access to the file.
 	InsecureLocks bool
+
+	flavors flavorList // empty for sec=sys
 }
 
 func defaultOptions() Options {
@@ -44,6 +48,17 @@ func defaultOptions() Options {
 // within reports whether o allows nothing that other does not. Async and
 // NoReaddirPlus are no rights, and are not compared.
 func (o *Options) within(other *Options) bool {
+	for _, flavor := range [...]oncrpc.Flavor{oncrpc.AuthNone, oncrpc.AuthSys, oncrpc.Krb5, oncrpc.Krb5i, oncrpc.Krb5p} {
+		if own, ok := o.Under(flavor); ok {
+			if limit, ok := other.Under(flavor); !ok || !own.flavorWithin(&limit) {
+				return false
+			}
+		}
+	}
+	return true
+}
+
+func (o *Options) flavorWithin(other *Options) bool {
 	implies := func(a, b bool) bool { return !a || b }
 	return o.AnonUID == other.AnonUID && o.AnonGID == other.AnonGID &&
 		implies(other.ReadOnly, o.ReadOnly) && implies(other.Secure, o.Secure) &&
@@ -76,31 +91,31 @@ func AppendGroups[D, S ~uint32](dst []D, o *Options, groups []S) []D {
 	return dst
 }
 
+func either(set bool, yes, no string) string {
+	if set {
+		return yes
+	}
+	return no
+}
+
 // String spells the options as exports(5) does.
 func (o *Options) String() string {
-	either := func(set bool, yes, no string) string {
-		if set {
-			return yes
-		}
-		return no
-	}
-	words := []string{
-		either(o.ReadOnly, "ro", "rw"),
-		either(o.Async, "async", "sync"),
-		either(o.Secure, "secure", "insecure"),
-		either(o.RootSquash, "root_squash", "no_root_squash"),
+	words := []string{either(o.Async, "async", "sync")}
+	if o.flavors.len == 0 {
+		words = []string{either(o.ReadOnly, "ro", "rw"), words[0], either(o.Secure, "secure", "insecure"), either(o.RootSquash, "root_squash", "no_root_squash")}
 	}
 	add := func(set bool, word string) {
 		if set {
 			words = append(words, word)
 		}
 	}
-	add(o.AllSquash, "all_squash")
+	add(o.AllSquash && o.flavors.len == 0, "all_squash")
 	add(o.AnonUID != nobody, fmt.Sprint("anonuid=", o.AnonUID))
 	add(o.AnonGID != nobody, fmt.Sprint("anongid=", o.AnonGID))
 	add(o.CrossMount, "crossmnt")
 	add(o.NoHide, "nohide")
 	add(o.NoReaddirPlus, "nordirplus")
 	add(o.InsecureLocks, "insecure_locks")
+	add(o.flavors.len > 0, o.flavors.String())
 	return strings.Join(words, ",")
 }

@@ -13,6 +13,7 @@ type builder struct {
 	report
 	names    *names
 	previous *Table // or nil
+	kerberos bool
 	pending  []*pendingExport
 	byPath   map[string]*pendingExport // by RealPath
 
@@ -32,12 +33,14 @@ type pendingExport struct {
 type listing struct {
 	*Client
 	settings settings
+	// unserved spells the flavors that it lists in vain.
+	unserved string
 	// guessed says that the entry may belong to another export, or to none.
 	guessed bool
 }
 
 func newBuilder(cfg Config) *builder {
-	return &builder{names: newNames(cfg), previous: cfg.Previous, byPath: make(map[string]*pendingExport)}
+	return &builder{names: newNames(cfg), previous: cfg.Previous, kerberos: cfg.Kerberos, byPath: make(map[string]*pendingExport)}
 }
 
 func (b *builder) parse(file, text string) {
@@ -215,14 +218,16 @@ func (r *clientReader) splitClient(at Position, text string) (name, list, mistak
 
 // list adds a listing. mistake, unless it is empty, was reported earlier.
 func (r *clientReader) list(at Position, name string, s *settings, mistake string, hasOptions bool) {
-	c := &Client{Name: name, Position: at, Options: s.Options, unknownRights: s.mistake != ""}
-	unsupported := s.unsupported
-	if s.flavorsListed && !s.sysListed {
-		unsupported = "sec=" + s.otherFlavors
+	options, unserved, anyServed := s.entryOptions(r.kerberos)
+	c := &Client{Name: name, Position: at, Options: options, unknownRights: s.mistake != ""}
+	unsupported, remedy := s.unsupported, "serve it with the kernel's server, or remove that if plain AUTH_SYS access is acceptable"
+	if !anyServed {
+		unsupported, remedy = "sec="+unserved, kerberosRemedy
 	}
 	var unread string
 	if strings.HasPrefix(name, "gss/") {
 		unsupported, c.kind, c.rule = name, kindAnyone, noOne // it names no host
+		remedy = fmt.Sprintf("write *(sec=%s,OPTIONS), or name the hosts in place of *", strings.TrimPrefix(name, "gss/"))
 	} else if unread = r.parseClient(c); unread != "" {
 		if mistake != "" && !hasOptions && (isPath(name) || !strings.ContainsAny(name, "0123456789")) {
 			return // it is a path, or a word of prose
@@ -233,19 +238,20 @@ func (r *clientReader) list(at Position, name string, s *settings, mistake strin
 	if unsupported != "" {
 		c.unknownRights = true
 		if c.served() {
-			r.refuse(c, unsupported)
+			r.refuse(c, unsupported, remedy)
 		}
 	}
-	r.listings = append(r.listings, listing{c, *s, mistake != ""})
+	r.listings = append(r.listings, listing{c, *s, unserved, mistake != ""})
 	if r.bare = c; hasOptions {
 		r.bare = nil
 	}
 }
 
-func (b *builder) refuse(c *Client, option string) {
+const kerberosRemedy = "Kerberos needs nfsrdmad from its packages, or built with -tags gssapi"
+
+func (b *builder) refuse(c *Client, option, remedy string) {
 	c.unknownRights, c.unsupported = true, true
-	c.LeftOut = b.add(c.Position, Refusal, "this server cannot honour "+option+", so each entry that has it is left out",
-		"serve it with the kernel's server, or remove that if plain AUTH_SYS access is acceptable")
+	c.LeftOut = b.add(c.Position, Refusal, "this server cannot honour "+option+", so each entry that has it is left out", remedy)
 }
 
 func (b *builder) addClient(d *pendingExport, l listing) {
@@ -263,8 +269,8 @@ func (b *builder) addClient(d *pendingExport, l listing) {
 	if !c.served() {
 		return
 	}
-	if l.settings.otherFlavors != "" {
-		b.add(c.Position, Warning, fmt.Sprintf("only sec=sys is served, not %s", l.settings.otherFlavors), "mount with sec=sys")
+	if l.unserved != "" {
+		b.add(c.Position, Warning, fmt.Sprintf("sec=%s is not served, but the entry's other flavors are", l.unserved), kerberosRemedy)
 	}
 	if l.settings.subtreeCheck {
 		b.add(c.Position, Warning, "subtree_check is not done: handles cannot be guessed, but one stays valid if its file is moved out of the export", "write no_subtree_check")

@@ -124,7 +124,8 @@ func (r *clientReader) readLooseOptions(at Position, text string) {
 // before them if that has none.
 func (r *clientReader) leaveOutBoth(at Position, s *settings, mistake string) {
 	if c := r.bare; c != nil {
-		c.LeftOut, c.Options, c.unknownRights = mistake, s.Options, c.unknownRights || s.mistake != "" || s.flavorsListed && !s.sysListed || s.unsupported != ""
+		options, _, anyServed := s.entryOptions(r.kerberos)
+		c.LeftOut, c.Options, c.unknownRights = mistake, options, c.unknownRights || s.mistake != "" || !anyServed || s.unsupported != ""
 	}
 	r.incomplete = r.incomplete || s.fsidNumber+s.fsidUUID != ""
 	r.list(at, "*", s, mistake, true)

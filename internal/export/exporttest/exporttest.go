@@ -88,7 +88,7 @@ func (s *Site) load(text string) (*exports.Table, error) {
 	s.tb.Helper()
 	file := s.Path("exports")
 	Must(s.tb, os.WriteFile(file, []byte(os.Expand(text, func(string) string { return s.Dir })), 0o600))
-	table, _, err := exports.Load(file, exports.Config{Resolver: s.Names})
+	table, _, err := exports.Load(file, exports.Config{Resolver: s.Names, Kerberos: true})
 	return table, err
 }
 
@@ -103,7 +103,7 @@ func From(peer string) *oncrpc.Call {
 // Mount returns the handle of a directory in the site, as call gets it.
 func (s *Site) Mount(call *oncrpc.Call, name string) nfsproto.Handle {
 	s.tb.Helper()
-	root, err := s.Policy.Mount(call, s.Path(name))
+	root, _, err := s.Policy.Mount(call, s.Path(name))
 	Must(s.tb, err)
 	return root.Bytes()
 }

@@ -22,12 +22,8 @@ import (
 // maxDatagram bounds a list that is sent over UDP. libtirpc takes 8800 bytes.
 const maxDatagram = 8192
 
-// flavors is what a client may use on an export. AUTH_NONE works too, but a
-// client that saw it listed might choose it and have all its users be anonymous.
-var flavors = []oncrpc.Flavor{oncrpc.AuthSys}
-
 // maxMountResult is a status, a handle and the flavors.
-const maxMountResult = 4*xdr.Unit + nfsproto.MaxHandle
+const maxMountResult = (3+exports.MaxFlavors)*xdr.Unit + nfsproto.MaxHandle
 
 type server struct {
 	policy *export.Policy
@@ -86,7 +82,7 @@ func (m *mnt) Plan(call *oncrpc.Call) (oncrpc.Plan, error) {
 }
 
 func (m *mnt) ServeRPC(call *oncrpc.Call, reply *oncrpc.Reply) error {
-	root, err := m.policy.Mount(call, m.args.Path)
+	root, flavors, err := m.policy.Mount(call, m.args.Path)
 	if err == nil {
 		m.mounts.add(mountOf(call, m.args.Path))
 	}

@@ -78,7 +78,7 @@ func StatusOf(err error) nfsproto.Status {
 		return nfsproto.ErrBadHandle
 	case errors.Is(err, localfs.ErrNotSync):
 		return nfsproto.ErrNotSync
-	case errors.Is(err, exports.ErrRefused):
+	case errors.Is(err, exports.ErrRefused), export.WrongFlavor(err):
 		return nfsproto.ErrAccess
 	case errors.Is(err, export.ErrNotBelieved):
 		return nfsproto.ErrPerm

@@ -47,6 +47,7 @@ type running struct {
 	keep, uncached bool
 
 	current, saved cursor
+	barrier        *barrier
 }
 
 // Answer implements [oncrpc.Cache].
@@ -181,6 +182,8 @@ func (c *compound) mayRun(code nfs4proto.Opcode, s step) error {
 		return nfs4proto.ErrNotSupp
 	case c.call.TurnedAway != nil:
 		return c.call.TurnedAway
+	case c.barrier != nil && code == nfs4proto.OpOpen:
+		return c.barrier.refusal
 	case operations[code].changes:
 		return c.fits(operations[code].results)
 	}

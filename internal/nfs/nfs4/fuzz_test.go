@@ -27,7 +27,7 @@ func FuzzCompound(f *testing.F) {
 		op(p.OpCreate, &p.CreateArgs{Type: p.TypeSymlink, Target: []byte("t"), Name: *name}), setAttrs(attrs(p.AttrACL, 1, 0, 0, 1, 1, '7'<<24)),
 		op(p.OpLock, &p.LockArgs{Type: p.ReadLockWait, Range: p.Range{Length: 1}, First: true, Stateid: current}), op(p.OpClose, &p.CloseArgs{Stateid: current}),
 		op(p.OpOpen, &p.OpenArgs{Share: reading, Claim: p.ClaimHandle}), op(p.OpVerify, new(attrs(p.AttrSize, 0, 4))), op(p.OpGetXattr, name),
-		op(p.OpExchangeID, &p.ExchangeIDArgs{Protection: p.ProtectSecret}), op(p.OpCreateSession, new(p.CreateSessionArgs)), op(p.OpCopy, new(p.CopyArgs)),
+		op(p.OpExchangeID, &p.ExchangeIDArgs{Protection: p.StateProtection{How: p.ProtectSecret}}), op(p.OpCreateSession, new(p.CreateSessionArgs)), op(p.OpCopy, new(p.CopyArgs)),
 	} {
 		f.Add(uint8(2), p.AppendCompound(nil, 2, seed, op(p.OpGetFH, nil))[12:])
 	}

@@ -8,12 +8,8 @@ import (
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs4proto"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
-	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/xdr"
 )
-
-// flavors are what every export accepts, as in MOUNT's answer.
-var flavors = nfs4proto.Flavors{oncrpc.AuthSys}
 
 // planPutHandle checks the export of the call's first handle. If that comes right
 // after SEQUENCE and is refused, nothing is borrowed or pulled for the call.
@@ -30,7 +26,7 @@ func planPutHandle(c *compound, arg *nfs4proto.Handle) {
 		return
 	}
 	d := c.decide(*arg, handle.Export())
-	if c.plan.Volume = d.Volume(); len(c.steps) == 2 {
+	if c.plan.Volume = d.Volume(); len(c.steps) == 2 && !export.WrongFlavor(d.refusal) {
 		c.plan.TurnAway = d.refusal
 	}
 	if d.refusal == nil && d.Ready() {
@@ -44,13 +40,13 @@ func putHandle(c *compound, arg *nfs4proto.Handle) error {
 		if err := node.Check(c.call); err != nil {
 			return err
 		}
-		return c.moveTo(export.Place{Node: node})
+		return c.put(nil, c.moveTo(export.Place{Node: node}))
 	}
 	handle, err := localfs.ParseHandle(*arg)
 	if err == nil {
-		err = c.moveToFile(&handle)
+		err = c.put(&handle, c.moveToFile(&handle))
 	}
-	if err == nil && c.index == len(c.steps)-1 {
+	if err == nil && c.barrier == nil && c.index == len(c.steps)-1 {
 		_, _, err = c.open(&c.current) // no later operation will say that it is stale
 	}
 	return err
@@ -69,10 +65,10 @@ func (c *compound) planNode(n *export.Node) {
 
 func putRoot(c *compound, _ *nfs4proto.Void) error {
 	root, err := c.cfg.Policy.Root(c.call)
-	if err != nil {
-		return err
+	if err == nil {
+		err = c.moveTo(root)
 	}
-	return c.moveTo(root)
+	return c.put(nil, err)
 }
 
 // appendHandle appends the bytes of the cursor's handle.
@@ -122,6 +118,12 @@ func checkName(name nfs4proto.Name) error {
 
 // find looks a name up in the current directory.
 func (c *compound) find(name nfs4proto.Name) (export.Place, error) {
+	if c.barrier != nil {
+		if err := checkName(name); err != nil {
+			return export.Place{}, err
+		}
+		return c.pass(name)
+	}
 	if err := c.current.mustBe(localfs.Directory); err != nil {
 		return export.Place{}, err
 	}
@@ -139,6 +141,9 @@ func (c *compound) find(name nfs4proto.Name) (export.Place, error) {
 }
 
 func (c *compound) findParent() (export.Place, error) {
+	if c.barrier != nil {
+		return c.pass([]byte(".."))
+	}
 	if c.current.node != nil {
 		return c.cfg.Policy.Ascend(c.call, c.current.node)
 	}
@@ -163,28 +168,4 @@ func lookupParent(c *compound, _ *nfs4proto.Void) error {
 		return err
 	}
 	return c.moveTo(place)
-}
-
-func secinfo(c *compound, name *nfs4proto.Name) error {
-	_, err := c.find(*name)
-	return c.returnFlavors(err)
-}
-
-func secinfoNoName(c *compound, style *nfs4proto.SecinfoStyle) (err error) {
-	switch {
-	case !c.current.set():
-		err = nfs4proto.ErrNoFileHandle
-	case *style == nfs4proto.SecinfoParent:
-		_, err = c.findParent()
-	}
-	return c.returnFlavors(err)
-}
-
-// returnFlavors uses up the current handle (RFC 5661, 2.6.3.1.1.8).
-func (c *compound) returnFlavors(err error) error {
-	if err == nil {
-		c.current.leave()
-		flavors.XDR(&c.out)
-	}
-	return err
 }

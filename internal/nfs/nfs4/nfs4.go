@@ -41,7 +41,7 @@ func Program(cfg Config) oncrpc.Program {
 
 // operations lacks those that are optional and not supported, and those of version 4.0.
 var operations = [nfs4proto.OpcodeLimit]*operation{
-	nfs4proto.OpExchangeID:        define(exchangeID, traits{sessionless: true, changes: true, results: 160}),
+	nfs4proto.OpExchangeID:        define(exchangeID, traits{sessionless: true, changes: true, results: 192}),
 	nfs4proto.OpCreateSession:     define(createSession, traits{sessionless: true, changes: true, results: 80}),
 	nfs4proto.OpBindConnToSession: define(bindConnection, traits{sessionless: true, changes: true, results: 24}),
 	nfs4proto.OpDestroySession:    define(destroySession, traits{sessionless: true, changes: true}),
@@ -61,8 +61,8 @@ var operations = [nfs4proto.OpcodeLimit]*operation{
 	nfs4proto.OpRestoreFH:     define(restoreHandle, traits{use: localfs.Inspecting}),
 	nfs4proto.OpLookup:        definePlanned(lookup, planLookup, traits{use: localfs.Searching}),
 	nfs4proto.OpLookupParent:  define(lookupParent, traits{use: localfs.Searching}),
-	nfs4proto.OpSecinfo:       definePlanned(secinfo, planLookup, traits{use: localfs.Searching, results: 8}),
-	nfs4proto.OpSecinfoNoName: define(secinfoNoName, traits{use: localfs.Searching, results: 8}),
+	nfs4proto.OpSecinfo:       definePlanned(secinfo, planLookup, traits{use: localfs.Searching, results: secinfoSize}),
+	nfs4proto.OpSecinfoNoName: define(secinfoNoName, traits{use: localfs.Searching, results: secinfoSize}),
 
 	nfs4proto.OpAccess:  define(access, traits{fromMemory: true, use: localfs.Asking, results: 8}),
 	nfs4proto.OpGetattr: definePlanned(getattr, planGetattr, traits{fromMemory: true, use: localfs.Inspecting}),

@@ -39,7 +39,7 @@ type planning struct {
 	needsWorker bool
 	// node is as far as the look-ups can be followed through the pseudo filesystem.
 	node *export.Node
-	// digest sums up what the call does, and as whom.
+	// digest sums up what the call does.
 	digest nfs4state.Digest
 }
 
@@ -62,7 +62,6 @@ func (c *compound) Plan(call *oncrpc.Call) (oncrpc.Plan, error) {
 		c.plan.Inline = true
 		return c.plan, nil
 	}
-	c.mix(uint64(call.Cred.Flavor)<<32 | uint64(call.Cred.UID))
 	c.decode(true)
 	if c.split != nil {
 		*c.room += (int(c.wanted()) - len(c.steps)) * unplannedRoom

@@ -102,7 +102,12 @@ func sequence(c *compound, args *nfs4proto.SequenceArgs) error {
 	return nil
 }
 
-func setCallback(c *compound, args *nfs4proto.Callback) error { return c.session.SetCallback(args) }
+func setCallback(c *compound, args *nfs4proto.Callback) error {
+	if err := c.client().Guard(c.call); err != nil {
+		return err
+	}
+	return c.session.SetCallback(args)
+}
 
 // ssvArgs are those of SET_SSV.
 type ssvArgs struct{ secret, digest nfs4proto.Bytes }

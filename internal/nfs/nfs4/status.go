@@ -5,6 +5,7 @@ import (
 	"errors"
 	"syscall"
 
+	"github.com/nfsrdma/nfsrdma/internal/export"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs3"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs4proto"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
@@ -17,6 +18,8 @@ func (c *compound) report(err error) nfs4proto.Status {
 		return status
 	}
 	switch {
+	case export.WrongFlavor(err):
+		return nfs4proto.ErrWrongSec
 	case errors.Is(err, syscall.ENODATA):
 		return nfs4proto.ErrNoXattr
 	case errors.Is(err, syscall.E2BIG):

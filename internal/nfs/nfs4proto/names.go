@@ -119,18 +119,26 @@ const (
 // XDR implements [xdr.Value].
 func (s *SecinfoStyle) XDR(c *xdr.Codec) { c.Require(xdr.Uint32(c, s) <= SecinfoParent) }
 
-// flavorGSS is RPCSEC_GSS.
-const flavorGSS oncrpc.Flavor = 6
-
 // Flavors are the result of SECINFO and SECINFO_NO_NAME, best first.
 type Flavors []oncrpc.Flavor
 
 // XDR implements [xdr.Value].
 func (f *Flavors) XDR(c *xdr.Codec) {
 	xdr.Array(c, (*[]oncrpc.Flavor)(f), MaxOpaque, func(flavor *oncrpc.Flavor) {
-		if xdr.Uint32(c, flavor) == flavorGSS {
-			skipOpaque(c) // the mechanism, its quality of protection, and the service
-			xdr.Uint64(c, new(uint64))
+		wire, mechanism, service := *flavor, []byte(kerberosOID), flavor.Service()
+		if service != 0 {
+			wire = oncrpc.AuthGSS
+		}
+		if *flavor = xdr.Uint32(c, &wire); wire != oncrpc.AuthGSS {
+			return
+		}
+		xdr.Opaque(c, &mechanism, MaxOpaque)
+		xdr.Uint32(c, new(uint32)) // the quality of protection
+		if xdr.Uint32(c, &service); string(mechanism) == kerberosOID {
+			*flavor = oncrpc.GSSFlavor(service)
 		}
 	})
 }
+
+// kerberosOID is 1.2.840.113554.1.2.2, the mechanism Kerberos V5.
+const kerberosOID = "\x2a\x86\x48\x86\xf7\x12\x01\x02\x02"

@@ -52,13 +52,52 @@ const (
 	ProtectSecret
 )
 
+// An OpcodeSet has a bit for each operation of version 4.1.
+type OpcodeSet uint64
+
+// OpcodeSetOf returns the set of some operations.
+func OpcodeSetOf(codes ...Opcode) (set OpcodeSet) {
+	for _, code := range codes {
+		set |= 1 << code
+	}
+	return set
+}
+
+// Has reports whether an operation is in the set.
+func (s OpcodeSet) Has(code Opcode) bool { return s>>code&1 != 0 }
+
+// XDR implements [xdr.Value]. It drops the bits of later versions.
+func (s *OpcodeSet) XDR(c *xdr.Codec) {
+	const maxWords = 8
+	words := []uint32{uint32(*s), uint32(*s >> 32)}
+	xdr.Array(c, &words, maxWords, func(w *uint32) { xdr.Uint32(c, w) })
+	words = append(words, 0, 0)
+	*s = OpcodeSet(words[0]) | OpcodeSet(words[1])<<32
+}
+
+// A StateProtection is what a client asks for, or is given.
+type StateProtection struct {
+	How Protection
+	// Enforce are the operations that only the machine's principal may send. Allow are
+	// those that it may send in place of a user.
+	Enforce, Allow OpcodeSet
+}
+
+// XDR implements [xdr.Value], up to what only ProtectSecret has.
+func (p *StateProtection) XDR(c *xdr.Codec) {
+	if c.Require(xdr.Uint32(c, &p.How) <= ProtectSecret); p.How != ProtectNone {
+		p.Enforce.XDR(c)
+		p.Allow.XDR(c)
+	}
+}
+
 // ExchangeIDArgs are those of EXCHANGE_ID, by which a client introduces itself.
 type ExchangeIDArgs struct {
 	// Verifier differs after each restart of the client, and Owner stays.
 	Verifier   Verifier
 	Owner      []byte
 	Flags      ExchangeFlags
-	Protection Protection
+	Protection StateProtection
 }
 
 // XDR implements [xdr.Value].
@@ -66,12 +105,7 @@ func (a *ExchangeIDArgs) XDR(c *xdr.Codec) {
 	a.Verifier.XDR(c)
 	xdr.Opaque(c, &a.Owner, MaxOpaque)
 	xdr.Uint32(c, &a.Flags)
-	c.Require(xdr.Uint32(c, &a.Protection) <= ProtectSecret)
-	if a.Protection != ProtectNone {
-		new(Bitmap).XDR(c) // the operations to guard, and those to allow
-		new(Bitmap).XDR(c)
-	}
-	if a.Protection == ProtectSecret {
+	if a.Protection.XDR(c); a.Protection.How == ProtectSecret {
 		skipList(c, MaxOpaque, skipOpaque) // hashes, ciphers, the window and the number of handles
 		skipList(c, MaxOpaque, skipOpaque)
 		xdr.Uint64(c, new(uint64))
@@ -87,11 +121,12 @@ func skipImplementation(c *xdr.Codec) {
 	xdr.Uint32(c, new(uint32))
 }
 
-// An ExchangeIDResult is that of EXCHANGE_ID, without protection.
+// An ExchangeIDResult is that of EXCHANGE_ID.
 type ExchangeIDResult struct {
-	Client   ClientID
-	Sequence SequenceID // for CREATE_SESSION
-	Flags    ExchangeFlags
+	Client     ClientID
+	Sequence   SequenceID // for CREATE_SESSION
+	Flags      ExchangeFlags
+	Protection StateProtection
 	// Server is equal for addresses that share their sessions, and Scope for
 	// servers that take over each other's locks.
 	Server, Scope []byte
@@ -102,7 +137,8 @@ func (r *ExchangeIDResult) XDR(c *xdr.Codec) {
 	r.Client.XDR(c)
 	xdr.Uint32(c, &r.Sequence)
 	xdr.Uint32(c, &r.Flags)
-	c.Require(xdr.Uint32(c, new(ProtectNone)) == ProtectNone)
+	r.Protection.XDR(c)
+	c.Require(r.Protection.How != ProtectSecret)
 	xdr.Uint64(c, new(uint64)) // the minor part of Server
 	xdr.Opaque(c, &r.Server, MaxOpaque)
 	xdr.Opaque(c, &r.Scope, MaxOpaque)
@@ -156,7 +192,7 @@ func (cb *Callback) XDR(c *xdr.Codec) {
 			xdr.Uint32(c, &cred.UID)
 			xdr.Uint32(c, &cred.GID)
 			xdr.Array(c, &cred.Groups, oncrpc.MaxGroups, func(gid *oncrpc.GID) { xdr.Uint32(c, gid) })
-		case flavorGSS:
+		case oncrpc.AuthGSS:
 			xdr.Uint32(c, new(uint32)) // the service, and a handle from each side
 			skipOpaque(c)
 			skipOpaque(c)

@@ -35,13 +35,14 @@ type identity struct {
 
 // A Client is one start of a client, from its EXCHANGE_ID until it is forgotten.
 type Client struct {
-	table    *Table
-	id       nfs4proto.ClientID
-	who      identity
-	user     export.Principal
-	verifier nfs4proto.Verifier
-	minor    nfs4proto.Minor
-	account  *account
+	table      *Table
+	id         nfs4proto.ClientID
+	who        identity
+	user       export.Principal
+	verifier   nfs4proto.Verifier
+	minor      nfs4proto.Minor
+	protection nfs4proto.StateProtection
+	account    *account
 
 	renewed  atomic.Int64 // since the table's start
 	revoked  atomic.Int32 // delegations that the client has yet to free
@@ -96,9 +97,9 @@ func (c *Client) expired() bool { return c.silence() > c.table.cfg.Lease }
 // state until the new one has a session.
 func (t *Table) ExchangeID(from Caller, args *nfs4proto.ExchangeIDArgs) (nfs4proto.ExchangeIDResult, error) {
 	switch {
-	case args.Flags&^nfs4proto.ExchangeAskable != 0, args.Protection == nfs4proto.ProtectMachine:
+	case args.Flags&^nfs4proto.ExchangeAskable != 0, args.Protection.How == nfs4proto.ProtectMachine && !hasIntegrity(from.Call):
 		return nfs4proto.ExchangeIDResult{}, nfs4proto.ErrInval
-	case args.Protection == nfs4proto.ProtectSecret:
+	case args.Protection.How == nfs4proto.ProtectSecret:
 		return nfs4proto.ExchangeIDResult{}, nfs4proto.ErrEncrAlgUnsupp
 	}
 	res := nfs4proto.ExchangeIDResult{
@@ -120,7 +121,7 @@ func (t *Table) ExchangeID(from Caller, args *nfs4proto.ExchangeIDArgs) (nfs4pro
 	}
 	c.creating.Lock()
 	defer c.creating.Unlock()
-	res.Client, res.Sequence = c.id, c.sequence+1
+	res.Client, res.Sequence, res.Protection = c.id, c.sequence+1, c.protection
 	return res, nil
 }
 
@@ -132,6 +133,8 @@ func (t *Table) introduce(who identity, from Caller, args *nfs4proto.ExchangeIDA
 	case known == nil && update:
 		return nil, nfs4proto.ErrNoEnt
 	case known == nil:
+	case known.user == from.Principal && known.Guard(from.Call) != nil:
+		return nil, nfs4proto.ErrWrongCred
 	case known.user == from.Principal && known.verifier == args.Verifier:
 		return known, nil
 	case update && known.user != from.Principal:
@@ -155,7 +158,8 @@ func (t *Table) introduce(who identity, from Caller, args *nfs4proto.ExchangeIDA
 	}
 	c := &Client{
 		table: t, id: nfs4proto.ClientID(secret()), who: who, user: from.Principal, verifier: args.Verifier, minor: from.Minor, account: has,
-		opens: make(map[ownerKey]*open), lockers: make(map[ownerKey]*locker), states: make(map[nfs4proto.StateNumber]stateful),
+		protection: grantProtection(args.Protection),
+		opens:      make(map[ownerKey]*open), lockers: make(map[ownerKey]*locker), states: make(map[nfs4proto.StateNumber]stateful),
 	}
 	c.renew()
 	has.Clients++
@@ -188,6 +192,8 @@ func (t *Table) DestroyClient(from Caller, id nfs4proto.ClientID) error {
 	switch c := t.clients[id]; {
 	case c == nil || c.who.privileged != from.Privileged:
 		return nfs4proto.ErrStaleClientID
+	case c.Guard(from.Call) != nil:
+		return nfs4proto.ErrWrongCred
 	case !c.idle():
 		return nfs4proto.ErrClientIDBusy
 	default:

@@ -19,7 +19,7 @@ const (
 	RecordName     = "clients"
 	clientsMagic   = "nfsrdmad clients "
 	clientsVersion = 1
-	clientLine     = "client %s server %s %s privileged %t uid %d owner %+q"
+	clientLine     = "client %s server %s %s privileged %t uid %d principal %+q owner %+q"
 )
 
 var noPeer netip.Addr
@@ -31,7 +31,7 @@ type clientList struct {
 }
 
 func (k recordKey) appendText(dst []byte) []byte {
-	return fmt.Appendf(dst, clientLine, k.addr, k.server, k.transport, k.privileged, k.uid, k.owner)
+	return fmt.Appendf(dst, clientLine, k.addr, k.server, k.transport, k.privileged, k.uid, k.principal, k.owner)
 }
 
 func (l clientList) format() []byte {
@@ -53,7 +53,7 @@ func parseClients(text []byte) (clientList, error) {
 	for line := range strings.Lines(string(text)) {
 		key, held := recordKey{identity: identity{transport: oncrpc.TCP}}, holdings(0)
 		var client, server, transport string
-		if _, err := fmt.Sscanf(line, pattern, &client, &server, &transport, &key.privileged, &key.uid, &key.owner, &held); err == nil {
+		if _, err := fmt.Sscanf(line, pattern, &client, &server, &transport, &key.privileged, &key.uid, &key.principal, &key.owner, &held); err == nil {
 			key.addr, _ = netip.ParseAddr(client)
 			key.server, _ = netip.ParseAddr(server)
 			if transport == oncrpc.RDMA.String() {

@@ -42,7 +42,7 @@ func replacing(file, from, to string) func(string, []byte) []byte {
 func TestVersion1Opens(t *testing.T) {
 	dir := fixture(t, replacing("", "", ""))
 	list, err := loadClients(dir)
-	odd := recordKey{identity{host{addr: netip.MustParseAddr("2001:db8::2")}, "odd \"bytes\" \xff\n", netip.MustParseAddr("2001:db8::1"), oncrpc.TCP}, 1000}
+	odd := recordKey{identity{host{addr: netip.MustParseAddr("2001:db8::2")}, "odd \"bytes\" \xff\n", netip.MustParseAddr("2001:db8::1"), oncrpc.TCP}, 1000, "host/odd@LAB"}
 	if want := map[recordKey]holdings{gpu1: holdsDelegation, odd: 0}; err != nil || list.lease != 45*time.Second || !maps.Equal(list.clients, want) {
 		t.Fatalf("%+v, %v", list, err)
 	}

@@ -20,7 +20,8 @@ const (
 // A recordKey is who may reclaim.
 type recordKey struct {
 	identity
-	uid uint32
+	uid       uint32
+	principal string
 }
 
 // A clientTag stands for a recordKey in the journal.
@@ -31,7 +32,7 @@ func (k recordKey) tag() clientTag {
 	return clientTag(binary.BigEndian.Uint64(sum[:]))
 }
 
-func (c *Client) recordKey() recordKey { return recordKey{c.who, c.user.UID} }
+func (c *Client) recordKey() recordKey { return recordKey{c.who, c.user.UID, c.user.Name} }
 
 // An entry is a client that may reclaim after the next restart.
 type entry struct {

@@ -74,6 +74,8 @@ func (t *Table) CreateSession(from Caller, args *nfs4proto.CreateSessionArgs) (r
 		return res, nfs4proto.ErrTooSmall
 	case c == nil:
 		return res, nfs4proto.ErrStaleClientID
+	case c.Guard(from.Call) != nil:
+		return res, nfs4proto.ErrWrongCred
 	case collides:
 		return res, nfs4proto.ErrClientIDInUse
 	}
@@ -140,6 +142,9 @@ func (t *Table) DestroySession(call *oncrpc.Call, id nfs4proto.SessionID) error 
 	if s == nil {
 		return nfs4proto.ErrBadSession
 	}
+	if err := s.client.Guard(call); err != nil {
+		return err
+	}
 	// After a lost connection the client may have no other to say it on.
 	s.mu.Lock()
 	s.conns = slices.DeleteFunc(s.conns, connection.ended)
@@ -166,6 +171,9 @@ func (t *Table) Bind(call *oncrpc.Call, b nfs4proto.Binding) (nfs4proto.Binding,
 	s := t.Session(b.Session)
 	if s == nil {
 		return b, nfs4proto.ErrBadSession
+	}
+	if err := s.client.Guard(call); err != nil {
+		return b, err
 	}
 	if b.Direction == nfs4proto.BackOrBoth {
 		b.Direction = nfs4proto.Both

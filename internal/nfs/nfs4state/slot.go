@@ -10,7 +10,7 @@ import (
 type slot struct {
 	used     bool
 	sequence nfs4proto.SequenceID
-	digest   Digest
+	request  request
 	reply    []byte // empty unless it was kept
 
 	running bool
@@ -20,11 +20,19 @@ type slot struct {
 // A Digest tells a retransmission from another call that wrongly has its number.
 type Digest uint64
 
+// A request is what a call does, and as whom. Only the same one gets a kept reply.
+type request struct {
+	digest    Digest
+	flavor    oncrpc.Flavor
+	uid       oncrpc.UID
+	principal string
+}
+
 // A Turn is a call's hold on its slot. The zero value holds none.
 type Turn struct {
 	session *Session
 	slot    *slot
-	digest  Digest
+	request request
 }
 
 // Sequenced is the outcome of SEQUENCE.
@@ -46,6 +54,10 @@ func (s *Session) Sequence(call *oncrpc.Call, at nfs4proto.Position, digest Dige
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if s.client.protected() && s.indexOf(call) < 0 {
+		return res, nfs4proto.ErrConnNotBoundToSession
+	}
+	asked := request{digest, call.Cred.Flavor, call.Cred.UID, call.Cred.Name()}
 	if s.slots[at.Slot] == nil {
 		s.slots[at.Slot] = new(slot)
 	}
@@ -57,11 +69,11 @@ func (s *Session) Sequence(call *oncrpc.Call, at nfs4proto.Position, digest Dige
 	}
 	switch {
 	case at.Sequence == sl.sequence+1:
-		sl.running, res.Turn = true, Turn{s, sl, digest}
+		sl.running, res.Turn = true, Turn{s, sl, asked}
 		s.running++
 	case at.Sequence != sl.sequence || !sl.used || sl.running:
 		return res, nfs4proto.ErrSeqMisordered
-	case digest != sl.digest:
+	case asked != sl.request:
 		return res, nfs4proto.ErrSeqFalseRetry
 	default:
 		res.Repeated, res.Reply = true, append([]byte(nil), sl.reply...)
@@ -111,7 +123,7 @@ func (t *Turn) End(reply []byte) {
 	s, sl := t.session, t.slot
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	sl.used, sl.sequence, sl.digest, sl.reply = true, sl.sequence+1, t.digest, append(sl.reply[:0], reply...)
+	sl.used, sl.sequence, sl.request, sl.reply = true, sl.sequence+1, t.request, append(sl.reply[:0], reply...)
 	s.client.renew() // the call may have taken longer than a lease
 	t.leave()
 }

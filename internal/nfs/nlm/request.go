@@ -42,7 +42,9 @@ type request struct {
 	holder  *locks.Lock
 }
 
-func (r *request) check()         { r.refusal = r.manager.policy.Check(r.call, []byte(r.handle), &r.access) }
+func (r *request) check() {
+	r.refusal = r.manager.policy.CheckAnyFlavor(r.call, []byte(r.handle), &r.access)
+}
 func (r *request) admitted() bool { return r.refusal == nil && r.access.Ready() }
 
 // released reports whether the address that was called is on its way to another server.

@@ -25,6 +25,7 @@ type Status struct {
 	LeftOut     []Omission   `json:"left_out"`
 	Connections []Connection `json:"connections"`
 	NFS4Clients []NFS4Client `json:"nfs4_clients"`
+	Principals  []Principal  `json:"principals"`
 }
 
 // A Listener is an address that the server listens on.

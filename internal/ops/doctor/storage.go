@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/nfsrdma/nfsrdma/internal/export/exports"
+	"github.com/nfsrdma/nfsrdma/internal/kerberos"
 	"github.com/nfsrdma/nfsrdma/internal/ops/admin"
 	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
 	"github.com/nfsrdma/nfsrdma/internal/storage/state"
@@ -69,7 +70,7 @@ func (r *serving) runningExports() (specs []export) {
 }
 
 func (r *serving) loadExports(ctx context.Context, s *step) (specs []export) {
-	table, diagnostics, err := exports.Load(r.ExportsFile, exports.Config{})
+	table, diagnostics, err := exports.Load(r.ExportsFile, exports.Config{Kerberos: kerberos.Built})
 	if table != nil {
 		ctx, cancel := context.WithTimeout(ctx, r.Timeout)
 		defer cancel()
