@@ -20,6 +20,7 @@ type call struct {
 	exchange rpc.Exchange // nil if it only sends callbacks
 
 	message received
+	behind  int            // the messages that were left in the backlog
 	header  rpcrdma.Header // of the call, then turned into that of the reply
 	plan    chunk.Plan
 	layout  layout

@@ -56,6 +56,7 @@ func (c *conn) nextCall(starter bool) *call {
 	c.busy++
 	c.users.Add(1)
 	k.message = c.backlog.pop()
+	k.behind = c.backlog.len
 	return k
 }
 

@@ -86,7 +86,10 @@ func (k *call) planChunks() (err error) {
 func (k *call) start(msg []byte) {
 	err := errXID
 	if k.started = true; len(msg) < xdr.Unit || rpcrdma.XID(binary.BigEndian.Uint32(msg)) == k.header.XID {
-		err = k.exchange.Start(rpc.Message{Bytes: msg, Reduced: k.plan.Argument.Segments != nil, ChunkSize: k.layout.argument})
+		err = k.exchange.Start(rpc.Message{
+			Bytes: msg, Reduced: k.plan.Argument.Segments != nil, ChunkSize: k.layout.argument,
+			Window: k.conn.grant.credits(), Behind: k.behind,
+		})
 	}
 	if err != nil {
 		k.refuse(err, rpc.Receiver)

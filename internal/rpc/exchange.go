@@ -71,6 +71,9 @@ type Message struct {
 	// Reduced says that a Read chunk of ChunkSize bytes holds the bulk argument.
 	Reduced   bool
 	ChunkSize int
+	// Window is how many calls the client can have outstanding, and Behind about how
+	// many more of them have arrived.
+	Window, Behind int
 }
 
 // The errors of [Exchange.Start], after which the exchange is idle.
