@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nfsrdma/nfsrdma/internal/ops/activity"
+	"github.com/nfsrdma/nfsrdma/internal/ops/limit"
 )
 
 const socketName = "control.sock"
@@ -41,6 +42,7 @@ type Actions struct {
 	// Watch starts telling calls apart.
 	Watch func() (*activity.Watch, error)
 	Locks LockActions
+	Caps  *limit.Table
 }
 
 func (a Actions) handler() http.Handler {
@@ -69,6 +71,7 @@ func (a Actions) handler() http.Handler {
 		return a.Locks.Release(client)
 	})
 	mux.HandleFunc(activityRequest, a.serveActivity)
+	handleCaps(mux, a.Caps)
 	HandleProfiles(mux)
 	return mux
 }
