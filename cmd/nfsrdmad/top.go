@@ -26,9 +26,10 @@ func newTopCommand() *cobra.Command {
 		Use:   "top",
 		Short: "Watch who uses the running server, and for what",
 		Long: `Show calls, throughput and latency by client, user, export and procedure, and the
-busiest files. Latency is the mean time in the server, less the transfer.
+busiest directories and files. Latency is the mean time in the server, less the transfer.
+A row that 'nfsrdmad limit' has capped is marked.
 
-On a terminal the view is live. The keys c, u, e, p and f show one list and a all,
+On a terminal the view is live. The keys c, u, e, p, d and f show one list and a all,
 s changes the order, space pauses, and q quits. Piped, or with --count, top prints
 plain text after each interval.`,
 		Example: `  nfsrdmad top

@@ -253,15 +253,16 @@ func TestReport(t *testing.T) {
 		"total":{"calls":8,"errors":1,"read_bytes":20480,"written_bytes":200,"mean_latency_ns":50000000},
 		"clients":[{"address":"192.0.2.1","transport":"rdma","name":"node",$R},
 			{"address":"2001:db8::1","transport":"tcp","name":"\"\\x1b[2J\\xff\\u009b\"",$W},{"address":"192.0.2.3","transport":"rdma",$G}],
-		"users":[{"uid":1000,$R},{"uid":0,$W},{"uid":null,$G}],
+		"users":[{"uid":1000,"flavor":"sys",$R},{"uid":0,"flavor":"sys",$W},{"uid":null,"flavor":"none",$G}],
 		"exports":[{"path":"/a",$R},{"path":"/b",$W}],
 		"procedures":[{"program":"nfs","procedure":"READ","nfs_version":"3",$R},{"program":"nfs","procedure":"WRITE","nfs_version":"3",$W},{"program":"nfs","procedure":"GETATTR","nfs_version":"3",$G}],
+		"directories":[{"path":"/a","export":"/a",$R},{"path":"/a","export":"/b",$W}],
 		"files":[{"path":"\"/a/\\x1b7\"","export":"/a","inode":7,$R},{"path":"\"/a/\\x1b8\"","export":"/b","inode":8,$W}],
 		"unlisted_calls":0,"delegations":0}`)
 	if string(got) != want {
 		t.Errorf("got  %s\nwant %s", got, want)
 	}
-	if next, _ := json.Marshal(w.Report()); bytes.Count(next, []byte(":[]")) != 5 || !bytes.Contains(next, []byte(`"calls":0`)) {
+	if next, _ := json.Marshal(w.Report()); bytes.Count(next, []byte(":[]")) != 6 || !bytes.Contains(next, []byte(`"calls":0`)) {
 		t.Errorf("the next report is %s", next)
 	}
 }

@@ -107,6 +107,9 @@ func importance(code nfs4proto.Opcode) int {
 }
 
 func (o *observer) End(call *oncrpc.Call, minor nfs4proto.Minor, outcome nfs4proto.Status, err error) {
+	if comesAgain(call) {
+		return
+	}
 	this := callSum{Counts: Counts{Calls: 1}}
 	for _, step := range o.steps {
 		s := o.operations[step.code].on(call.Transport)
@@ -140,7 +143,7 @@ func (o *observer) End(call *oncrpc.Call, minor nfs4proto.Minor, outcome nfs4pro
 	p.on(call.Transport).add(o.shard, status, &this)
 	if watches := o.meter.watches.Load(); watches != nil {
 		for _, w := range *watches {
-			w.shards[o.shard].record(p, call, o.file.Bytes(), status, &this)
+			w.record(o.shard, p, call, o.file.Bytes(), status, &this)
 		}
 	}
 }

@@ -24,13 +24,19 @@ type fileEntry struct {
 	callSum
 }
 
-// find returns the entry for a handle, or nil if it is malformed.
-func (t *fileTable) find(handle []byte) *fileEntry {
-	const macSize = 8 // a handle ends with its MAC, which is as good as a hash
+// macSize is that of the MAC that a handle ends with, which is as good as a hash.
+const macSize = 8
+
+func (t *fileTable) setOf(handle []byte) *[fileWays]fileEntry {
+	return &t[spread(binary.LittleEndian.Uint64(handle[len(handle)-macSize:]), fileSetBits)]
+}
+
+// find returns the entry for a handle, or nil if it is malformed. A file that makes room goes to pushedOut.
+func (t *fileTable) find(handle []byte, pushedOut *fileSample) *fileEntry {
 	if len(handle) < macSize {
 		return nil
 	}
-	set := &t[spread(binary.LittleEndian.Uint64(handle[len(handle)-macSize:]), fileSetBits)]
+	set := t.setOf(handle)
 	least := &set[0]
 	for i := range set {
 		if bytes.Equal(set[i].handle.Bytes(), handle) {
@@ -43,6 +49,9 @@ func (t *fileTable) find(handle []byte) *fileEntry {
 	parsed, err := localfs.ParseHandle(handle)
 	if err != nil {
 		return nil
+	}
+	if least.served {
+		pushedOut.add(least)
 	}
 	*least = fileEntry{handle: parsed}
 	return least

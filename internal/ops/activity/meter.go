@@ -3,7 +3,7 @@
 // Calls, bytes and errors are counted exactly, in shards that are chosen by
 // connection. Latencies are sampled, since reading the clock can cost more than a
 // call. Clients, users, exports and files are told apart only while a [Watch] is
-// open. Counting allocates nothing, and all memory is bounded.
+// open, or for a [Usage]. Counting allocates nothing, and all memory is bounded.
 //
 // Only calls that reach a handler are seen: not those that RPC refuses, nor
 // those that are answered from the reply cache.
@@ -21,6 +21,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs4proto"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/caps"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 	"github.com/nfsrdma/nfsrdma/xdr"
 )
@@ -41,6 +42,7 @@ type Meter struct {
 	mu         sync.Mutex
 	procedures []*procedure
 	operations []*procedure // of NFSv4
+	watchers   int
 	// watches is replaced under mu, and is nil while there are none.
 	watches atomic.Pointer[[]*Watch]
 }
@@ -183,11 +185,12 @@ func (p *counted) count(call *oncrpc.Call, reply *oncrpc.Reply, run func() (answ
 	}
 
 	answered, err := run()
+	if !answered || comesAgain(call) {
+		return err
+	}
 
 	status, this := nfsproto.OK, callSum{Counts: Counts{Calls: 1}}
 	switch results := reply.Results; {
-	case !answered:
-		return nil
 	case err != nil && !errors.Is(err, oncrpc.ErrNoReply):
 		status = statusRPC
 	case err != nil, !p.status, len(results) < xdr.Unit:
@@ -210,10 +213,15 @@ func (p *counted) count(call *oncrpc.Call, reply *oncrpc.Reply, run func() (answ
 			handle = nfsproto.FirstHandle(call.Args)
 		}
 		for _, w := range *watches {
-			w.shards[shard].record(p.procedure, call, handle, status, &this)
+			w.record(shard, p.procedure, call, handle, status, &this)
 		}
 	}
 	return err
+}
+
+// comesAgain reports whether a call was left to wait in its client, for a cap. It counts once it runs.
+func comesAgain(call *oncrpc.Call) bool {
+	return call.TurnedAway != nil && errors.Is(call.TurnedAway, caps.ErrComeBack)
 }
 
 // shardOf spreads connections by their ports alone, which clients choose at random.

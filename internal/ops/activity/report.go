@@ -10,6 +10,7 @@ import (
 	"time"
 	"unicode/utf8"
 
+	"github.com/nfsrdma/nfsrdma/internal/ops/limit"
 	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
@@ -27,19 +28,22 @@ type Names struct {
 	File   func(*localfs.Handle) (path string, inode uint64)
 	// Delegations, if set, counts those that clients hold.
 	Delegations func() int
+	// Caps, if set, lists those that apply.
+	Caps func() []limit.Cap
 }
 
 // A Report is the activity of an interval. Each list has the busiest first, and
 // all text has been through [Printable]. Scripts rely on the names in JSON.
 type Report struct {
-	Time       time.Time   `json:"time"`
-	Seconds    float64     `json:"seconds"`
-	Total      Counts      `json:"total"`
-	Clients    []Client    `json:"clients"`
-	Users      []User      `json:"users"`
-	Exports    []Export    `json:"exports"`
-	Procedures []Procedure `json:"procedures"`
-	Files      []File      `json:"files"`
+	Time        time.Time   `json:"time"`
+	Seconds     float64     `json:"seconds"`
+	Total       Counts      `json:"total"`
+	Clients     []Client    `json:"clients"`
+	Users       []User      `json:"users"`
+	Exports     []Export    `json:"exports"`
+	Procedures  []Procedure `json:"procedures"`
+	Directories []Directory `json:"directories"`
+	Files       []File      `json:"files"`
 	// Unlisted is the calls that are only in Total, because the lists were full.
 	Unlisted uint64 `json:"unlisted_calls"`
 	// Delegations is how many clients hold at the end of the interval.
@@ -62,19 +66,26 @@ type Client struct {
 	Transport string     `json:"transport"`
 	// Name is what the client calls itself in AUTH_SYS.
 	Name string `json:"name,omitempty"`
+	// Cap is that of the narrowest network that it is in.
+	Cap *limit.Cap `json:"cap,omitempty"`
 	Counts
 }
 
-// A User is who callers claim to be, before squashing.
+// A User is who callers claim or prove to be, before squashing, with one flavor of authentication.
 type User struct {
-	// UID is nil for AUTH_NONE.
+	// UID is nil for AUTH_NONE, and for a principal that is no local user.
 	UID *oncrpc.UID `json:"uid"`
+	// Flavor is none, sys, krb5, krb5i or krb5p. The last three have a Principal.
+	Flavor    string     `json:"flavor"`
+	Principal string     `json:"principal,omitempty"`
+	Cap       *limit.Cap `json:"cap,omitempty"`
 	Counts
 }
 
 // An Export is the calls on the files of an export.
 type Export struct {
-	Path string `json:"path"`
+	Path string     `json:"path"`
+	Cap  *limit.Cap `json:"cap,omitempty"`
 	Counts
 }
 
@@ -117,15 +128,20 @@ func (g grouping[K]) add(key K, t *callSum) {
 	g[key].add(t)
 }
 
-// rank makes a row of each of the limit busiest keys. Ties go by order.
-func rank[K comparable, R any](g grouping[K], limit int, order func(a, b K) int, row func(K, Counts) R) []R {
-	keys := slices.SortedFunc(maps.Keys(g), func(a, b K) int {
+// busiest returns the keys, the busiest first. Ties go by order.
+func (g grouping[K]) busiest(order func(a, b K) int) []K {
+	return slices.SortedFunc(maps.Keys(g), func(a, b K) int {
 		if c := cmp.Compare(g[b].load(), g[a].load()); c != 0 {
 			return c
 		}
 		return order(a, b)
 	})
-	rows := make([]R, min(limit, len(keys)))
+}
+
+// rank makes a row of each of the n busiest keys.
+func rank[K comparable, R any](g grouping[K], n int, order func(a, b K) int, row func(K, Counts) R) []R {
+	keys := g.busiest(order)
+	rows := make([]R, min(n, len(keys)))
 	for i := range rows {
 		rows[i] = row(keys[i], g[keys[i]].counts())
 	}
@@ -141,17 +157,14 @@ func (a clientKey) compare(b clientKey) int {
 	return cmp.Or(a.addr.Compare(b.addr), cmp.Compare(a.transport, b.transport))
 }
 
-// anonymousUser stands for AUTH_NONE among user ids.
-const anonymousUser int64 = -1
-
 // Report returns the activity since the last report, or since the watch began.
 // Calls of it must not overlap.
 func (w *Watch) Report() Report {
 	var flows []flow
 	var total callSum
-	files, now := grouping[localfs.Handle]{}, w.meter.clock()
+	now := w.meter.clock()
 	for i := range w.shards {
-		flows = w.shards[i].take(flows, files, &total)
+		flows = w.shards[i].takeFlows(flows, &total)
 	}
 	r := Report{Time: time.Now().UTC().Round(time.Millisecond), Seconds: (now - w.since).Seconds(), Unlisted: total.Calls}
 	w.since = now
@@ -159,44 +172,73 @@ func (w *Watch) Report() Report {
 		r.Delegations = w.names.Delegations()
 	}
 
-	clients, users, exports, procedures := grouping[clientKey]{}, grouping[int64]{}, grouping[string]{}, grouping[uint16]{}
+	clients, users, exports, procedures := grouping[clientKey]{}, grouping[user]{}, grouping[string]{}, grouping[uint16]{}
 	machines := map[clientKey][]byte{}
 	for i := range flows {
 		f := &flows[i]
 		total.add(&f.callSum)
-		client, user := clientKey{f.addr, f.transport}, anonymousUser
-		if !f.anonymous {
-			machines[client], user = f.machine[:f.machineSize], int64(f.uid)
+		client := clientKey{f.addr, f.transport}
+		if f.flavor == oncrpc.AuthSys {
+			machines[client] = f.machine[:f.machineSize]
 		}
 		clients.add(client, &f.callSum)
-		users.add(user, &f.callSum)
+		users.add(f.user, &f.callSum)
 		procedures.add(f.procedure, &f.callSum)
 		if path := w.names.Export(f.export); path != "" {
 			exports.add(path, &f.callSum)
 		}
 	}
 
+	var marks capList
+	if w.names.Caps != nil {
+		marks = w.names.Caps()
+	}
 	r.Total = total.counts()
 	r.Clients = rank(clients, len(clients), clientKey.compare, func(k clientKey, c Counts) Client {
-		return Client{k.addr, k.transport.String(), Printable(string(machines[k])), c}
+		return Client{Address: k.addr, Transport: k.transport.String(), Name: Printable(string(machines[k])), Cap: marks.ofClient(k.addr), Counts: c}
 	})
-	r.Users = rank(users, len(users), cmp.Compare, func(uid int64, c Counts) User {
-		if uid == anonymousUser {
-			return User{nil, c}
+	r.Users = rank(users, len(users), user.compare, func(u user, c Counts) User {
+		row := User{Flavor: u.flavor.String(), Principal: Printable(u.principal), Counts: c}
+		if !u.anonymous {
+			row.UID, row.Cap = &u.uid, marks.ofUser(u.uid)
 		}
-		return User{new(oncrpc.UID(uid)), c}
+		return row
 	})
-	r.Exports = rank(exports, len(exports), strings.Compare, func(path string, c Counts) Export { return Export{Printable(path), c} })
+	r.Exports = rank(exports, len(exports), strings.Compare, func(path string, c Counts) Export {
+		return Export{Printable(path), marks.ofExport(path), c}
+	})
 	all := w.meter.all()
 	r.Procedures = rank(procedures, len(procedures), cmp.Compare, func(i uint16, c Counts) Procedure {
 		return Procedure{all[i].program, all[i].name, all[i].version, c}
 	})
-	byBytes := func(a, b localfs.Handle) int { return slices.Compare(a.Bytes(), b.Bytes()) }
-	r.Files = rank(files, maxFiles, byBytes, func(h localfs.Handle, c Counts) File {
-		path, inode := w.names.File(&h)
-		return File{Printable(path), Printable(w.names.Export(h.Export())), inode, c}
-	})
+	r.Files, r.Directories = w.takeFiles()
 	return r
+}
+
+// A capList finds the cap that marks a row, or nil.
+type capList []limit.Cap
+
+func (list capList) ofUser(uid oncrpc.UID) *limit.Cap {
+	return list.last(func(c *limit.Cap) bool { return c.UID != nil && *c.UID == uid })
+}
+
+// ofClient relies on the order of [limit.Table.List], where a network comes before those within it.
+func (list capList) ofClient(addr netip.Addr) *limit.Cap {
+	return list.last(func(c *limit.Cap) bool { return c.Client.Contains(addr.WithZone("")) })
+}
+
+func (list capList) ofExport(path string) *limit.Cap {
+	return list.last(func(c *limit.Cap) bool { return c.Export == path })
+}
+
+func (list capList) last(matches func(*limit.Cap) bool) *limit.Cap {
+	for _, c := range slices.Backward(list) {
+		if matches(&c) {
+			c.Export = Printable(c.Export)
+			return &c
+		}
+	}
+	return nil
 }
 
 // Printable returns s if a terminal shows it as it is. Otherwise, or if s starts

@@ -1,9 +1,11 @@
 package activity
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -27,22 +29,31 @@ type Watch struct {
 	names  Names
 	since  time.Duration
 	shards [shardCount]watchShard
+	// coarse says that procedures and files are not told apart. Such a watch is the server's own.
+	coarse   bool
+	gathered gathered
 }
 
 // Watch starts a watch, which the caller closes.
 func (m *Meter) Watch(names Names) (*Watch, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	if m.watchers == maxWatches {
+		return nil, fmt.Errorf("the server is being watched %d times already; end one of those", maxWatches)
+	}
+	m.watchers++
+	return m.addWatch(names, false), nil
+}
+
+// addWatch is called with m.mu held.
+func (m *Meter) addWatch(names Names, coarse bool) *Watch {
 	var watches []*Watch
 	if old := m.watches.Load(); old != nil {
 		watches = slices.Clip(*old)
 	}
-	if len(watches) == maxWatches {
-		return nil, fmt.Errorf("the server is being watched %d times already; end one of those", maxWatches)
-	}
-	w := &Watch{meter: m, names: names, since: m.clock()}
+	w := &Watch{meter: m, names: names, since: m.clock(), coarse: coarse}
 	m.watches.Store(new(append(watches, w)))
-	return w, nil
+	return w
 }
 
 // Close ends the watch. Call it once.
@@ -50,6 +61,7 @@ func (w *Watch) Close() {
 	m := w.meter
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	m.watchers--
 	rest := slices.DeleteFunc(slices.Clone(*m.watches.Load()), func(other *Watch) bool { return other == w })
 	if len(rest) == 0 {
 		m.watches.Store(nil)
@@ -76,12 +88,23 @@ func (t *callSum) add(u *callSum) {
 }
 
 type flowKey struct {
-	addr      netip.Addr
-	export    localfs.ExportID // 0 if there is none
-	uid       oncrpc.UID
+	addr   netip.Addr
+	export localfs.ExportID // 0 if there is none
+	user
 	procedure uint16
 	transport oncrpc.Transport
-	anonymous bool
+}
+
+// A user is who a call comes from, and how it shows that.
+type user struct {
+	uid       oncrpc.UID
+	anonymous bool // uid is void
+	flavor    oncrpc.Flavor
+	principal string
+}
+
+func (a user) compare(b user) int {
+	return cmp.Or(cmp.Compare(a.uid, b.uid), cmp.Compare(a.flavor, b.flavor), strings.Compare(a.principal, b.principal))
 }
 
 // A flow is the calls that agree in all that a report tells apart, but the file.
@@ -99,27 +122,39 @@ type watchShard struct {
 	latest   *flow // the one that the next call most likely belongs to
 	overflow callSum
 	files    *fileTable
+	sample   *fileSample
 }
 
-func (s *watchShard) record(p *procedure, call *oncrpc.Call, handle []byte, status nfsproto.Status, this *callSum) {
+// record counts a call in a shard.
+func (w *Watch) record(shard int, p *procedure, call *oncrpc.Call, handle []byte, status nfsproto.Status, this *callSum) {
 	var export localfs.ExportID
+	s, procedure := &w.shards[shard], p.index
 	s.mu.Lock()
-	if s.files == nil {
-		s.files, s.index = new(fileTable), make(map[flowKey]int)
+	if w.coarse {
+		procedure = 0
 	}
-	if namesExport(status) {
-		if file := s.files.find(handle); file != nil {
+	switch {
+	case !namesExport(status):
+	case w.coarse:
+		if h, err := localfs.ParseHandle(handle); err == nil {
+			export = h.Export()
+		}
+	default:
+		if s.files == nil {
+			s.files, s.sample = new(fileTable), new(fileSample)
+		}
+		if file := s.files.find(handle, s.sample); file != nil {
 			export = file.handle.Export()
 			file.add(this)
 			file.served = file.served || status == nfsproto.OK || status == nfsproto.ErrNoEnt
 		}
 	}
-	anonymous := call.Cred.Flavor != oncrpc.AuthSys
 	// Comparing in place costs a fraction of building a key.
 	f := s.latest
-	if f == nil || f.procedure != p.index || f.uid != call.Cred.UID || f.export != export ||
-		f.addr != call.Peer.Addr() || f.transport != call.Transport || f.anonymous != anonymous {
-		f = s.flow(flowKey{call.Peer.Addr(), export, call.Cred.UID, p.index, call.Transport, anonymous}, call.Cred.Machine)
+	if f == nil || f.procedure != procedure || f.uid != call.Cred.UID || f.export != export ||
+		f.addr != call.Peer.Addr() || f.transport != call.Transport || f.flavor != call.Cred.Flavor || f.principal != call.Cred.Name() {
+		caller := user{call.Cred.UID, !call.Cred.HasUser(), call.Cred.Flavor, call.Cred.Name()}
+		f = s.flow(flowKey{call.Peer.Addr(), export, caller, procedure, call.Transport}, call.Cred.Machine)
 		s.latest = f
 	}
 	if f != nil {
@@ -137,6 +172,9 @@ func (s *watchShard) flow(key flowKey, machine []byte) *flow {
 		if i = len(s.flows); i == maxFlows {
 			return nil
 		}
+		if s.index == nil {
+			s.index = make(map[flowKey]int)
+		}
 		f := flow{flowKey: key}
 		f.machineSize = uint8(copy(f.machine[:], machine))
 		s.flows, s.index[key] = append(s.flows, f), i
@@ -144,13 +182,20 @@ func (s *watchShard) flow(key flowKey, machine []byte) *flow {
 	return &s.flows[i]
 }
 
-// take empties the shard. It appends its flows, and adds the rest to files and overflow.
-func (s *watchShard) take(flows []flow, files grouping[localfs.Handle], overflow *callSum) []flow {
+// takeFiles moves the shard's files to files, and its sample of the others to sampled.
+func (s *watchShard) takeFiles(files, sampled grouping[localfs.Handle]) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.files != nil {
 		s.files.take(files)
+		(*fileTable)(s.sample).take(sampled)
 	}
+}
+
+// takeFlows appends the shard's flows, adds the calls that had no room there to overflow, and forgets both.
+func (s *watchShard) takeFlows(flows []flow, overflow *callSum) []flow {
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	flows = append(flows, s.flows...)
 	overflow.add(&s.overflow)
 	s.flows, s.latest, s.overflow = s.flows[:0], nil, callSum{}

@@ -39,14 +39,18 @@ func (a Actions) serveActivity(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	defer watch.Close()
-	ticker := time.NewTicker(interval)
+	gatherings := int((interval + time.Second - 1) / time.Second)
+	ticker := time.NewTicker(interval / time.Duration(gatherings))
 	defer ticker.Stop()
 	stream := http.NewResponseController(w)
 	for stream.Flush() == nil {
-		select {
-		case <-r.Context().Done():
-			return
-		case <-ticker.C:
+		for range gatherings {
+			select {
+			case <-r.Context().Done():
+				return
+			case <-ticker.C:
+				watch.Gather()
+			}
 		}
 		if stream.SetWriteDeadline(time.Now().Add(watcherStall)) != nil || json.NewEncoder(w).Encode(watch.Report()) != nil {
 			return

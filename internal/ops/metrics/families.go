@@ -31,10 +31,11 @@ type Snapshot struct {
 	Files                       localfs.Stats
 	Locks                       locks.Stats
 	InGrace                     bool
+	Shares                      Shares
 }
 
 // Collect sends the server's own metrics. Dashboards and alerts rely on the names and
-// labels. Labels take values from small fixed sets, and never from a client.
+// labels. Labels take values from small sets, which no client can enlarge.
 func (s Snapshot) Collect(out chan<- prometheus.Metric) {
 	m := sink{out, prometheus.Labels{}}
 	m.with("version", s.Version).with("backend", s.Backend).gauge("build_info", "Always 1. The labels give the version and the RDMA backend in use.", 1)
@@ -46,6 +47,7 @@ func (s Snapshot) Collect(out chan<- prometheus.Metric) {
 	collectVersions(m, s.Calls)
 	collectOperations(m, s.Operations)
 	collectState(m, s.NFS4)
+	collectShares(m, &s.Shares)
 	m.counter("calls_refused_total", "Calls from an address or port that their export does not admit.", s.Policy.RefusedCalls)
 	m.counter("calls_postponed_total", "Calls told to try again because their export hangs.", s.Mux.TurnedAway)
 	m.counter("mounts_refused_total", "Mounts that failed. The log gives the reasons.", s.Policy.RefusedMounts)

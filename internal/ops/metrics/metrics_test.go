@@ -40,6 +40,10 @@ func snapshot() metrics.Snapshot {
 		RDMA:       svcrdma.Stats{Open: 2, CompletionErrors: 9},
 		RDMAConns:  []svcrdma.ConnStats{{Credits: 64, Running: 1}, {Credits: 2, Running: 2}},
 		TCP:        oncrpc.ServerStats{Open: 5},
+		Shares: metrics.Shares{Usage: activity.UsageTotals{
+			Exports: map[string]activity.Counts{"/srv": {Calls: 8}}, Clients: map[string]activity.Counts{"192.0.2.7": {ReadBytes: 6}},
+			Users: map[string]activity.Counts{"4002": {WrittenBytes: 5}},
+		}},
 	}
 }
 
@@ -88,6 +92,9 @@ func TestScrape(t *testing.T) {
 		`nfsrdmad_nfs4_operations_total{operation="PUTFH",transport="tcp"} 3`,
 		`nfsrdmad_nfs4_delegations 4`,
 		`nfsrdmad_rdma_credits 66`,
+		`nfsrdmad_export_calls_total{export="/srv"} 8`,
+		`nfsrdmad_client_read_bytes_total{client="192.0.2.7"} 6`,
+		`nfsrdmad_user_written_bytes_total{user="4002"} 5`,
 		`nfsrdmad_rdma_running_calls 3`,
 		`nfsrdmad_rdma_completion_errors_total 9`,
 	}

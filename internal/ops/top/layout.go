@@ -40,8 +40,10 @@ func gridFor(r *activity.Report, width int) grid {
 }
 
 func (g grid) line(name, note string, cell func(*column) string) string {
-	if note != "" {
+	if note != "" && len(note) < g.nameWidth {
 		note = " " + note
+	} else {
+		note = ""
 	}
 	var b strings.Builder
 	b.WriteString(fit(name, g.nameWidth-len(note)) + note)

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/nfsrdma/nfsrdma/internal/ops/activity"
+	"github.com/nfsrdma/nfsrdma/internal/ops/limit"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
@@ -21,13 +22,13 @@ type table struct {
 }
 
 type row struct {
-	// The end of name may be cut off, unless it is a path. note always shows.
+	// The end of name may be cut off, unless it is a path. note shows whole, or not at all.
 	name, note string
 	activity.Counts
 }
 
 // tables is the number of lists.
-const tables = 5
+const tables = 6
 
 // userNames remembers the names of users, since a look-up can be slow.
 type userNames map[oncrpc.UID]string
@@ -55,15 +56,31 @@ func (names userNames) of(uid *oncrpc.UID) string {
 func tablesOf(r *activity.Report, users userNames) [tables]table {
 	return [...]table{
 		tableOf("CLIENT", r.Clients, func(c activity.Client) row {
-			return row{strings.TrimSpace(c.Address.String() + " " + c.Name), c.Transport, c.Counts}
+			return row{strings.TrimSpace(c.Address.String() + " " + c.Name), withCap(c.Transport, c.Cap), c.Counts}
 		}),
-		tableOf("USER", r.Users, func(u activity.User) row { return row{name: users.of(u.UID), Counts: u.Counts} }),
-		tableOf("EXPORT", r.Exports, func(e activity.Export) row { return row{name: e.Path, Counts: e.Counts} }),
+		tableOf("USER", r.Users, func(u activity.User) row {
+			return row{strings.TrimSpace(users.of(u.UID) + " " + u.Principal), withCap(u.Flavor, u.Cap), u.Counts}
+		}),
+		tableOf("EXPORT", r.Exports, func(e activity.Export) row { return row{e.Path, withCap("", e.Cap), e.Counts} }),
 		tableOf("PROCEDURE", r.Procedures, func(p activity.Procedure) row { return row{p.Name, p.Program + p.Version, p.Counts} }),
+		tableOf("DIRECTORY", r.Directories, func(d activity.Directory) row {
+			if d.Subdirectories {
+				return row{d.Path, "and below", d.Counts}
+			}
+			return row{name: cmp.Or(d.Path, d.Export+" (unnamed files)"), Counts: d.Counts}
+		}),
 		tableOf("FILE", r.Files, func(f activity.File) row {
 			return row{name: cmp.Or(f.Path, fmt.Sprintf("%s (inode %d)", f.Export, f.Inode)), Counts: f.Counts}
 		}),
 	}
+}
+
+// withCap marks the note of a row that has a cap.
+func withCap(note string, c *limit.Cap) string {
+	if c == nil {
+		return note
+	}
+	return strings.TrimSpace("[capped] " + note)
 }
 
 func tableOf[T any](title string, items []T, convert func(T) row) table {

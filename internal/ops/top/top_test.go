@@ -9,6 +9,7 @@ import (
 	"github.com/rivo/uniseg"
 
 	"github.com/nfsrdma/nfsrdma/internal/ops/activity"
+	"github.com/nfsrdma/nfsrdma/internal/ops/limit"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
@@ -21,10 +22,14 @@ func report() *activity.Report {
 			{Address: netip.MustParseAddr("192.0.2.1"), Transport: "rdma", Name: "node1", Counts: big},
 			{Address: netip.MustParseAddr("2001:db8::1"), Transport: "tcp", Name: "a-very-long-name.example.org", Counts: small},
 		},
-		Users:      []activity.User{{UID: new(oncrpc.UID(3999999999)), Counts: big}, {Counts: small}},
-		Exports:    []activity.Export{{Path: "/srv", Counts: big}},
-		Procedures: []activity.Procedure{{Program: "nfs", Name: "READ", Counts: big}},
-		Files:      []activity.File{{Path: "/srv/" + strings.Repeat("深い/", 10) + "file", Counts: big}},
+		Users: []activity.User{
+			{UID: new(oncrpc.UID(3999999999)), Flavor: "krb5p", Principal: "ada@LAB", Cap: new(limit.Cap), Counts: big},
+			{Flavor: "none", Counts: small},
+		},
+		Exports:     []activity.Export{{Path: "/srv", Counts: big}},
+		Procedures:  []activity.Procedure{{Program: "nfs", Name: "READ", Counts: big}},
+		Directories: []activity.Directory{{Path: "/srv/set", Subdirectories: true, Counts: big}},
+		Files:       []activity.File{{Path: "/srv/" + strings.Repeat("深い/", 10) + "file", Counts: big}},
 	}
 	for range 30 {
 		r.Files = append(r.Files, activity.File{Export: "/srv", Inode: 12})
@@ -56,23 +61,25 @@ CLIENT                               CALLS/s   READ/s  WRITE/s  LATENCY ERRORS/s
 192.0.2.1 node1                rdma     1200 1.17 GiB        0   412 us        0
 2001:db8::1 a-very-long-name... tcp     4500        0 1.50 KiB        -      0.5
 USER                                 CALLS/s   READ/s  WRITE/s  LATENCY ERRORS/s
-3999999999                              1200 1.17 GiB        0   412 us        0
-anonymous                               4500        0 1.50 KiB        -      0.5
+3999999999 ada@LAB   [capped] krb5p     1200 1.17 GiB        0   412 us        0
+anonymous                      none     4500        0 1.50 KiB        -      0.5
 EXPORT                               CALLS/s   READ/s  WRITE/s  LATENCY ERRORS/s
 /srv                                    1200 1.17 GiB        0   412 us        0
 PROCEDURE                            CALLS/s   READ/s  WRITE/s  LATENCY ERRORS/s
 READ                            nfs     1200 1.17 GiB        0   412 us        0
+DIRECTORY                            CALLS/s   READ/s  WRITE/s  LATENCY ERRORS/s
+/srv/set                  and below     1200 1.17 GiB        0   412 us        0
 FILE (2 of 31)                       CALLS/s   READ/s  WRITE/s  LATENCY ERRORS/s
 ...い/深い/深い/深い/深い/深い/file     1200 1.17 GiB        0   412 us        0
 /srv (inode 12)                            0        0        0        -        0
-q:quit a:all c:clients u:users e:exports p:procedures f:files s:sort (busiest)`
-	if got := screen(newView(""), 80, 15); got != want {
+q:quit a:all c:clients u:users e:exports p:procs d:dirs f:files s:sort (busiest)`
+	if got := screen(newView(""), 80, 17); got != want {
 		t.Errorf("got%s\nwant%s", got, want)
 	}
 }
 
 func TestKeys(t *testing.T) {
-	if got := screen(newView("cs"), 80, 24); strings.Contains(got, "USER") || !strings.Contains(got, "ERRORS/s\n2001:db8::1") || !strings.Contains(got, "(calls/s)") {
+	if got := screen(newView("cs"), 80, 24); strings.Contains(got, "USER") || !strings.Contains(got, "ERRORS/s\n2001:db8::1") || !strings.Contains(got, "(calls)") {
 		t.Errorf("clients by calls:%s", got)
 	}
 	if got, want := screen(newView("fssssssa"), 80, 24), screen(newView(""), 80, 24); got != want {

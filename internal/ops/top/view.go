@@ -20,7 +20,7 @@ type view struct {
 }
 
 // tableKeys choose all tables, or one.
-const tableKeys = "acuepf"
+const tableKeys = "acuepdf"
 
 func (v *view) show(r *activity.Report) {
 	if !v.paused {
@@ -77,7 +77,7 @@ func (v *view) help() string {
 	}
 	order := "busiest"
 	if v.sortBy > 0 {
-		order = strings.ToLower(columns[v.sortBy-1].title)
+		order = strings.ToLower(strings.TrimSuffix(columns[v.sortBy-1].title, "/s"))
 	}
-	return "q:quit a:all c:clients u:users e:exports p:procedures f:files s:sort (" + order + ")"
+	return "q:quit a:all c:clients u:users e:exports p:procs d:dirs f:files s:sort (" + order + ")"
 }

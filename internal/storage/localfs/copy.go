@@ -12,7 +12,8 @@ import (
 
 // One call copies a bounded part of a range, so that a slow disk is not taken for a hung one.
 const (
-	maxCopyData = 16 << 20    // holes do not count
+	// MaxCopy is the most data, where holes do not count.
+	MaxCopy     = 16 << 20
 	maxCopyTime = time.Second // after which no further step begins
 	copyStep    = 1 << 20
 	punchStep   = 64 << 20
@@ -97,7 +98,7 @@ func (k *copying) run() error {
 		return err
 	}
 	k.size = int64(attr.Size)
-	for deadline := now() + maxCopyTime; err == nil && k.done < k.count && k.written < maxCopyData; {
+	for deadline := now() + maxCopyTime; err == nil && k.done < k.count && k.written < MaxCopy; {
 		if err = k.step(); k.done > 0 && now() > deadline {
 			break
 		}

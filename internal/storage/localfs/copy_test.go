@@ -92,7 +92,7 @@ func TestCopyKeepsHoles(t *testing.T) {
 
 func TestCopyIsBounded(t *testing.T) {
 	s := newSite(t)
-	data := strings.Repeat("0123456", maxCopyData/6)
+	data := strings.Repeat("0123456", MaxCopy/6)
 	src, dst := s.held(s.file("src", data, 0o644)), s.held(s.file("dst", "", 0o644))
 	equal(t, s.copyAll(dst, 0, src, 0) > 1, true)
 	equal(t, string(s.content("dst")) == data, true)
