@@ -16,6 +16,7 @@ contents:
   - {src: nfsrdmad, dst: /usr/bin/nfsrdmad, file_info: {mode: 0o755}}
   - {src: packaging/nfsrdmad.service, dst: /usr/lib/systemd/system/nfsrdmad.service}
   - {src: packaging/default, dst: /etc/default/nfsrdmad, type: config|noreplace}
+  - {src: packaging/ocf/address, dst: /usr/lib/ocf/resource.d/nfsrdma/address, file_info: {mode: 0o755}}
   - {src: man/*, dst: /usr/share/man/man8/}
   - {src: completion.bash, dst: /usr/share/bash-completion/completions/nfsrdmad}
   - {src: completion.fish, dst: /usr/share/fish/vendor_completions.d/nfsrdmad.fish}

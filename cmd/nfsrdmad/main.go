@@ -50,6 +50,7 @@ func newRootCommand() *cobra.Command {
 		newStatusCommand(),
 		newTopCommand(),
 		newLocksCommand(),
+		newClusterCommand(),
 		newReloadCommand(),
 		newVersionCommand(),
 		newManualCommand(),

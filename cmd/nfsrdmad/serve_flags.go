@@ -77,6 +77,7 @@ func (o *serveOptions) register(cmd *cobra.Command) {
 
 	registerStateDir(cmd, &o.StateDir)
 	f.StringVar(&o.KeyFile, "key-file", "", "take the handle key from `FILE`, to share it with other servers")
+	f.StringVar(&o.Locks.ClusterDir, "cluster-dir", "", "keep the records of clients in `DIR`, which all servers of a cluster filesystem share, so that failover loses no lock")
 	f.Var(newChoiceFlag(&o.logLevel, "info", "debug", "warn", "error"), "log-level", "the least that is logged")
 	f.Var(newChoiceFlag(&o.logFormat, "auto", "text", "json"), "log-format", "auto is text on a terminal, and JSON elsewhere")
 	f.StringVar(&o.MetricsAddr, "metrics", "", "serve /metrics for Prometheus, and /healthz, on `ADDR`, such as 127.0.0.1:9749 or :9749")

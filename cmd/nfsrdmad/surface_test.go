@@ -51,6 +51,7 @@ func TestSurface(t *testing.T) {
 		jsonSurface("doctor ", reflect.TypeFor[doctor.Report]()),
 		jsonSurface("top ", reflect.TypeFor[activity.Report]()),
 		jsonSurface("locks ", reflect.TypeFor[admin.LockReport]()),
+		jsonSurface("cluster ", reflect.TypeFor[admin.ClusterReport]()),
 		jsonSurface("bench ", reflect.TypeFor[benchJSON]()))
 	current = append(current, metricSurface(t)...)
 

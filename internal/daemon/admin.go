@@ -24,7 +24,7 @@ func (d *Server) startAdmin() (err error) {
 		}
 		d.log.Info("serving metrics", "address", d.metrics.Addr.String())
 	}
-	d.control, err = admin.Listen(d.cfg.StateDir, admin.Actions{Reload: d.Reload, Status: d.status, Watch: d.watch, Locks: d.locks})
+	d.control, err = admin.Listen(d.cfg.StateDir, admin.Actions{Reload: d.Reload, Status: d.status, Watch: d.watch, Locks: d.locks, Cluster: d.cluster.actions()})
 	return err
 }
 

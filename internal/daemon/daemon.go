@@ -44,6 +44,7 @@ type Server struct {
 	started time.Time
 
 	store     *state.Dir
+	cluster   *membership // nil without a cluster directory
 	fs        *localfs.FS
 	policy    *export.Policy
 	locks     *lockService
@@ -110,6 +111,13 @@ func (d *Server) openStorage() error {
 		}
 		files.Secrets = append(files.Secrets, c.KeyFile)
 	}
+	records, others := d.store, nfs4state.Cluster(nil)
+	if c.Locks.ClusterDir != "" {
+		if d.cluster, err = joinCluster(c, files.Key, d.store); err != nil {
+			return err
+		}
+		records, others, files.Secrets = d.cluster.self.Records(), d.cluster, append(files.Secrets, c.Locks.ClusterDir)
+	}
 	if d.fs, err = localfs.New(files); err != nil {
 		return err
 	}
@@ -120,7 +128,7 @@ func (d *Server) openStorage() error {
 	if d.policy, err = export.New(access); err != nil {
 		return err
 	}
-	if d.locks, err = newLockService(&c.Locks, d.policy, d.store, c.StateDir, d.log); err != nil {
+	if d.locks, err = newLockService(&c.Locks, d.policy, records, c.StateDir, d.log); err != nil {
 		return err
 	}
 	if !c.Versions.Has(NFS3) {
@@ -135,7 +143,7 @@ func (d *Server) openStorage() error {
 	}
 	// Even without NFSv4, so that no record outlives a grace period.
 	if d.locks.clients, err = nfs4state.Open(nfs4state.Config{
-		FS: d.fs, Locks: d.locks.table, Store: d.store, Key: files.Key, Lease: c.Lease, NoDelegations: c.NoDelegations, Logger: d.log,
+		FS: d.fs, Locks: d.locks.table, Store: records, Cluster: others, Key: files.Key, Lease: c.Lease, NoDelegations: c.NoDelegations, Logger: d.log,
 	}); err != nil {
 		return fmt.Errorf("state directory %s: %w", c.StateDir, err)
 	}
@@ -184,6 +192,9 @@ func (d *Server) listen() error {
 
 // admit lets a host that no export names connect, so that it is told why it is refused.
 func (d *Server) admit(o oncrpc.Origin) oncrpc.Admission {
+	if d.cluster != nil && d.cluster.Released(o.Local.Addr()) {
+		return oncrpc.Refused
+	}
 	if d.policy.Admits(o.Peer.Addr()) {
 		return oncrpc.Admitted
 	}
@@ -227,6 +238,9 @@ func (d *Server) close() (err error) {
 	d.stopAdmin() // its requests use the locks and the files
 	if d.locks != nil {
 		err = d.locks.close()
+	}
+	if d.cluster != nil {
+		d.cluster.close()
 	}
 	if d.fs != nil {
 		err = errors.Join(err, d.fs.Close())

@@ -43,6 +43,8 @@ type Actions struct {
 	Watch func() (*activity.Watch, error)
 	Locks LockActions
 	Caps  *limit.Table
+	// Cluster is nil for a server on its own.
+	Cluster ClusterActions
 }
 
 func (a Actions) handler() http.Handler {
@@ -72,6 +74,7 @@ func (a Actions) handler() http.Handler {
 	})
 	mux.HandleFunc(activityRequest, a.serveActivity)
 	handleCaps(mux, a.Caps)
+	handleCluster(mux, a.Cluster)
 	HandleProfiles(mux)
 	return mux
 }
