@@ -288,7 +288,7 @@ func (x *exchange) serve() rpc.Reply {
 	}
 	reply, err := x.invoke()
 	var results []byte
-	if err == nil && len(reply.Result) == 0 {
+	if err == nil && len(reply.Result) == 0 && x.call.TurnedAway == nil {
 		results = reply.Message[x.auth.headerSize():]
 	}
 	if latest := x.session.replies.finish(running, results); latest.context != nil {

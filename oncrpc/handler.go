@@ -75,6 +75,7 @@ type Call struct {
 	// TurnedAway, if set, is why it gets none. The handler then has no bulk items, must
 	// not block, and should briefly say so in its program's words. It wraps EAGAIN for a
 	// [Procedure.Cached] call whose client has left the connection while it waited.
+	// A handler that refuses to run the call may set it, so that its reply is not cached.
 	TurnedAway error
 
 	session *session

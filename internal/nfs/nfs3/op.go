@@ -100,10 +100,10 @@ func (t *task[A, P]) Answer(_ *oncrpc.Call, reply *oncrpc.Reply) bool {
 func (t *task[A, P]) Go(run func()) bool { return t.FS.Go(&t.Call, &t.Handle, t.Use, run) }
 
 func (t *task[A, P]) ServeRPC(call *oncrpc.Call, reply *oncrpc.Reply) error {
-	err := call.TurnedAway
-	if err == nil {
-		err = t.Await()
+	if call.TurnedAway == nil {
+		call.TurnedAway = t.Await()
 	}
+	err := call.TurnedAway
 	if err == nil {
 		t.File, err = t.FS.OpenOnce(&t.Call, &t.Handle)
 	}
