@@ -42,7 +42,10 @@ func (o *serveOptions) register(cmd *cobra.Command) {
 	f.BoolVar(&o.Directory.NoRootSquash, "no-root-squash", false, "with DIR: let a client's root act as root")
 	f.BoolVar(&o.Directory.Insecure, "insecure", false, "with DIR: believe other hosts' unprivileged ports, and so every user there")
 	f.BoolVar(&o.ManageGIDs, "manage-gids", false, "look callers' groups up on this host, for users in more than 16")
-	f.StringVar(&o.Keytab, "keytab", "", "take the Kerberos keys of the service nfs from `FILE` (default: the host's, /etc/krb5.keytab)")
+	f.Func("keytab", "take the Kerberos keys of the service nfs from `FILE` (default: the host's, /etc/krb5.keytab)", func(file string) (err error) {
+		o.Keytab, err = parsePath(file)
+		return err
+	})
 	f.Var((*versionsFlag)(&o.Versions), "nfs-versions", "serve the versions of NFS in `LIST`")
 	f.BoolVar(&o.NoDelegations, "no-delegations", false, "never let NFSv4 clients read their caches without asking")
 	f.Func("direct-io", "large transfers of the export `PATH` bypass the page cache; repeatable", collect(&o.DirectIO, parsePath))

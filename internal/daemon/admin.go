@@ -96,7 +96,7 @@ func (d *Server) status() admin.Status {
 		Problems: d.problems(), Notes: d.locks.notes(), Listeners: d.listeners(), Connections: d.connections(),
 		Exports: []admin.Export{}, LeftOut: []admin.Omission{},
 		NFSVersions: d.cfg.Versions.names(), Delegates: d.cfg.Versions.Newest() != NFS3 && !d.cfg.NoDelegations, NFS4Clients: d.nfs4Clients(),
-		Principals: d.principals(),
+		Keytab: d.cfg.Keytab, Principals: d.principals(),
 	}
 	for _, e := range d.policy.Table().Exports() {
 		export := admin.Export{Path: activity.Printable(e.Path), Mountpoint: activity.Printable(e.Mountpoint), Clients: []admin.Grant{}}

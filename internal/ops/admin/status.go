@@ -25,7 +25,9 @@ type Status struct {
 	LeftOut     []Omission   `json:"left_out"`
 	Connections []Connection `json:"connections"`
 	NFS4Clients []NFS4Client `json:"nfs4_clients"`
-	Principals  []Principal  `json:"principals"`
+	// Keytab is the file that --keytab names.
+	Keytab     string      `json:"keytab,omitempty"`
+	Principals []Principal `json:"principals"`
 }
 
 // A Listener is an address that the server listens on.
