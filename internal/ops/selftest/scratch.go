@@ -93,7 +93,7 @@ func (s *scratch) export(files *localfs.FS) (*oncrpc.Mux, error) {
 		return nil, err
 	}
 	mount := &oncrpc.Call{Origin: oncrpc.Origin{Transport: oncrpc.RDMA, Peer: netip.AddrPortFrom(s.Addr, 0), Device: s.provider.Name()}}
-	root, err := policy.Mount(mount, table.Exports()[0].Path)
+	root, _, err := policy.Mount(mount, table.Exports()[0].Path)
 	if err != nil {
 		return nil, err
 	}
