@@ -47,6 +47,7 @@ func newRootCommand() *cobra.Command {
 		newBenchCommand(),
 		newExportsCommand(exports.Config{Kerberos: kerberos.Built}),
 		newDoctorCommand(),
+		newSelftestCommand(),
 		newStatusCommand(),
 		newTopCommand(),
 		newLocksCommand(),
