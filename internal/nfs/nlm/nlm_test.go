@@ -337,6 +337,17 @@ func TestFilePermissions(t *testing.T) {
 	p.do(procLock, granted)
 }
 
+// A client's lock manager uses AUTH_SYS, whatever its mount does.
+func TestLocksOnAnExportForKerberos(t *testing.T) {
+	for _, flavors := range []string{"sec=krb5p,rw", "sec=sys,ro,sec=krb5p,rw"} {
+		w := newWorld(t, trusting)
+		p := w.process(0, oncrpc.TCP)
+		w.Reload("$D/a 127.0.0.0/8(insecure,no_root_squash," + flavors + ")\n")
+		p.do(procLock, granted)
+		w.expect("node0 exclusive")
+	}
+}
+
 func TestRecovery(t *testing.T) {
 	w := newWorld(t, trusting)
 	w.process(0, oncrpc.TCP).do(procLock, granted)
