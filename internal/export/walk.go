@@ -17,6 +17,8 @@ import (
 type Place struct {
 	Node   *Node
 	Handle localfs.Handle
+	// Attr is the file's, if the step has read that and has stayed within its export.
+	Attr localfs.Attr
 }
 
 // admits reports whether e is served to the caller's address. An entry with a mistake is
@@ -177,7 +179,10 @@ func (a *Access) MayCross(name []byte) bool { return a.view.namespace.innerNames
 func (a *Access) Descend(dir localfs.File, name []byte) (Place, error) {
 	found, _, err := dir.Lookup(&a.Call, name)
 	if err = a.Outcome(err); err != nil || found.Attr.Type != localfs.Directory || !a.MayCross(name) {
-		return Place{Handle: found.Handle}, err
+		if found.Handle.Export() != dir.Handle().Export() {
+			found.Attr = localfs.Attr{} // [Access.MountedOn] needs a root to have been opened
+		}
+		return Place{Handle: found.Handle, Attr: found.Attr}, err
 	}
 	at, err := dir.Path()
 	if err != nil {

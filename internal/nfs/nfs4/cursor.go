@@ -94,7 +94,9 @@ func (c *compound) openAs(cur *cursor, want localfs.Type) (localfs.File, *localf
 // moveTo makes a place the current one, if its export admits the caller.
 func (c *compound) moveTo(place export.Place) error {
 	if place.Node == nil {
-		return c.moveToFile(&place.Handle)
+		err := c.moveToFile(&place.Handle)
+		c.current.attr = place.Attr
+		return err
 	}
 	c.current.leave()
 	c.current.node = place.Node

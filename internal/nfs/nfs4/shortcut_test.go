@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	p "github.com/nfsrdma/nfsrdma/internal/nfs/nfs4proto"
+	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
 	"github.com/nfsrdma/nfsrdma/xdr"
 )
 
@@ -40,4 +41,19 @@ func TestAReadersCloseFreesItsLocks(t *testing.T) {
 	must(t, second(reader.tryLock(reader.lockArgs(p.ReadLock, 0, p.ToEnd))))
 	reader.close()
 	must(t, second(writer.lockAll()))
+}
+
+func TestALookupGivesItsAttributesWithoutOpening(t *testing.T) {
+	s := plainSite(t)
+	s.put("f", "data")
+	c := s.mount("1")
+	var f p.Handle
+	var byName, byHandle p.Attrs
+	c.must(at(c.dir), named(p.OpLookup, "f"), into(&f), p.Op{Code: p.OpGetattr, Args: &linuxAttrs, Result: &byName})
+	handle, err := localfs.ParseHandle(f)
+	must(t, err)
+	_, open := s.Policy.FS().CachedAttr(new(localfs.Call), &handle)
+	equal(t, open, false)
+	c.must(at(f), p.Op{Code: p.OpGetattr, Args: &linuxAttrs, Result: &byHandle})
+	equal(t, string(byName.Values), string(byHandle.Values))
 }
