@@ -13,6 +13,8 @@ type holding struct {
 	share      *Share
 	waiting    int
 	grants     []*Grant // that the client has yet to accept
+	// keys are those by which the owner has come to the file. Changing them takes Table.mu too.
+	keys []Key
 	// freed is set once it is released, and counts its items. Table.mu guards the pointer.
 	freed *atomic.Int64
 }
@@ -34,6 +36,7 @@ func (f *file) hold(target File, owner Owner, write bool) (*holding, error) {
 	h := f.holdings[owner]
 	if h != nil {
 		h.privileged = h.privileged || target.Privileged
+		h.noteKey(target.Key)
 		if h.writable || !write {
 			return h, nil
 		}
@@ -45,7 +48,7 @@ func (f *file) hold(target File, owner Owner, write bool) (*holding, error) {
 	if h != nil {
 		return h, f.move(h, d)
 	}
-	h = &holding{owner: owner, file: f, descriptor: d, writable: writable, privileged: target.Privileged}
+	h = &holding{owner: owner, file: f, descriptor: d, writable: writable, privileged: target.Privileged, keys: []Key{target.Key}}
 	if !f.table.addHolding(h) {
 		f.toClose = append(f.toClose, d)
 		return nil, ErrLimit

@@ -10,7 +10,12 @@ import (
 // before anything else happens to its file.
 func (t *Table) Release(clients ...Client) (items int) {
 	var freed atomic.Int64
-	files := t.markReleased(clients, &freed)
+	t.clearMarked(t.markReleased(clients, &freed))
+	return int(freed.Load())
+}
+
+// clearMarked returns once the files' marked holdings are gone, or no disk has answered for a while.
+func (t *Table) clearMarked(files map[*file]struct{}) {
 	byDevice, done := make(map[uint64][]*file), make(chan struct{}, len(files))
 	for f := range files {
 		byDevice[f.inode.device] = append(byDevice[f.inode.device], f)
@@ -29,10 +34,9 @@ func (t *Table) Release(clients ...Client) (items int) {
 		select {
 		case <-done:
 		case <-time.After(t.stall):
-			return int(freed.Load())
+			return
 		}
 	}
-	return int(freed.Load())
 }
 
 // markReleased returns the files that it has marked. It leaves out what is marked
@@ -47,13 +51,22 @@ func (t *Table) markReleased(clients []Client, freed *atomic.Int64) map[*file]st
 			continue
 		}
 		for h := range a.holdings[c] {
-			if f := h.file; h.freed == nil {
-				h.freed, f.released, files[f] = freed, append(f.released, h), struct{}{}
-				f.hasReleased.Store(true)
+			if h.mark(freed) {
+				files[h.file] = struct{}{}
 			}
 		}
 	}
 	return files
+}
+
+// mark has the next to acquire the file clear h, unless h is marked already. It needs Table.mu.
+func (h *holding) mark(freed *atomic.Int64) bool {
+	if h.freed != nil {
+		return false
+	}
+	h.freed, h.file.released = freed, append(h.file.released, h)
+	h.file.hasReleased.Store(true)
+	return true
 }
 
 // clearReleased clears all at once, or one of them could be granted what another frees.
