@@ -65,7 +65,7 @@ func parseTable(text string, cfg Config) *Table {
 	b := newBuilder(cfg)
 	b.parse("exports", text)
 	b.names.expire()
-	table, _, _ := b.finish("exports")
+	table, _, _ := b.finish(0)
 	return table
 }
 

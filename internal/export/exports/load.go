@@ -2,6 +2,7 @@ package exports
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -13,10 +14,15 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+	"time"
 )
 
 // maxFileSize is far above any real file. It stops a wrong one from being read whole.
 const maxFileSize = 16 << 20
+
+// directoryPatience is how long loading waits to hear of directories that are missing.
+// A disk that hangs must not keep the other exports from changing.
+const directoryPatience = 2 * time.Second
 
 // Config is what a table needs besides its file. The zero value is ready for use.
 type Config struct {
@@ -37,7 +43,25 @@ type Config struct {
 // If any diagnostic is an [Error], the error is a [FileError], and comes with a
 // table of all that the mistakes do not touch. With any other error there is none.
 func Load(file string, cfg Config) (*Table, []Diagnostic, error) {
-	b := newBuilder(cfg)
+	b, written := newBuilder(cfg), make(wording)
+	err := b.readFiles(file, func(name, text string) {
+		b.parse(name, text)
+		written.add(text)
+	})
+	if err != nil {
+		return nil, nil, err
+	}
+	b.names.expire()
+	if len(b.findings) == 0 && len(b.pending) == 0 {
+		b.add(Position{File: file}, Warning, "nothing is exported", "add a line such as: /data 10.0.0.0/24(rw)")
+	}
+	t, diagnostics, err := b.finish(directoryPatience)
+	t.written = written
+	return t, diagnostics, err
+}
+
+// readFiles passes on the text of file, and of each of FILE.d/*.exports.
+func (b *builder) readFiles(file string, use func(name, text string)) error {
 	extra, err := ExtraFiles(file+".d", ".exports")
 	if err != nil {
 		b.lose(Position{File: file + ".d"}, fmt.Sprintf("it cannot be listed (%v)", err), "make it readable for the server's user")
@@ -45,17 +69,16 @@ func Load(file string, cfg Config) (*Table, []Diagnostic, error) {
 	for _, name := range append([]string{file}, extra...) {
 		switch text, err := readFile(name); {
 		case err == nil:
-			b.parse(name, text)
+			use(name, text)
 		case len(extra) == 0:
-			return nil, nil, fmt.Errorf("read the exports: %w", err)
+			return fmt.Errorf("read the exports: %w", err)
 		case name == file && errors.Is(err, fs.ErrNotExist):
 			b.add(Position{File: file}, Warning, "the file does not exist, so only "+file+".d is read", "create it, even if empty")
 		default:
 			b.lose(Position{File: name}, fmt.Sprintf("the file cannot be read (%v)", err), "mend it, or remove it")
 		}
 	}
-	b.names.expire()
-	return b.finish(file)
+	return nil
 }
 
 // ExtraFiles lists the files of a directory such as exports.d that end in suffix, in
@@ -110,8 +133,9 @@ func isDirectory(name string) bool {
 	return err == nil && info.IsDir()
 }
 
-// finish makes the checks that need every entry, and then the table.
-func (b *builder) finish(file string) (*Table, []Diagnostic, error) {
+// finish makes the checks that need every entry, and then the table. It waits for the
+// exports' directories up to patience.
+func (b *builder) finish(patience time.Duration) (*Table, []Diagnostic, error) {
 	b.assignFSIDs()
 	var exports []*Export
 	for _, d := range b.pending {
@@ -121,15 +145,14 @@ func (b *builder) finish(file string) (*Table, []Diagnostic, error) {
 	}
 	t := newTable(exports, b.names)
 	t.lost, t.incomplete = b.lost, b.incomplete
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
 	for _, d := range b.pending {
 		if len(d.Clients) > 0 {
-			b.checkDirectory(d)
+			b.checkDirectory(ctx, d)
 			b.checkShadows(d)
 		}
 		b.checkOuterExports(t, d)
-	}
-	if len(b.findings) == 0 && len(t.exports) == 0 {
-		b.add(Position{File: file}, Warning, "nothing is exported", "add a line such as: /data 10.0.0.0/24(rw)")
 	}
 	diagnostics := b.sorted()
 	if failures := slices.DeleteFunc(slices.Clone(diagnostics), func(d Diagnostic) bool { return d.Severity != Error }); len(failures) > 0 {
@@ -224,8 +247,25 @@ func (b *builder) checkOuterExports(t *Table, d *pendingExport) {
 	}
 }
 
-func (b *builder) checkDirectory(d *pendingExport) {
-	info, err := os.Stat(d.Path)
+// checkDirectory says nothing once ctx has ended, and leaves a goroutine to a disk that hangs.
+func (b *builder) checkDirectory(ctx context.Context, d *pendingExport) {
+	if ctx.Err() != nil {
+		return
+	}
+	var (
+		info fs.FileInfo
+		err  error
+	)
+	answered := make(chan struct{})
+	go func() {
+		defer close(answered)
+		info, err = os.Stat(d.Path)
+	}()
+	select {
+	case <-answered:
+	case <-ctx.Done():
+		return
+	}
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
 		const remedy = "create or mount it, or remove the entry"

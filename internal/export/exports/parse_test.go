@@ -225,7 +225,7 @@ func FuzzParse(f *testing.F) {
 	parse := func(text string) (*Table, []Diagnostic, error) {
 		b := newBuilder(Config{Resolver: newDirectory()})
 		b.parse("exports", text)
-		return b.finish("exports")
+		return b.finish(0)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
 		table, diagnostics, _ := parse(text)

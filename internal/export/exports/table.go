@@ -33,6 +33,7 @@ type Table struct {
 
 	lost       []Omission // text that could not be read at all
 	incomplete bool
+	written    wording // nil unless it comes from [Load]
 
 	// clients has each client of any export once, and listedBy the positions of its exports.
 	clients  *index
