@@ -14,6 +14,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/nfsrdma/nfsrdma/internal/export/exports"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs4state"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nsm"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/portmap"
@@ -139,6 +142,21 @@ func (c *membership) start(ctx context.Context, locks *lockService, readmit func
 	c.look()
 	close(c.started)
 	locks.watching.Go(func() { repeat(ctx, clusterInterval, c.look) })
+}
+
+// checkFilesystem warns of the likeliest mistake, a directory on a local disk. That is no
+// error, since two mounts of one filesystem can also differ in their device.
+func (c *membership) checkFilesystem(table *exports.Table) {
+	var own, export unix.Stat_t
+	if unix.Stat(c.self.Path(), &own) != nil || len(table.Exports()) == 0 {
+		return
+	}
+	for _, e := range table.Exports() {
+		if unix.Stat(e.Path, &export) == nil && export.Dev == own.Dev {
+			return
+		}
+	}
+	c.log.Warn("no export seems to be on the filesystem of --cluster-dir; unless it is, a failover can lose locks", "path", c.cfg.Locks.ClusterDir)
 }
 
 // othersMayReclaim asks the filesystem. If that fails, they may.

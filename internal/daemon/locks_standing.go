@@ -21,6 +21,7 @@ func (d *Server) announce(ctx context.Context) *portmap.Announcer {
 	s := d.locks
 	context.AfterFunc(ctx, s.manager.Stop)
 	if s.cluster != nil {
+		s.cluster.checkFilesystem(d.policy.Table())
 		defer s.cluster.start(ctx, s, d.rdma.server.Readmit)
 	}
 	// Clients are told to reclaim last, when they can find the lock manager.
