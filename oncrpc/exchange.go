@@ -33,6 +33,7 @@ type exchange struct {
 	groups                          [MaxGroups]GID
 	auth                            replyAuth
 
+	sharing
 	exchangeState
 }
 
@@ -52,6 +53,7 @@ type exchangeState struct {
 	reply      Reply
 	resultsEnd int   // where in buffers.Message the room for the results ends
 	pipe       *pipe // if set, a bulk result may be left in it and not in the reply
+	sharingState
 }
 
 // Start decodes the RPC header, and authenticates the caller.
@@ -79,7 +81,7 @@ func (x *exchange) Start(m rpc.Message) error {
 		x.releaseTask()
 		return rpc.ErrIncomplete
 	}
-	x.dispatch(rpc.Receiver)
+	x.schedule(rpc.Receiver)
 	return nil
 }
 
@@ -204,7 +206,7 @@ func (x *exchange) answerInline() (answered bool) {
 
 // admitted goes on with a call whose volume has admitted it, or has turned it away with err.
 func (x *exchange) admitted(err error, on rpc.Goroutine) {
-	x.call.Waited = x.ticket.Waited()
+	x.call.Waited += x.ticket.Waited()
 	switch {
 	case err != nil:
 		x.session.mux.turnedAway.Add(1)
@@ -314,7 +316,7 @@ func (x *exchange) send(reply rpc.Reply, on rpc.Goroutine) {
 	x.releaseTask()
 	switch {
 	case !x.auth.wraps() || !x.auth.hasResults(reply.Message):
-		x.transfer.Send(reply, on)
+		x.transmit(reply, on)
 	case on == rpc.Own:
 		x.sendWrapped(reply.Message)
 	default:
@@ -331,7 +333,7 @@ func (x *exchange) sendWrapped(message []byte) {
 		message = nil
 		x.session.link.Fail(fmt.Errorf("protecting a reply: %w", err))
 	}
-	x.transfer.Send(rpc.Reply{Message: message}, rpc.Own)
+	x.transmit(rpc.Reply{Message: message}, rpc.Own)
 }
 
 // Finish implements [rpc.Exchange].
@@ -341,6 +343,7 @@ func (x *exchange) Finish() {
 		x.entered = false
 		x.ticket.Leave()
 	}
+	x.shareTicket.Leave()
 }
 
 func (x *exchange) releaseTask() {

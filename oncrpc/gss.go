@@ -90,7 +90,7 @@ func (x *exchange) authenticate() {
 		x.answer(x.replyWith(results))
 	default:
 		x.makePlan(err)
-		x.dispatch(rpc.Own)
+		x.schedule(rpc.Own)
 	}
 }
 

@@ -10,6 +10,8 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/internal/rpc"
 	"github.com/nfsrdma/nfsrdma/internal/rpc/bulkhead"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/caps"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/fairshare"
 	"github.com/nfsrdma/nfsrdma/internal/rpc/lograte"
 )
 
@@ -65,11 +67,13 @@ type MuxStats struct {
 // A Mux holds programs, and what their transports share: the reply cache, the security
 // contexts, and the limits of volumes. It is safe for concurrent use.
 type Mux struct {
-	programs []program
-	contexts contextTable
-	cache    replyCache
-	limiter  *bulkhead.Limiter
-	log      *lograte.Logger
+	programs   []program
+	contexts   contextTable
+	cache      replyCache
+	limiter    *bulkhead.Limiter
+	caps       *caps.Limiter
+	fairShares *fairshare.Scheduler
+	log        *lograte.Logger
 
 	panics, turnedAway atomic.Uint64
 }
@@ -94,6 +98,7 @@ func (cfg MuxConfig) NewMux(programs ...Program) *Mux {
 	m := &Mux{log: lograte.New(cfg.Logger), limiter: bulkhead.New(bulkhead.Config{
 		MaxCalls: running, MaxAbandoned: rpc.PositiveOr(cfg.MaxAbandoned, running/8), Stall: rpc.PositiveOr(cfg.HungAfter, DefaultHungAfter),
 	})}
+	m.caps, m.fairShares = caps.New(), fairshare.New()
 	m.cache.init(rpc.PositiveOr(cfg.CacheEntries, DefaultCacheEntries))
 	m.contexts.init(cfg.Kerberos, rpc.PositiveOr(cfg.MaxContexts, DefaultMaxContexts))
 	for _, p := range programs {

@@ -90,6 +90,8 @@ type Plan struct {
 	// Window, if not zero, is how many calls the connection may have at once by the program's own
 	// rules. If that is fewer than its credits, a volume gets its part of those.
 	Window int
+	// Share says whose call it is, so that users get fair shares of the server.
+	Share Share
 	// Worker, if set, may run the handler in place of a new goroutine.
 	Worker Worker
 }

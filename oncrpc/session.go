@@ -5,6 +5,8 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/internal/rpc"
 	"github.com/nfsrdma/nfsrdma/internal/rpc/bulkhead"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/caps"
+	"github.com/nfsrdma/nfsrdma/internal/rpc/fairshare"
 )
 
 // A session is one connection to a [Mux], or one datagram.
@@ -14,6 +16,8 @@ type session struct {
 	link        rpc.Link
 	replies     connReplies
 	limits      *bulkhead.Conn
+	caps        *caps.Conn
+	fairShares  *fairshare.Conn
 	backchannel Backchannel
 	stop        func() bool
 }
@@ -25,7 +29,11 @@ func (m *Mux) open(origin Origin, link rpc.Link) *session {
 	s := &session{mux: m, origin: origin, link: link, limits: m.limiter.Open(link.ID, origin.Peer.Addr())}
 	m.cache.open(&s.replies, origin.Peer.Addr(), link.Window)
 	s.backchannel.link = &s.link
-	s.stop = context.AfterFunc(link.Context, s.limits.Lose)
+	s.caps, s.fairShares = m.caps.Open(origin.Peer.Addr()), m.fairShares.Open(origin.Peer.Addr())
+	s.stop = context.AfterFunc(link.Context, func() {
+		s.limits.Lose()
+		s.caps.Lose()
+	})
 	return s
 }
 
@@ -36,6 +44,7 @@ func (s *session) newExchange(t rpc.Transfer) *exchange {
 	x.onOwn, x.onWorker = func() { x.work(rpc.Own) }, func() { x.work(rpc.Foreign) }
 	x.onAuthenticate = x.authenticate
 	x.ticket = s.limits.NewTicket(func(err error) { x.admitted(err, rpc.Foreign) })
+	x.capTicket, x.shareTicket = s.caps.NewTicket(x.capsPassed), s.fairShares.NewTicket(x.shareTaken)
 	return x
 }
 

@@ -106,7 +106,7 @@ func (c *tcpConn) Serve() error {
 	default:
 		c.fail(err)
 	}
-	c.calls.await(0)
+	c.calls.await(func() bool { return c.calls.busy.Load() == 0 })
 	if c.sender.wait(); errors.Is(err, errClosing) {
 		c.linger()
 	}
@@ -131,7 +131,7 @@ func (c *tcpConn) fail(cause error) {
 // Read feeds c.in. The replies so far go out before it waits for more calls.
 func (c *tcpConn) Read(p []byte) (int, error) {
 	received := c.received.Load()
-	lone := received == c.receivedAtRead+1 && len(c.out) > 0 && c.calls.busy.Load() == 0
+	lone := received == c.receivedAtRead+1 && len(c.out) > 0 && c.calls.active() == 0
 	c.receivedAtRead = received
 	c.flush()
 	c.lowWater.prepare(len(p))

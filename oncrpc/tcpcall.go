@@ -20,6 +20,9 @@ const (
 	maxSmallCall = ownSize - markSize - briefReply
 	// headSize is how much of a larger call is read to plan it.
 	headSize = 2 << 10
+	// maxAside is how many of a connection's calls can wait for a cap, besides those that may
+	// run. It is the most slots that a Linux client uses.
+	maxAside = 1024
 )
 
 // A tcpCall is the [rpc.Transfer] of TCP. It carries one call at a time.
@@ -85,7 +88,7 @@ func (t *tcpCall) receive(f fragment) (started bool, err error) {
 // start starts the call whose first n bytes are in buf.
 func (t *tcpCall) start(buf []byte, n, unread int) error {
 	t.msg, t.spare, t.unread = buf[:n:n], buf[n:], unread
-	return t.exchange.Start(rpc.Message{Bytes: t.msg, Unread: unread})
+	return t.exchange.Start(rpc.Message{Bytes: t.msg, Unread: unread, Window: maxAside, Behind: t.conn.in.Buffered() / (markSize + n + unread)})
 }
 
 // borrow runs on the reader.
@@ -228,7 +231,7 @@ func (t *tcpCall) Send(reply rpc.Reply, on rpc.Goroutine) {
 		c.sender.send(markRecord(t.out, reply.Message, 0), false)
 		c.drain.sent(len(reply.Message))
 	case on == rpc.Own:
-		c.sender.send(markRecord(t.out, reply.Message, 0), c.calls.busy.Load() > 1)
+		c.sender.send(markRecord(t.out, reply.Message, 0), c.calls.active() > 1)
 	case on == rpc.Receiver:
 		c.queue(markRecord(t.out, reply.Message, 0))
 	case spliced || !c.sender.post(markRecord(t.out, reply.Message, 0)):
@@ -239,6 +242,12 @@ func (t *tcpCall) Send(reply rpc.Reply, on rpc.Goroutine) {
 }
 
 func (t *tcpCall) finish() {
+	t.release()
+	t.conn.calls.put(t)
+}
+
+// release gives back what the call holds of the server.
+func (t *tcpCall) release() {
 	if x := t.exchange; x.pipe != nil {
 		t.conn.server.pipes.put(x.pipe)
 		x.pipe = nil
@@ -249,12 +258,27 @@ func (t *tcpCall) finish() {
 	t.declassify()
 	t.exchange.Finish()
 	t.loan, t.priority, t.msg, t.argument, t.spare, t.out = nil, bufpool.Ordinary, nil, nil, nil, nil
-	t.conn.calls.put(t)
+}
+
+// setAside brackets a call's wait for a cap, during which it leaves its place to another. t may be nil.
+func (t *tcpCall) setAside(is bool) {
+	if t == nil {
+		return
+	}
+	p, change := &t.conn.calls, int32(-1)
+	if is {
+		change = 1
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.aside.Add(change)
+	p.freed.Signal()
 }
 
 // A callPool bounds a connection's calls in progress.
 type callPool struct {
-	busy atomic.Int32 // changes with mu held
+	// These change with mu held. aside is those of the busy calls that wait for a cap.
+	busy, aside atomic.Int32
 
 	mu    sync.Mutex
 	freed sync.Cond // only the reader waits
@@ -263,9 +287,9 @@ type callPool struct {
 
 // keepLimit has the reader wait while more calls are in progress than may run.
 func (c *tcpConn) keepLimit() {
-	if limit := c.server.cfg.MaxCalls; int(c.calls.busy.Load()) > limit {
+	if limit := c.server.cfg.MaxCalls; c.calls.active() > limit {
 		c.flush()
-		c.calls.await(limit)
+		c.calls.await(func() bool { return c.calls.active() <= limit })
 		c.receiver.mark(true) // the wait was not the peer's
 	}
 }
@@ -283,6 +307,7 @@ func (c *tcpConn) idleCall() (t *tcpCall) {
 	}
 	t = &tcpCall{conn: c}
 	t.exchange = c.session.newExchange(t)
+	t.exchange.stream = t
 	return t
 }
 
@@ -294,11 +319,14 @@ func (p *callPool) put(t *tcpCall) {
 	p.freed.Signal()
 }
 
-// await returns once at most n calls are in progress.
-func (p *callPool) await(n int) {
+// active returns the calls in progress that count against the connection's limit.
+func (p *callPool) active() int { return int(p.busy.Load() - min(p.aside.Load(), maxAside)) }
+
+// await returns once enough calls have ended or were set aside.
+func (p *callPool) await(enough func() bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for p.freed.L = &p.mu; int(p.busy.Load()) > n; {
+	for p.freed.L = &p.mu; !enough(); {
 		p.freed.Wait()
 	}
 }

@@ -50,6 +50,7 @@ func newRootCommand() *cobra.Command {
 		newSelftestCommand(),
 		newStatusCommand(),
 		newTopCommand(),
+		newLimitCommand(),
 		newLocksCommand(),
 		newClusterCommand(),
 		newReloadCommand(),

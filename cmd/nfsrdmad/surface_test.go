@@ -50,6 +50,7 @@ func TestSurface(t *testing.T) {
 		jsonSurface("status ", reflect.TypeFor[admin.Status]()),
 		jsonSurface("doctor ", reflect.TypeFor[doctor.Report]()),
 		jsonSurface("top ", reflect.TypeFor[activity.Report]()),
+		jsonSurface("limit ", reflect.TypeFor[admin.CapReport]()),
 		jsonSurface("locks ", reflect.TypeFor[admin.LockReport]()),
 		jsonSurface("cluster ", reflect.TypeFor[admin.ClusterReport]()),
 		jsonSurface("bench ", reflect.TypeFor[benchJSON]()))
@@ -100,6 +101,8 @@ func commandSurface(cmd *cobra.Command) []string {
 func metricSurface(t *testing.T) (names []string) {
 	totals := []activity.Total{{Version: "3", Errors: map[string]uint64{"IO": 1}}}
 	snapshot := metrics.Snapshot{Calls: totals, Operations: totals}
+	usage := map[string]activity.Counts{"any": {}}
+	snapshot.Shares.Usage = activity.UsageTotals{Exports: usage, Clients: usage, Users: usage}
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(prometheus.CollectorFunc(snapshot.Collect))
 	families, err := registry.Gather()

@@ -24,7 +24,7 @@ func (d *Server) startAdmin() (err error) {
 		}
 		d.log.Info("serving metrics", "address", d.metrics.Addr.String())
 	}
-	d.control, err = admin.Listen(d.cfg.StateDir, admin.Actions{Reload: d.Reload, Status: d.status, Watch: d.watch, Locks: d.locks, Cluster: d.cluster.actions()})
+	d.control, err = admin.Listen(d.cfg.StateDir, admin.Actions{Reload: d.Reload, Status: d.status, Watch: d.watch, Caps: d.caps, Locks: d.locks, Cluster: d.cluster.actions()})
 	return err
 }
 
@@ -59,7 +59,7 @@ func (d *Server) Snapshot() metrics.Snapshot {
 		Operations: d.meter.Operations(), NFS4: d.locks.clients.Stats(),
 		RDMA: d.rdma.server.Stats(), RDMAConns: d.rdma.server.Conns(), TCP: d.sockets.tcp.Stats(),
 		RDMABulkLimit: d.rdma.bulkLimit, TCPBulkLimit: d.cfg.BulkMiB * mebibyte,
-		Mux: calls, Policy: d.policy.Stats(), Files: d.fs.Stats(),
+		Mux: calls, Shares: d.sharesSnapshot(), Policy: d.policy.Stats(), Files: d.fs.Stats(),
 		Locks: d.locks.table.Stats(), InGrace: d.locks.table.Grace().Active(),
 	}
 }
@@ -87,7 +87,7 @@ func (d *Server) LogCounters() {
 
 func (d *Server) watch() (*activity.Watch, error) {
 	delegations := func() int { return d.locks.clients.Stats().Delegations }
-	return d.meter.Watch(activity.Names{Export: d.policy.ExportPath, File: d.fs.Describe, Delegations: delegations})
+	return d.meter.Watch(activity.Names{Export: d.policy.ExportPath, File: d.fs.Describe, Delegations: delegations, Caps: d.caps.List})
 }
 
 func (d *Server) status() admin.Status {

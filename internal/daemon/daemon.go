@@ -56,6 +56,7 @@ type Server struct {
 	control   *admin.Control
 	services  []portmap.Service  // what a port mapper should know
 	announcer *portmap.Announcer // nil with PortmapOff, or without NFSv3
+	shares
 
 	cancel    context.CancelFunc // ends the work in the background
 	serving   sync.WaitGroup     // the transports, and the work that ends with cancel
@@ -70,7 +71,7 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 	cfg.impersonates = localfs.CanImpersonate()
 	cfg.Directory.Insecure = cfg.Directory.Insecure || !cfg.impersonates
 	d := &Server{cfg: &cfg, log: cfg.Logger, started: time.Now(), meter: activity.NewMeter()}
-	for _, step := range []func() error{cfg.FitSystem, cfg.openKerberos, d.openStorage, d.listen, d.startAdmin} {
+	for _, step := range []func() error{cfg.FitSystem, cfg.openKerberos, d.openStorage, d.listen, d.openShares, d.startAdmin} {
 		if err := step(); err != nil {
 			_ = d.close() // the step's error is the one to report
 			return nil, err
@@ -207,6 +208,7 @@ func (d *Server) Shutdown() error {
 	d.stopping.Store(true)
 	d.log.Info("shutting down")
 	d.cancel()
+	d.stopSharing()
 	ctx, cancel := context.WithTimeout(context.Background(), shutdownTimeout)
 	defer cancel()
 	if d.announcer != nil {

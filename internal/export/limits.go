@@ -19,6 +19,22 @@ func (a *Access) Volume() oncrpc.Volume {
 	return oncrpc.Volume(a.Handle.Export())
 }
 
+// Share returns whose part of the server the call takes. A caller whose entry in the export is
+// still being looked up counts as the user that it names.
+func (a *Access) Share() oncrpc.Share {
+	if a.export == nil {
+		return oncrpc.Share{}
+	}
+	share := oncrpc.Share{Counted: true, VolumeName: a.export.Path, User: a.rpc.Cred.UID, ActsAs: oncrpc.UID(a.Call.UID)}
+	switch {
+	case !a.rpc.Cred.HasUser():
+		share.User = share.ActsAs
+	case a.pending:
+		share.ActsAs = share.User
+	}
+	return share
+}
+
 // MountVolume returns what a mount of path may hang on. It never waits.
 func (p *Policy) MountVolume(path string) oncrpc.Volume {
 	if places := p.Table().Covering(path); len(places) > 0 {

@@ -75,7 +75,7 @@ func (t *task[A, P]) Plan(call *oncrpc.Call) (oncrpc.Plan, error) {
 	}
 	refusal := t.policy.Check(call, handle, &t.Access)
 	t.RPC, t.Use = call, t.op.Use
-	t.plan = oncrpc.Plan{Room: oncrpc.Room{Results: t.op.Results}, Volume: t.Volume(), TurnAway: refusal}
+	t.plan = oncrpc.Plan{Room: oncrpc.Room{Results: t.op.Results}, Volume: t.Volume(), Share: t.Share(), TurnAway: refusal}
 	if t.op.BulkArg {
 		t.plan.BulkAt = t.in.Decoder.Offset()
 	}

@@ -26,7 +26,7 @@ func planPutHandle(c *compound, arg *nfs4proto.Handle) {
 		return
 	}
 	d := c.decide(*arg, handle.Export())
-	if c.plan.Volume = d.Volume(); len(c.steps) == 2 && !export.WrongFlavor(d.refusal) {
+	if c.plan.Volume, c.plan.Share = d.Volume(), d.Share(); len(c.steps) == 2 && !export.WrongFlavor(d.refusal) {
 		c.plan.TurnAway = d.refusal
 	}
 	if d.refusal == nil && d.Ready() {

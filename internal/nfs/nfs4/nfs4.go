@@ -91,7 +91,7 @@ var operations = [nfs4proto.OpcodeLimit]*operation{
 	nfs4proto.OpSeek:       define(seek, traits{use: localfs.Reading, results: 12}),
 	nfs4proto.OpAllocate:   define(allocate, traits{changes: true}),
 	nfs4proto.OpDeallocate: define(deallocate, traits{changes: true}),
-	nfs4proto.OpCopy:       define(copyRange, traits{changes: true, results: 32}),
+	nfs4proto.OpCopy:       definePlanned(copyRange, planCopy, traits{changes: true, results: 32}),
 	nfs4proto.OpClone:      define(cloneRange, traits{changes: true}),
 
 	nfs4proto.OpGetXattr:    define(getXattr, traits{results: 4 + maxXattr}),

@@ -67,10 +67,19 @@ func (c *compound) Plan(call *oncrpc.Call) (oncrpc.Plan, error) {
 		*c.room += (int(c.wanted()) - len(c.steps)) * unplannedRoom
 	}
 	c.plan.Room.Results, c.plan.Room.Tail = min(c.plan.Room.Results, nfs4state.MaxMessage), min(c.plan.Room.Tail, nfs4state.MaxMessage)
+	if c.onlyReturnsDelegation() {
+		c.plan.Share.Counted = false // another user may be waiting for it
+	}
 	if !c.needsWorker && c.split == nil {
 		c.plan.Cache = c
 	}
 	return c.plan, nil
+}
+
+// onlyReturnsDelegation reports whether the call gives one back, and moves no data.
+func (p *planning) onlyReturnsDelegation() bool {
+	return p.needsWorker && p.split == nil && p.bulkStep == 0 && p.plan.Share.Copied == 0 &&
+		slices.ContainsFunc(p.steps, func(d decoded) bool { return d.code == nfs4proto.OpDelegReturn })
 }
 
 // wanted returns how many operations are worth parsing. With more, the first already fails.

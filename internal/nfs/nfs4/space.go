@@ -1,6 +1,7 @@
 package nfs4
 
 import (
+	"cmp"
 	"errors"
 
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs4proto"
@@ -53,6 +54,11 @@ func (c *compound) openTransfer(args *nfs4proto.CloneArgs) (t transfer, err erro
 		err = nfs4proto.ErrWrongType
 	}
 	return t, err
+}
+
+// planCopy has a copy count against caps on bandwidth, as the data that one call copies at most.
+func planCopy(c *compound, args *nfs4proto.CopyArgs) {
+	c.plan.Share.Copied += int(min(cmp.Or(args.Count, localfs.MaxCopy), localfs.MaxCopy))
 }
 
 // copyRange may copy less than it is asked to, and the client then asks for the rest.
