@@ -42,6 +42,15 @@ func (in *inode) see(ctime Time) {
 	}
 }
 
+// see is [inode.see] for a file that is described by name. One that is not open notes its ctime when it opens.
+func (t *inodeTable) see(key inodeKey, ctime Time) {
+	s := t.lock(key)
+	defer s.mu.Unlock()
+	if in := s.inodes[key]; in != nil {
+		in.see(ctime)
+	}
+}
+
 // statChanged is stat for after a change.
 func (n *node) statChanged() (Attr, error) {
 	seen := n.inode.seen.Load()

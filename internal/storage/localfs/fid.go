@@ -238,6 +238,7 @@ func (v *volume) describe(sc scope, f *file) (Object, error) {
 }
 
 func (v *volume) object(sc scope, f *file, s subvolumeID, id *fid) Object {
+	v.fs.inodes.see(f.key, f.Ctime)
 	id.border = v.isBorder(f, s)
 	o := Object{v.fs.signer.mint(sc, f.Type, s.number(f.FileID), id), f.Attr}
 	o.Attr.FSID = v.fsid ^ uint64(s)

@@ -217,3 +217,14 @@ func TestAnOpenForReadingLetsTheCachesAnswer(t *testing.T) {
 	wait.Eventually(t, "the owner's read is answered", func() bool { return cached(ann) })
 	equal(t, cached(bob), false)
 }
+
+// A later change in the same tick must differ from what a client has learnt by name.
+func TestALookupCountsAsSeeingTheCtime(t *testing.T) {
+	s := newSite(t)
+	f := s.open(s.file("f", "", 0o644))
+	defer f.Close()
+	f.inode.seen.Store(0)
+	o, _, err := s.Lookup(s.c, s.root, []byte("f"))
+	must(t, err)
+	equal(t, f.inode.seen.Load(), o.Attr.Ctime.nanoseconds())
+}
