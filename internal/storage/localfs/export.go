@@ -44,11 +44,18 @@ type export struct {
 	id      ExportID
 	removed atomic.Bool
 	nested  atomic.Bool // its root lies beneath that of another
+	health  health
+
+	// uses counts what keeps its disk busy: volumes, private descriptors, and calls that are
+	// opening its root. An export that replaces it under the same path shares the count.
+	uses      *atomic.Int64
+	withdrawn atomic.Bool // nothing more is opened; see withdraw.go
 
 	mu       sync.Mutex // never held during a system call
 	realPath string     // Path without symbolic links, as last seen
 	settled  bool       // realPath was seen since the last SetExports, and may not change before the next
-	strayed  bool       // the log has said that Path leads elsewhere
+	strayed  bool       // Path was last seen to lead elsewhere
+	roots    []uint32   // the fingerprints of its root, as last seen
 	volumes  map[childID]*volume
 	children map[childID]string // where each was mounted, relative to the root
 	searches map[childID]*search
@@ -57,6 +64,7 @@ type export struct {
 }
 
 // SetExports replaces the exports. A missing directory is no error: its calls get EAGAIN.
+// [FS.Vacate] frees the disks of those that are gone.
 func (fs *FS) SetExports(exports []Export) error {
 	fs.reloading.Lock()
 	defer fs.reloading.Unlock()
@@ -74,21 +82,28 @@ func (fs *FS) SetExports(exports []Export) error {
 			next[id] = &export{
 				Export: spec, fs: fs, id: id, realPath: filepath.Clean(spec.Path), volumes: make(map[childID]*volume),
 				children: make(map[childID]string), searches: make(map[childID]*search), warned: make(map[childID]bool),
-				long: make(map[childID]LongHandles),
+				long: make(map[childID]LongHandles), uses: new(atomic.Int64),
+			}
+			if old[id] != nil && old[id].Path == spec.Path {
+				next[id].uses = old[id].uses
 			}
 		}
 	}
 	_ = fs.secrets.refresh() // one that is gone stays hidden
-	fs.exports.Store(&next)
 	for _, e := range next {
 		e.mu.Lock()
 		e.settled, e.strayed = false, false
 		e.mu.Unlock()
+		e.health.mu.Lock()
+		e.health.height = -1 // whatever the path shows now may be meant
+		e.health.mu.Unlock()
 	}
+	fs.exports.Store(&next)
 	for id, e := range old {
 		e.removed.Store(next[id] != e)
 	}
 	fs.probe(slices.Collect(maps.Values(next)))
+	fs.withdrawals.withdraw(old, next)
 	markNested(next)
 	for _, e := range next {
 		e.yieldChildren()
@@ -110,23 +125,16 @@ func markNested(exports map[ExportID]*export) {
 	}
 }
 
-// probe opens each export once, to settle where it is and for the warnings.
-// A hung disk delays only its own.
+// probe opens each export once, to settle where it is and to learn its condition.
+// It does not wait for a disk that is known to hang.
 func (fs *FS) probe(exports []*export) {
+	exports = slices.DeleteFunc(exports, func(e *export) bool { return e.health.silent(ExamineEvery) })
 	done := make(chan struct{}, len(exports))
 	slots := make(chan struct{}, 8)
 	for _, e := range exports {
 		fs.background.Go(func() {
 			slots <- struct{}{}
-			switch v, err := e.root(true); {
-			case errors.Is(err, unix.EAGAIN):
-				fs.log.Warn("export is not there yet: its clients are told to wait", "export", e.Path)
-			case err != nil:
-				fs.log.Warn("export cannot be served: it must be a directory of ordinary files that the server may enter",
-					"export", e.Path, "error", err)
-			default:
-				v.release()
-			}
+			e.check(true)
 			<-slots
 			done <- struct{}{}
 		})
@@ -154,6 +162,10 @@ func (e *export) root(fresh bool) (*volume, error) {
 	if v := e.recent(0, fresh); v != nil {
 		return v, nil
 	}
+	if !e.use() {
+		return nil, unix.ESTALE
+	}
+	defer e.uses.Add(-1)
 	top, err := e.openRoot()
 	if err != nil {
 		if !transient(err) {
@@ -169,7 +181,7 @@ func (e *export) root(fresh bool) (*volume, error) {
 	if err != nil {
 		return nil, err
 	}
-	if !e.settle(v.path) {
+	if !e.settle(v) {
 		v.release()
 		e.install(0, nil)
 		return nil, unix.EAGAIN
@@ -177,22 +189,27 @@ func (e *export) root(fresh bool) (*volume, error) {
 	return e.install(0, v), nil
 }
 
-// settle reports whether the export's root may be at path. Otherwise a client
+// use counts one more use of the export, unless it is withdrawn.
+func (e *export) use() bool {
+	if e.uses.Add(1); e.withdrawn.Load() {
+		e.uses.Add(-1)
+		return false
+	}
+	return true
+}
+
+// settle reports whether the export's root may be where v is. Otherwise a client
 // could put a symbolic link on the way to it, and mount whatever that leads to.
-func (e *export) settle(path string) bool {
+func (e *export) settle(v *volume) bool {
 	e.mu.Lock()
+	defer e.mu.Unlock()
 	if !e.settled {
-		e.realPath, e.settled = path, true
+		e.realPath, e.settled = v.path, true
 	}
-	ok := e.realPath == path
-	warn := !ok && !e.strayed
-	e.strayed = !ok
-	e.mu.Unlock()
-	if warn {
-		e.fs.log.Warn("export's path now leads elsewhere, and its clients are told to wait: put it back, or reload to serve the new place",
-			"export", e.Path, "leads_to", path)
+	if e.strayed = e.realPath != v.path; !e.strayed {
+		e.roots = v.roots
 	}
-	return ok
+	return !e.strayed
 }
 
 func (e *export) openRoot() (file, error) {
@@ -231,9 +248,11 @@ func (e *export) volumeOf(h *Handle) (*volume, error) {
 		return nil, unix.EAGAIN
 	case root.scope.height > h.height():
 		// The handle comes from a filesystem that was mounted further down the path.
+		e.health.awaited.Store(int64(now()))
 		return nil, unix.EAGAIN
 	case root.scope.height == 0 && now()-e.fs.born < lateMountTime && mayBeBound(root.top.mount):
 		// A container's volume is a mount point even while it shows the bare directory.
+		e.health.awaited.Store(int64(now()))
 		return nil, unix.EAGAIN
 	}
 	return nil, unix.ESTALE

@@ -54,9 +54,11 @@ type FS struct {
 	self   self
 	born   instant
 
-	reloading sync.Mutex
-	exports   atomic.Pointer[map[ExportID]*export]
-	secrets   secrets
+	reloading   sync.Mutex
+	exports     atomic.Pointer[map[ExportID]*export]
+	secrets     secrets
+	examiner    examiner
+	withdrawals withdrawals
 
 	nodes        nodeTable
 	inodes       inodeTable
@@ -160,6 +162,8 @@ func (fs *FS) Close() error {
 	}
 	fs.stop()
 	fs.background.Wait()
+	fs.examiner.open.Lock()
+	defer fs.examiner.open.Unlock()
 	fs.sweep(forever, false)
 	fs.background.Wait()
 	fs.threads.close()

@@ -48,7 +48,7 @@ func TestMountedKernelInterfacesAreNotServed(t *testing.T) {
 	s.exports = append(s.exports, Export{Path: s.path("chroot/proc")})
 	s.restart()
 	fails(t, second(s.Mount(s.c, s.exports[1].ID(), "")), unix.EACCES)
-	equal(t, s.logged.has("not there yet"), false)
+	equal(t, s.logged.has("export is missing"), false)
 }
 
 func TestMountedNoExecObeysACLs(t *testing.T) {

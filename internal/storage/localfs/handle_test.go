@@ -175,7 +175,7 @@ func TestExportsComeAndGo(t *testing.T) {
 	must(t, os.Rename(s.path(""), s.base+"/away"))
 	s.restart()
 	fails(t, second(s.GetAttr(s.c, h)), unix.EAGAIN)
-	equal(t, s.logged.has("not there yet"), true)
+	equal(t, s.logged.has("export is missing"), true)
 	s.mkdirAll("")
 	if h.kind() < kindNumber {
 		s.is(h, unix.ESTALE)

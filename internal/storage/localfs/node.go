@@ -53,6 +53,8 @@ func (fs *FS) resolve(c *Call, h *Handle, attr *Attr) (*node, error) {
 	if err != nil {
 		return nil, err
 	}
+	e.health.beginResolving()
+	defer e.health.endResolving()
 	v, err := e.volumeOf(h)
 	if err != nil {
 		return nil, err

@@ -9,8 +9,8 @@ import (
 // Private is an open file description that nothing else shares, as a lock needs.
 // It outlasts the file's names and its export.
 type Private struct {
-	fd    int
-	table *nodeTable
+	fd     int
+	export *export
 }
 
 // Fd returns the descriptor, which is for locking only.
@@ -18,8 +18,10 @@ func (p *Private) Fd() int { return p.fd }
 
 // Close must be called once, before the FS is closed.
 func (p *Private) Close() error {
-	p.table.private.Add(-1)
-	p.table.open.Add(-1)
+	t := &p.export.fs.nodes
+	t.private.Add(-1)
+	t.open.Add(-1)
+	defer p.export.uses.Add(-1)
 	return unix.Close(p.fd)
 }
 
@@ -61,7 +63,8 @@ func (f File) OpenPrivate(c *Call, write bool) (*Private, error) {
 		return nil, err
 	}
 	t.opened()
-	return &Private{fd, t}, nil
+	f.vol.export.uses.Add(1)
+	return &Private{fd, f.vol.export}, nil
 }
 
 func (n *node) openPrivate(c *Cred, write bool) (int, error) {

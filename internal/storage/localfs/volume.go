@@ -62,6 +62,7 @@ func (e *export) newVolume(child childID, top *file) (*volume, error) {
 		return nil, err
 	}
 	v.seen.Store(int64(now()))
+	e.uses.Add(1)
 	return v, nil
 }
 
@@ -174,6 +175,7 @@ func (v *volume) release() {
 	e.mu.Unlock()
 	if last {
 		v.top.close()
+		e.uses.Add(-1)
 	}
 }
 
