@@ -15,6 +15,7 @@ umask: 0o022
 contents:
   - {src: nfsrdmad, dst: /usr/bin/nfsrdmad, file_info: {mode: 0o755}}
   - {src: packaging/nfsrdmad.service, dst: /usr/lib/systemd/system/nfsrdmad.service}
+  - {src: packaging/nfsrdmad-exportfs.service, dst: /usr/lib/systemd/system/nfsrdmad-exportfs.service}
   - {src: packaging/default, dst: /etc/default/nfsrdmad, type: config|noreplace}
   - {src: packaging/ocf/address, dst: /usr/lib/ocf/resource.d/nfsrdma/address, file_info: {mode: 0o755}}
   - {src: man/*, dst: /usr/share/man/man8/}

@@ -29,14 +29,17 @@ serve prints one line on standard output:
 
   ready rdma=ADDR:PORT tcp=ADDR:PORT backend=NAME
 
-With --exports /etc/exports, the versions, groups, ports and times of /etc/nfs.conf
-apply where neither a flag nor the environment gives them.
+With --etab, exportfs(8) decides what is served, as it does for the kernel's server.
+
+With --exports /etc/exports or --etab /var/lib/nfs/etab, the versions, groups, ports
+and times of /etc/nfs.conf apply where neither a flag nor the environment gives them.
 
 Logs, and mount commands to paste, go to standard error. SIGHUP reads the exports
 again, SIGUSR1 logs counters, and SIGTERM or SIGINT ends the server once the
 running calls are answered.`,
 		Example: `  nfsrdmad serve /srv/data --allow 192.0.2.0/24
-  nfsrdmad serve --exports /etc/exports --backend verbs`,
+  nfsrdmad serve --exports /etc/exports --backend verbs
+  nfsrdmad serve --etab /var/lib/nfs/etab`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if len(args) > 0 {

@@ -26,6 +26,7 @@ type serveOptions struct {
 	daemon.Config
 	flags *pflag.FlagSet
 
+	etab       string
 	mountPort  uint16 // counts only if its flag is set
 	logLevel   string
 	logFormat  string
@@ -37,6 +38,7 @@ func (o *serveOptions) register(cmd *cobra.Command) {
 	f := cmd.Flags()
 	o.flags, f.SortFlags = f, false
 	f.StringVar(&o.ExportsFile, "exports", "", "serve an exports(5) `FILE`, with FILE.d/*.exports, instead of DIR")
+	f.StringVar(&o.etab, "etab", "", "instead: serve what exportfs lists in `FILE`, usually /var/lib/nfs/etab, and follow its changes")
 	f.Func("allow", "with DIR: admit the network `CIDR`; repeatable (default: this host's own addresses)", collect(&o.Directory.Allow, parseNetwork))
 	f.BoolVar(&o.Directory.ReadOnly, "read-only", false, "with DIR: refuse changes")
 	f.BoolVar(&o.Directory.NoRootSquash, "no-root-squash", false, "with DIR: let a client's root act as root")
@@ -102,6 +104,9 @@ func (f *versionsFlag) Set(list string) error {
 
 // check rejects what the flags cannot mean together.
 func (o *serveOptions) check() error {
+	if err := o.chooseEtab(); err != nil {
+		return err
+	}
 	if (o.Dir == "") == (o.ExportsFile == "") {
 		return errors.New("name either a directory to serve or an --exports file, as in 'nfsrdmad serve /srv/data'")
 	}

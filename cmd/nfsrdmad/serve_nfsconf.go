@@ -23,9 +23,10 @@ import (
 // alone their values from nfs.conf, if the server stands in for the kernel's by
 // serving the host's own exports. root is "/" outside tests.
 func (o *serveOptions) applyNFSConf(root string) error {
-	if o.ExportsFile == "" || !sameFile(o.ExportsFile, filepath.Join(root, "etc/exports")) {
+	if !o.servesHostExports(root) {
 		return nil
 	}
+	o.IgnoredEtab = filepath.Join(root, exports.HostEtab)
 	h := hostSettings{conf: nfsconf.Read(nfsConfFiles(root, o.Logger)...), flags: o.flags, log: o.Logger}
 	for _, problem := range h.conf.Problems {
 		h.log.Warn(msgNFSConf, "finding", problem)

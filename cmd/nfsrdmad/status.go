@@ -67,6 +67,13 @@ func writeStatus(out io.Writer, s *admin.Status) error {
 	for _, note := range s.Notes {
 		fmt.Fprintln(w, "note:", note)
 	}
+	for _, d := range s.Unapplied {
+		remedy := "'nfsrdmad reload' applies it"
+		if d.Exportfs {
+			remedy = "exportfs has no effect unless the server runs with --etab"
+		}
+		fmt.Fprintf(w, "note: %s differs from what is served: %s; %s\n", d.File, d.Change, remedy)
+	}
 
 	fmt.Fprintln(w, "\nLISTENER\tTRANSPORT")
 	for _, l := range s.Listeners {

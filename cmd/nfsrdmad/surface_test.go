@@ -100,7 +100,7 @@ func commandSurface(cmd *cobra.Command) []string {
 // metricSurface reads a scrape in which every metric has a series.
 func metricSurface(t *testing.T) (names []string) {
 	totals := []activity.Total{{Version: "3", Errors: map[string]uint64{"IO": 1}}}
-	snapshot := metrics.Snapshot{Calls: totals, Operations: totals}
+	snapshot := metrics.Snapshot{Calls: totals, Operations: totals, Conditions: []metrics.ExportCondition{{}}}
 	usage := map[string]activity.Counts{"any": {}}
 	snapshot.Shares.Usage = activity.UsageTotals{Exports: usage, Clients: usage, Users: usage}
 	registry := prometheus.NewRegistry()

@@ -18,7 +18,7 @@ import (
 // startAdmin serves the metrics and the control socket of a server that listens.
 func (d *Server) startAdmin() (err error) {
 	if d.cfg.MetricsAddr != "" {
-		cfg := metrics.Config{Snapshot: d.Snapshot, Problems: d.problems, Notes: d.locks.notes, Profiles: d.cfg.Profiles, Logger: d.log}
+		cfg := metrics.Config{Snapshot: d.Snapshot, Problems: d.problems, Notes: d.notes, Profiles: d.cfg.Profiles, Logger: d.log}
 		if d.metrics, err = metrics.Listen(d.cfg.MetricsAddr, cfg); err != nil {
 			return fmt.Errorf("--metrics: %w", err)
 		}
@@ -46,7 +46,7 @@ func (d *Server) problems() []string {
 	if d.rdma.choice != BackendOff && len(d.rdma.addresses()) == 0 {
 		problems = append(problems, "not listening for RDMA, so only TCP is served; the log says why")
 	}
-	return append(problems, d.locks.problems()...)
+	return append(append(problems, d.locks.problems()...), d.exportProblems()...)
 }
 
 // Snapshot returns the figures that the metrics are made of.
@@ -56,6 +56,7 @@ func (d *Server) Snapshot() metrics.Snapshot {
 	return metrics.Snapshot{
 		Version: d.cfg.Version, Backend: string(d.rdma.choice), Healthy: len(d.problems()) == 0,
 		Exports: len(d.policy.Table().Exports()), LeftOut: len(d.policy.Table().LeftOut()), Calls: d.meter.Totals(),
+		Conditions: d.exportConditions(),
 		Operations: d.meter.Operations(), NFS4: d.locks.clients.Stats(),
 		RDMA: d.rdma.server.Stats(), RDMAConns: d.rdma.server.Conns(), TCP: d.sockets.tcp.Stats(),
 		RDMABulkLimit: d.rdma.bulkLimit, TCPBulkLimit: d.cfg.BulkMiB * mebibyte,
@@ -93,17 +94,10 @@ func (d *Server) watch() (*activity.Watch, error) {
 func (d *Server) status() admin.Status {
 	s := admin.Status{
 		Version: d.cfg.Version, PID: os.Getpid(), Started: d.started.UTC().Round(time.Millisecond), Backend: string(d.rdma.choice),
-		Problems: d.problems(), Notes: d.locks.notes(), Listeners: d.listeners(), Connections: d.connections(),
-		Exports: []admin.Export{}, LeftOut: []admin.Omission{},
+		Problems: d.problems(), Notes: d.notes(), Listeners: d.listeners(), Connections: d.connections(),
+		Exports: d.describeExports(), Unapplied: d.unapplied(), LeftOut: []admin.Omission{},
 		NFSVersions: d.cfg.Versions.names(), Delegates: d.cfg.Versions.Newest() != NFS3 && !d.cfg.NoDelegations, NFS4Clients: d.nfs4Clients(),
 		Keytab: d.cfg.Keytab, Principals: d.principals(),
-	}
-	for _, e := range d.policy.Table().Exports() {
-		export := admin.Export{Path: activity.Printable(e.Path), Mountpoint: activity.Printable(e.Mountpoint), Clients: []admin.Grant{}}
-		for _, c := range e.Clients {
-			export.Clients = append(export.Clients, admin.Grant{Hosts: activity.Printable(c.Name), Options: c.String()})
-		}
-		s.Exports = append(s.Exports, export)
 	}
 	for _, o := range d.policy.Table().LeftOut() {
 		s.LeftOut = append(s.LeftOut, admin.Omission{

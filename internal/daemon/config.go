@@ -46,6 +46,8 @@ type Config struct {
 	Version string
 
 	Dir, ExportsFile  string // exactly one is set
+	FollowEtab        bool   // ExportsFile is the table of exportfs
+	IgnoredEtab       string // otherwise that table, for status to tell of changes to it
 	Directory         exports.DirectoryOptions
 	ManageGIDs        bool
 	Versions          Versions

@@ -58,7 +58,11 @@ type Server struct {
 	announcer *portmap.Announcer // nil with PortmapOff, or without NFSv3
 	shares
 
-	cancel    context.CancelFunc // ends the work in the background
+	etab   *etabFollower // nil without FollowEtab
+	losses lossLog
+
+	ctx       context.Context    // of the work in the background
+	cancel    context.CancelFunc // ends it
 	serving   sync.WaitGroup     // the transports, and the work that ends with cancel
 	stopping  atomic.Bool
 	reloading sync.Mutex
@@ -71,8 +75,11 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 	cfg.impersonates = localfs.CanImpersonate()
 	cfg.Directory.Insecure = cfg.Directory.Insecure || !cfg.impersonates
 	d := &Server{cfg: &cfg, log: cfg.Logger, started: time.Now(), meter: activity.NewMeter()}
+	d.ctx, d.cancel = context.WithCancel(ctx)
+	ctx = d.ctx
 	for _, step := range []func() error{cfg.FitSystem, cfg.openKerberos, d.openStorage, d.listen, d.openShares, d.startAdmin} {
 		if err := step(); err != nil {
+			d.cancel()
 			_ = d.close() // the step's error is the one to report
 			return nil, err
 		}
@@ -83,7 +90,7 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 	if !cfg.impersonates && cfg.admitsOtherUsers() {
 		d.log.Warn("not running as root: every user of an admitted host has this user's access to the files", "uid", os.Geteuid())
 	}
-	ctx, d.cancel = context.WithCancel(ctx)
+	d.watchExports(ctx)
 	d.serving.Go(d.sockets.run)
 	d.serving.Go(func() { d.rdma.run(ctx) })
 	d.serving.Go(func() { d.retireThreadsUntil(ctx) })
@@ -95,7 +102,12 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 // openStorage opens all that lies beneath the protocols.
 func (d *Server) openStorage() error {
 	c := d.cfg
-	table, _, err := d.loadExports(nil)
+	var source export.Source
+	if c.FollowEtab {
+		d.etab = newEtabFollower(c.ExportsFile)
+		source = d.etab
+	}
+	table, _, err := d.loadExports(nil, namesTimeout)
 	if err == nil {
 		_, err = d.checkDirectIO(table, true)
 	}
@@ -122,7 +134,7 @@ func (d *Server) openStorage() error {
 	if d.fs, err = localfs.New(files); err != nil {
 		return err
 	}
-	access := export.Config{FS: d.fs, Table: table, DirectIO: c.DirectIO, Logger: d.log}
+	access := export.Config{FS: d.fs, Table: table, DirectIO: c.DirectIO, Source: source, Logger: d.log}
 	if c.ManageGIDs {
 		access.Groups = export.SystemGroups
 	}

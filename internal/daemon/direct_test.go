@@ -41,9 +41,9 @@ func TestDirectIOServesBothTransportsAndOutlastsReloads(t *testing.T) {
 	d := start(t, cfg)
 	for _, next := range []string{t.TempDir(), dir} {
 		export(next)
-		warnings, err := d.Reload()
-		if check(err); strings.Contains(strings.Join(warnings, ""), "--direct-io") == (next == dir) {
-			t.Errorf("with %s: %q", next, warnings)
+		r, err := d.Reload()
+		if check(err); strings.Contains(strings.Join(r.Warnings, ""), "--direct-io") == (next == dir) {
+			t.Errorf("with %s: %q", next, r.Warnings)
 		}
 	}
 

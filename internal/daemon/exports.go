@@ -12,15 +12,18 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/internal/client"
 	"github.com/nfsrdma/nfsrdma/internal/export/exports"
+	"github.com/nfsrdma/nfsrdma/internal/ops/activity"
+	"github.com/nfsrdma/nfsrdma/internal/ops/admin"
+	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
 )
 
 // namesTimeout is how long loading waits to hear of host names that admit nobody.
 const namesTimeout = 2 * time.Second
 
-// loadExports builds the table that the Config asks for, and logs and
-// returns what its author should know. previous is nil at the start, when mistakes
-// in the file cost only what they touch. Later they are an error.
-func (d *Server) loadExports(previous *exports.Table) (*exports.Table, []string, error) {
+// loadExports builds the table that the Config asks for, and logs and returns what its author
+// should know, for which it waits for the name service up to patience. previous is nil at the
+// start, when mistakes in the file cost only what they touch. Later they are an error.
+func (d *Server) loadExports(previous *exports.Table, patience time.Duration) (*exports.Table, []string, error) {
 	c, log := d.cfg, d.log
 	if c.ExportsFile == "" {
 		if err := checkDirectory(c.Dir); err != nil {
@@ -29,11 +32,15 @@ func (d *Server) loadExports(previous *exports.Table) (*exports.Table, []string,
 		table, err := exports.ForDirectory(c.Dir, c.Directory)
 		return table, nil, err
 	}
-	table, diagnostics, err := exports.Load(c.ExportsFile, exports.Config{Logger: log, Previous: previous, Kerberos: c.Kerberos != nil})
+	load := exports.Load
+	if c.FollowEtab {
+		load = exports.LoadEtab
+	}
+	table, diagnostics, err := load(c.ExportsFile, exports.Config{Logger: log, Previous: previous, Kerberos: c.Kerberos != nil})
 	if _, mistakes := errors.AsType[exports.FileError](err); err != nil && (!mistakes || previous != nil) {
 		return nil, nil, err
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), namesTimeout)
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
 	var findings []string
 	for _, finding := range append(diagnostics, table.CheckNames(ctx)...) {
@@ -79,21 +86,63 @@ func checkDirectory(dir string) error {
 	return nil
 }
 
-// Reload applies the exports file again. If it is bad, nothing changes.
-func (d *Server) Reload() (warnings []string, err error) {
+// Reload applies the exports file again, and waits until the exports that are gone hold
+// nothing. If the file is bad, nothing changes.
+func (d *Server) Reload() (r admin.Reloaded, err error) {
+	started := time.Now()
+	if r.Warnings, err = d.applyExports(namesTimeout, d.policy.SetTable); err != nil {
+		return admin.Reloaded{}, err
+	}
+	for _, e := range d.vacate(d.ctx) {
+		if e.Deadline.After(started) {
+			r.Busy = append(r.Busy, activity.Printable(e.Path))
+		} else {
+			r.Warnings = append(r.Warnings, stillBusy(e.Path))
+		}
+	}
+	r.Losses = d.losses.report()
+	return r, nil
+}
+
+// applyExports reads the file, and gives its table to set.
+func (d *Server) applyExports(patience time.Duration, set func(*exports.Table) error) (warnings []string, err error) {
 	d.reloading.Lock()
 	defer d.reloading.Unlock()
-	table, warnings, err := d.loadExports(d.policy.Table())
-	if err == nil {
-		err = d.policy.SetTable(table)
+	apply := func() error {
+		table, findings, err := d.loadExports(d.policy.Table(), patience)
+		if err == nil {
+			err = set(table)
+		}
+		if err != nil {
+			d.log.Error("reload failed, and the exports stay as they were", "reason", err.Error())
+			return err
+		}
+		d.rdma.server.Readmit()
+		d.log.Info("reloaded", "exports", len(table.Exports()))
+		unmatched, _ := d.checkDirectIO(table, false)
+		warnings = append(findings, unmatched...)
+		return nil
 	}
-	if err != nil {
-		d.log.Error("reload failed, and the exports stay as they were", "reason", err.Error())
-		return nil, err
+	if d.etab != nil {
+		err = d.etab.read(apply)
+	} else {
+		err = apply()
 	}
-	d.rdma.server.Readmit()
-	d.locks.clients.LeaveUnserved()
-	d.log.Info("reloaded", "exports", len(table.Exports()))
-	unmatched, _ := d.checkDirectIO(table, false)
-	return append(warnings, unmatched...), nil
+	return warnings, err
+}
+
+// watchExports looks after the exports' disks, and follows exportfs, until ctx ends.
+func (d *Server) watchExports(ctx context.Context) {
+	d.serving.Go(func() { repeat(ctx, localfs.ExamineEvery, d.fs.Examine) })
+	if d.etab == nil {
+		return
+	}
+	d.serving.Go(func() {
+		d.etab.follow(ctx, func() {
+			// Mounts wait for this, so it waits neither for a name service nor for a disk to be free.
+			if _, err := d.applyExports(0, d.policy.SetExports); err == nil {
+				d.serving.Go(func() { d.vacate(ctx) })
+			}
+		})
+	})
 }

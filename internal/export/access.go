@@ -35,6 +35,8 @@ type Access struct {
 	anyFlavor bool
 	// pending says that the decision waits for a name, a user's groups or a socket's owner.
 	pending bool
+	// outdated says that it waits for a newer table.
+	outdated bool
 	// undecided is why Enters could not tell.
 	undecided error
 }
@@ -53,12 +55,12 @@ func (p *Policy) check(call *oncrpc.Call, handle []byte, a *Access, anyFlavor bo
 		return err
 	}
 	if a.export = a.view.byID[a.Handle.Export()]; a.export == nil {
-		return a.view.missing()
+		return a.unlessOutdated(a.view.missing())
 	}
 	if err = a.decide(false); errors.Is(err, exports.ErrWouldBlock) {
 		a.pending, err = true, nil
 	}
-	return err
+	return a.unlessOutdated(err)
 }
 
 // Ready reports whether Check has left nothing to wait for.
@@ -69,7 +71,9 @@ func (a *Access) Await() error {
 	if !a.pending {
 		return nil
 	}
-	a.pending = false
+	if a.pending = false; a.outdated && !a.catchUp() {
+		return a.view.missing()
+	}
 	return a.decide(true)
 }
 

@@ -21,8 +21,10 @@ var (
 // export above it that admits call, and the flavors to use it with. The error is the same
 // for all paths outside those exports, whether they exist or not.
 func (p *Policy) Mount(call *oncrpc.Call, path string) (root localfs.Handle, flavors []oncrpc.Flavor, err error) {
-	a := &Access{policy: p, rpc: call, view: p.current.Load(), anyFlavor: true} // clients call MOUNT with AUTH_SYS
+	a := &Access{policy: p, rpc: call, anyFlavor: true} // clients call MOUNT with AUTH_SYS
 	if err = call.TurnedAway; err == nil {
+		p.CatchUp(call.Context())
+		a.view = p.current.Load()
 		root, err = a.mount(path)
 	}
 	if err != nil {

@@ -35,7 +35,9 @@ type Config struct {
 	DirectIO []string
 	// LinkPatience is how long a mount waits to read a symbolic link. The default is five seconds.
 	LinkPatience time.Duration
-	Logger       *slog.Logger
+	// Source, if set, is where tables come from without being asked for.
+	Source Source
+	Logger *slog.Logger
 }
 
 // A Policy applies the table of exports. Its methods are safe for concurrent use.
@@ -44,6 +46,7 @@ type Policy struct {
 	log    *lograte.Logger
 	groups *exports.GroupCache // nil unless groups are looked up
 	links  linkReader
+	source Source // or nil
 	direct []string
 	uid    uint32   // of the server
 	peers  sync.Map // by connection; see peerOf
@@ -63,7 +66,7 @@ type view struct {
 
 // New returns the policy of cfg.Table.
 func New(cfg Config) (*Policy, error) {
-	p := &Policy{fs: cfg.FS, log: lograte.New(cfg.Logger), uid: uint32(os.Geteuid()), direct: cfg.DirectIO}
+	p := &Policy{fs: cfg.FS, log: lograte.New(cfg.Logger), uid: uint32(os.Geteuid()), direct: cfg.DirectIO, source: cfg.Source}
 	p.links.read, p.links.patience = exports.ReadLink, cmp.Or(cfg.LinkPatience, oncrpc.DefaultHungAfter)
 	if cfg.Groups != nil {
 		p.groups = exports.NewGroupCache(cfg.Groups, p.log)
@@ -77,6 +80,15 @@ func New(cfg Config) (*Policy, error) {
 // SetTable replaces the exports, for every call that starts after it returns, and
 // the groups that were looked up, which may take five seconds. On failure nothing has changed.
 func (p *Policy) SetTable(table *exports.Table) error {
+	err := p.SetExports(table)
+	if err == nil && p.groups != nil {
+		p.groups.Renew()
+	}
+	return err
+}
+
+// SetExports is SetTable without the groups.
+func (p *Policy) SetExports(table *exports.Table) error {
 	p.reload.Lock()
 	defer p.reload.Unlock()
 	next := &view{table: table, byID: make(map[localfs.ExportID]*exports.Export), namespace: newNamespace(table)}
@@ -95,9 +107,6 @@ func (p *Policy) SetTable(table *exports.Table) error {
 		return err
 	}
 	p.current.Store(next)
-	if p.groups != nil {
-		p.groups.Renew()
-	}
 	return nil
 }
 
@@ -114,6 +123,11 @@ func (p *Policy) ExportPath(id localfs.ExportID) string {
 		return e.Path
 	}
 	return ""
+}
+
+// Diagnose returns the condition of an export's disk. It never waits.
+func (p *Policy) Diagnose(e *exports.Export) localfs.Diagnosis {
+	return p.fs.Diagnose(directory(e).ID())
 }
 
 // FS returns the filesystem that an [Access] is for.

@@ -90,7 +90,10 @@ func (p *Policy) within(call *oncrpc.Call, e *exports.Export, rest string) (plac
 }
 
 // Root returns where the caller's paths start.
-func (p *Policy) Root(call *oncrpc.Call) (Place, error) { return p.enter(call, p.RootNode()) }
+func (p *Policy) Root(call *oncrpc.Call) (Place, error) {
+	p.CatchUp(call.Context())
+	return p.enter(call, p.RootNode())
+}
 
 // RootNode returns the node of that place, whoever asks.
 func (p *Policy) RootNode() *Node { return p.current.Load().namespace.root }
@@ -118,7 +121,8 @@ func (n *Node) Check(call *oncrpc.Call) error {
 
 // Descend looks a name up in the pseudo filesystem.
 func (p *Policy) Descend(call *oncrpc.Call, dir *Node, name []byte) (Place, error) {
-	return p.enter(call, dir.child(name))
+	p.CatchUp(call.Context())
+	return p.enter(call, p.current.Load().namespace.byID[dir.ID].Peek(name))
 }
 
 // List returns what the caller sees in a directory of the pseudo filesystem.

@@ -8,6 +8,7 @@ import (
 
 	p "github.com/nfsrdma/nfsrdma/internal/nfs/nfs4proto"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs4state"
+	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
 )
 
 // asUser makes the client's calls an ordinary user's, as they are anyway without root.
@@ -135,7 +136,7 @@ func TestCloseOfAFileThatIsOutOfReachStillEndsItsState(t *testing.T) {
 	s, _, holder := delegatedSite(t, longLease)
 	o := holder.open("f", reading)
 	s.Reload("$D/b 198.51.100.0/24(rw)")
-	s.table.LeaveUnserved()
+	s.Policy.FS().Vacate(t.Context(), func(w localfs.Withdrawn) { s.table.Withdraw(w) })
 	holder.awaitCallback(p.CallbackRecall)
 	s.put("f", "no lease holds this up")
 	fails(t, o.do(at(o.file), op(p.OpClose, &p.CloseArgs{Stateid: o.Stateid})), p.ErrStale)

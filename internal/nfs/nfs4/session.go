@@ -11,6 +11,7 @@ import (
 // caller fails for a host that has no export, which can so make the server keep nothing.
 // Linux takes a refusal by RPC for a reason to try NFSv3, whose MOUNT logs the path.
 func (c *compound) caller() (from nfs4state.Caller, err error) {
+	c.cfg.Policy.CatchUp(c.call.Context())
 	if !c.cfg.Policy.Admits(c.call.Peer.Addr()) {
 		c.cfg.Policy.Refuse(c.call, exports.ErrRefused)
 		return from, oncrpc.AuthTooWeak

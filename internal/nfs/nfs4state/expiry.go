@@ -73,19 +73,3 @@ func (c *Client) expire(after *cleanup) {
 		slog.String("client", fmt.Sprintf("%+q", c.Name())), slog.String("silent_for", c.silence().Round(time.Second).String()))
 	c.forget(after)
 }
-
-// LeaveUnserved lets go of the files whose exports have been removed, so that their
-// disks can be unmounted. Their delegations are recalled.
-func (t *Table) LeaveUnserved() {
-	t.mu.Lock()
-	for _, f := range t.files {
-		for o := range f.opens {
-			if o.pin.Outdated() {
-				o.pin.Release()
-				o.pin = nil
-			}
-		}
-	}
-	t.mu.Unlock()
-	t.cfg.FS.BreakOutdatedLeases()
-}

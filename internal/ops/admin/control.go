@@ -36,7 +36,7 @@ const (
 // Actions are what the server does on request.
 type Actions struct {
 	// Reload reads the exports again.
-	Reload func() (warnings []string, err error)
+	Reload func() (Reloaded, error)
 	// Status describes the server.
 	Status func() Status
 	// Watch starts telling calls apart.
@@ -50,11 +50,11 @@ type Actions struct {
 func (a Actions) handler() http.Handler {
 	mux := http.NewServeMux()
 	answer(mux, reloadRequest, func(string) (any, error) {
-		warnings, err := a.Reload()
+		outcome, err := a.Reload()
 		if err != nil {
 			err = fmt.Errorf("the exports stay as they were: %w", err)
 		}
-		return warnings, err
+		return outcome, err
 	})
 	answer(mux, statusRequest, func(string) (any, error) { return a.Status(), nil })
 	answer(mux, locksRequest, func(string) (any, error) { return a.Locks.List(), nil })

@@ -29,15 +29,17 @@ func TestReload(t *testing.T) {
 	outcomes := make(chan error, 2)
 	outcomes <- nil
 	outcomes <- errors.New("line 3 is bad")
-	control, err := admin.Listen(dir, admin.Actions{Reload: func() ([]string, error) { return []string{"mind line 2"}, <-outcomes }})
+	control, err := admin.Listen(dir, admin.Actions{Reload: func() (admin.Reloaded, error) {
+		return admin.Reloaded{Warnings: []string{"mind line 2"}}, <-outcomes
+	}})
 	if err != nil {
 		t.Fatal(err)
 	}
 	if info, err := os.Stat(socket); err != nil || info.Mode() != os.ModeSocket|0o600 {
 		t.Errorf("the socket: %v, %v", info, err)
 	}
-	if warnings, err := admin.Reload(t.Context(), dir); err != nil || !slices.Equal(warnings, []string{"mind line 2"}) {
-		t.Errorf("got %q, %v", warnings, err)
+	if r, err := admin.Reload(t.Context(), dir); err != nil || !slices.Equal(r.Warnings, []string{"mind line 2"}) {
+		t.Errorf("got %+v, %v", r, err)
 	}
 	wantError("the exports stay as they were: line 3 is bad")
 	if err := control.Close(); err != nil {

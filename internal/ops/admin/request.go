@@ -16,11 +16,6 @@ import (
 	"syscall"
 )
 
-// Reload asks the server that runs on stateDir to read its exports again.
-func Reload(ctx context.Context, stateDir string) (warnings []string, err error) {
-	return ask[[]string](ctx, stateDir, reloadRequest, "")
-}
-
 func ask[T any](ctx context.Context, stateDir, request, argument string) (answer T, err error) {
 	body, err := open(ctx, stateDir, request, argument)
 	if err != nil {

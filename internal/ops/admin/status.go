@@ -23,6 +23,7 @@ type Status struct {
 	Listeners   []Listener   `json:"listeners"`
 	Exports     []Export     `json:"exports"`
 	LeftOut     []Omission   `json:"left_out"`
+	Unapplied   []Difference `json:"unapplied"`
 	Connections []Connection `json:"connections"`
 	NFS4Clients []NFS4Client `json:"nfs4_clients"`
 	// Keytab is the file that --keytab names.
@@ -42,8 +43,20 @@ type Listener struct {
 type Export struct {
 	Path string `json:"path"`
 	// Mountpoint, if set, must be mounted for the export to be served.
-	Mountpoint string  `json:"mountpoint,omitempty"`
-	Clients    []Grant `json:"clients"`
+	Mountpoint string `json:"mountpoint,omitempty"`
+	// Condition is available, missing, hung or failing. With the last three, Problem is one of the server's.
+	Condition string  `json:"condition"`
+	Problem   string  `json:"problem,omitempty"`
+	Clients   []Grant `json:"clients"`
+}
+
+// A Difference is a file that does not agree with the exports that are served.
+type Difference struct {
+	File string `json:"file"`
+	// Change says how, as in "it adds /data".
+	Change string `json:"change"`
+	// Exportfs says that File is the table of exportfs, which this server does not follow.
+	Exportfs bool `json:"exportfs"`
 }
 
 // A Grant is an entry of an export, spelt as in exports(5).

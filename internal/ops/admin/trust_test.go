@@ -44,7 +44,7 @@ func connectAs(t *testing.T, uid uintptr, socket string) *os.File {
 
 func TestAnOpenSocketStillRefusesOtherUsers(t *testing.T) {
 	dir := t.TempDir()
-	control, err := admin.Listen(dir, admin.Actions{Reload: func() ([]string, error) { return nil, nil }})
+	control, err := admin.Listen(dir, admin.Actions{Reload: func() (admin.Reloaded, error) { return admin.Reloaded{}, nil }})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -33,6 +33,7 @@ const (
 	statdClash       ID = "statd-clash"
 	noLeases         ID = "no-lease-capability"
 	exportsFile      ID = "exports-file"
+	exportsUnapplied ID = "exports-unapplied"
 	exportMissing    ID = "export-missing"
 	exportUnusable   ID = "export-unusable"
 	weakHandles      ID = "weak-handles"

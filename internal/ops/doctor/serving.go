@@ -84,6 +84,9 @@ func (r *serving) findServer(ctx context.Context, s *step) {
 		r.adopt(&status)
 		s.say("nfsrdmad %s runs as pid %d, with backend %s", status.Version, status.PID, status.Backend)
 		for _, problem := range status.Problems {
+			if slices.ContainsFunc(status.Exports, func(e admin.Export) bool { return e.Problem == problem }) {
+				continue // checkExports has more to say
+			}
 			s.find(Problem, serverDegraded, "The server says: %s.", problem).fix("If nothing else here explains it, read the log", "journalctl -u nfsrdmad -p warning")
 		}
 		return

@@ -16,6 +16,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/internal/export/exports"
 	"github.com/nfsrdma/nfsrdma/internal/kerberos"
+	"github.com/nfsrdma/nfsrdma/internal/ops/activity"
 	"github.com/nfsrdma/nfsrdma/internal/ops/admin"
 	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
 	"github.com/nfsrdma/nfsrdma/internal/storage/state"
@@ -46,12 +47,40 @@ func (r *serving) checkExports(ctx context.Context, s *step) {
 		return
 	}
 	var paths []string
+	faulty := make(map[string]bool)
 	for _, spec := range specs {
 		paths = append(paths, spec.Path)
-		r.checkExport(ctx, s, spec.Export)
+		if !r.checkExport(ctx, s, spec.Export) {
+			faulty[activity.Printable(spec.Path)] = true
+		}
 		r.checkHandleSizes(ctx, s, spec)
 	}
+	if r.status != nil {
+		r.checkServed(s, faulty)
+	}
 	s.say("%s", cmp.Or(enumerate(paths), "none"))
+}
+
+// checkServed reports what only the running server knows. The faulty exports have their findings.
+func (r *serving) checkServed(s *step, faulty map[string]bool) {
+	for _, e := range r.status.Exports {
+		if e.Problem == "" || faulty[e.Path] {
+			continue
+		}
+		id := exportUnusable
+		if e.Condition == string(localfs.Missing) {
+			id = exportMissing
+		}
+		s.find(Problem, id, "The server says: %s.", e.Problem).fix("See what is mounted there, and what the kernel says of it", "findmnt -T "+Quote(e.Path), "dmesg")
+	}
+	for _, d := range r.status.Unapplied {
+		if f := s.find(Warning, exportsUnapplied, "%s differs from what is served: %s.", d.File, d.Change); d.Exportfs {
+			f.fix("exportfs has no effect on this server. To follow it, serve with --etab; with the package",
+				"echo NFSRDMAD_ETAB="+Quote(d.File)+" >>/etc/default/nfsrdmad", "systemctl restart nfsrdmad")
+		} else {
+			f.fix("Apply it", "nfsrdmad reload --state-dir "+Quote(r.StateDir))
+		}
+	}
 }
 
 func (r *serving) runningExports() (specs []export) {
@@ -121,10 +150,12 @@ func (r *serving) checkHandleSizes(ctx context.Context, s *step, e export) {
 	}
 }
 
-func (r *serving) checkExport(ctx context.Context, s *step, spec localfs.Export) {
+// checkExport reports whether the export can be served.
+func (r *serving) checkExport(ctx context.Context, s *step, spec localfs.Export) bool {
 	const weak = "%s has weak file handles: one may go stale after a remount, or pass from a deleted file to a new one. %s"
 	dir := Quote(spec.Path)
-	switch strength, err := inspect(ctx, r.Timeout, func() (localfs.HandleStrength, error) { return r.inspectExport(spec) }); {
+	strength, err := inspect(ctx, r.Timeout, func() (localfs.HandleStrength, error) { return r.inspectExport(spec) })
+	switch {
 	case errors.Is(err, syscall.EAGAIN) && spec.Mountpoint != "":
 		s.find(Problem, exportMissing, "%s is served only while %s is mounted, and is not there now.", spec.Path, spec.Mountpoint).
 			fix("Mount it", "mount "+Quote(spec.Mountpoint))
@@ -142,6 +173,7 @@ func (r *serving) checkExport(ctx context.Context, s *step, spec localfs.Export)
 		s.find(Warning, weakHandles, weak, spec.Path, "Its filesystem, or the container, offers neither name_to_handle_at nor inode generations.").
 			fix("Keep the files on ext4, XFS or btrfs", "cp -a "+dir+" NEW-DIRECTORY", "nfsrdmad doctor NEW-DIRECTORY")
 	}
+	return err == nil
 }
 
 func (r *serving) checkState(s *step) {

@@ -19,6 +19,7 @@ type Snapshot struct {
 	Version, Backend  string
 	Healthy           bool
 	Exports, LeftOut  int
+	Conditions        []ExportCondition
 	Calls, Operations []activity.Total
 	NFS4              nfs4state.Stats
 	RDMA              svcrdma.Stats
@@ -42,6 +43,7 @@ func (s Snapshot) Collect(out chan<- prometheus.Metric) {
 	m.flag("healthy", "1 if /healthz answers 200, else 0.", s.Healthy)
 	m.gauge("exports", "Exported directories.", s.Exports)
 	m.gauge("export_entries_left_out", "Entries of the exports files that are not served. The status command lists them.", s.LeftOut)
+	collectConditions(m, s.Conditions)
 
 	collectCalls(m, activity.AcrossVersions(s.Calls))
 	collectVersions(m, s.Calls)
