@@ -66,8 +66,7 @@ func (w workload) run(ctx context.Context, s *scratch) (int, error) {
 		}
 	}
 
-	// siw now and then misses a connection's first call, so only later reconnects count.
-	reconnects, before, start := s.reconnects(), s.server.Stats(), time.Now()
+	start := time.Now()
 	var next, done atomic.Int64
 	group, ctx := errgroup.WithContext(ctx)
 	for _, v := range verifiers {
@@ -90,7 +89,7 @@ func (w workload) run(ctx context.Context, s *scratch) (int, error) {
 	}
 	err := group.Wait()
 	// The client repeats what was lost, which would hide the fault.
-	if broken, failed := s.reconnects()-reconnects, s.server.Stats().CompletionErrors-before.CompletionErrors; err == nil && !w.breaks && broken+failed > 0 {
+	if broken, failed := s.reconnects(), s.server.Stats().CompletionErrors; err == nil && !w.breaks && broken+failed > 0 {
 		err = fmt.Errorf("%d connections broke, and %d work requests failed", broken, failed)
 	}
 	return int(done.Load()), err

@@ -71,13 +71,17 @@ func (cfg *Config) await(ctx context.Context, j *job) (res Result, err error) {
 		return res, fmt.Errorf("cannot start a worker: %w", err)
 	}
 	_ = json.NewEncoder(stdin).Encode(j) // Wait tells why a worker did not read it
-	ended := make(chan error, 1)
-	go func() { ended <- cmd.Wait() }()
+	var exit error
+	ended := make(chan struct{})
+	go func() {
+		defer close(ended)
+		exit = cmd.Wait()
+	}()
 
 	ctx, cancel := context.WithTimeout(ctx, j.Timeout)
 	defer cancel()
 	select {
-	case err = <-ended:
+	case <-ended:
 	case <-ctx.Done():
 		_ = cmd.Process.Kill() // it may have ended just now
 		select {
@@ -86,9 +90,9 @@ func (cfg *Config) await(ctx context.Context, j *job) (res Result, err error) {
 		}
 		return res, fmt.Errorf("%w after %v, so the device or its driver hangs; if this host is only slow, raise --timeout", errHung, j.Timeout)
 	}
-	if err != nil {
+	if exit != nil {
 		firstWords, _, _ := strings.Cut(strings.TrimSpace(stderr.String()), "\n\n") // a panic's stacks follow
-		return res, fmt.Errorf("the test's process died (%w): %.300s", err, firstWords)
+		return res, fmt.Errorf("the test's process died (%w): %.300s", exit, firstWords)
 	}
 	// A device's library may have printed something before.
 	err = json.Unmarshal(stdout.Bytes()[max(bytes.LastIndex(stdout.Bytes(), []byte("\n{")), 0):], &res)
@@ -106,9 +110,11 @@ func Work(ctx context.Context, in io.Reader, out io.Writer) error {
 	}
 	go func() {
 		_, _ = io.Copy(io.Discard, in)
-		for errors.Is(os.RemoveAll(j.Dir), syscall.ENOTEMPTY) { //nolint:revive // the step is still making its files
+		for { // the step may still be making files
+			if err := os.RemoveAll(j.Dir); !errors.Is(err, syscall.ENOTEMPTY) {
+				os.Exit(1)
+			}
 		}
-		os.Exit(1)
 	}()
 	res := j.do(ctx)
 	if err := os.RemoveAll(j.Dir); err != nil {
