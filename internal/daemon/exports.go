@@ -93,7 +93,7 @@ func (d *Server) Reload() (r admin.Reloaded, err error) {
 	if r.Warnings, err = d.applyExports(namesTimeout, d.policy.SetTable); err != nil {
 		return admin.Reloaded{}, err
 	}
-	for _, e := range d.vacate(d.ctx) {
+	for _, e := range d.fs.Vacate(d.ctx, d.endState) {
 		if e.Deadline.After(started) {
 			r.Busy = append(r.Busy, activity.Printable(e.Path))
 		} else {
@@ -141,7 +141,7 @@ func (d *Server) watchExports(ctx context.Context) {
 		d.etab.follow(ctx, func() {
 			// Mounts wait for this, so it waits neither for a name service nor for a disk to be free.
 			if _, err := d.applyExports(0, d.policy.SetExports); err == nil {
-				d.serving.Go(func() { d.vacate(ctx) })
+				d.serving.Go(func() { d.fs.Vacate(ctx, d.endState) })
 			}
 		})
 	})

@@ -2,7 +2,6 @@ package daemon
 
 import (
 	"cmp"
-	"context"
 	"maps"
 	"slices"
 	"sync"
@@ -28,18 +27,6 @@ type lossLog struct {
 type lossEntry struct {
 	admin.Loss
 	at time.Time
-}
-
-// vacate returns once the withdrawn exports hold nothing, or else lists those that do.
-func (d *Server) vacate(ctx context.Context) []localfs.BusyExport {
-	started := time.Now()
-	busy := d.fs.Vacate(ctx, d.endState)
-	for _, e := range busy {
-		if e.Deadline.After(started) && ctx.Err() == nil {
-			d.log.Error("an export is removed, and its disk stays busy until it answers", "export", e.Path)
-		}
-	}
-	return busy
 }
 
 // endState ends the opens, locks and delegations in withdrawn exports.

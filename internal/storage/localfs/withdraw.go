@@ -4,14 +4,15 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
 // An export is withdrawn when it leaves the table, or when its fsid passes to another
 // directory. Its disk can be unmounted once the last of its descriptors is closed.
 
-// WithdrawPatience is how long after an export's withdrawal [FS.Vacate] waits for its disk.
-const WithdrawPatience = 30 * time.Second
+// withdrawPatience is how long after an export's withdrawal [FS.Vacate] waits for its disk.
+const withdrawPatience = 30 * time.Second
 
 // manyFiles is how many files it takes for one flush of their filesystem to be cheaper than one each.
 const manyFiles = 64
@@ -25,6 +26,7 @@ type withdrawals struct {
 type withdrawal struct {
 	*export
 	deadline time.Time
+	overdue  *atomic.Bool // Vacate has found it busy after that
 }
 
 // withdraw notes those of old that are not among next, whose roots have just been probed.
@@ -35,7 +37,7 @@ func (w *withdrawals) withdraw(old, next map[ExportID]*export) {
 	for id, e := range old {
 		if !next[id].continues(e) {
 			e.withdrawn.Store(true)
-			w.list = append(w.list, withdrawal{e, time.Now().Add(WithdrawPatience)})
+			w.list = append(w.list, withdrawal{e, time.Now().Add(withdrawPatience), new(atomic.Bool)})
 		}
 	}
 }
@@ -97,14 +99,20 @@ type BusyExport struct {
 // release must give up all pins and private descriptors of their files. It is called
 // repeatedly, since a call that is still running may take another.
 func (fs *FS) Vacate(ctx context.Context, release func(Withdrawn)) (busy []BusyExport) {
+	least := time.Now().Add(probeTime) // a disk that is past its deadline may just have come back
 	for pause := time.Millisecond; ; pause = min(2*pause, sweepEvery) {
 		list, idle, waits := fs.withdrawals.pending(), make(map[*export]bool), false
 		busy = nil
 		for _, w := range list {
 			// An export that is idle now has no call running, so the round below is its last.
-			if idle[w.export] = w.uses.Load() == 0; !idle[w.export] {
-				busy, waits = append(busy, BusyExport{w.Path, w.deadline}), waits || time.Now().Before(w.deadline)
+			if idle[w.export] = w.uses.Load() == 0; idle[w.export] {
+				continue
 			}
+			overdue := time.Now().After(w.deadline)
+			if overdue && w.overdue.CompareAndSwap(false, true) {
+				fs.log.Error("an export is removed, and its disk stays busy until it answers", "export", w.Path)
+			}
+			busy, waits = append(busy, BusyExport{w.Path, w.deadline}), waits || !overdue || time.Now().Before(least)
 		}
 		release(fs.withdrawnAmong(list))
 		fs.BreakOutdatedLeases()
@@ -123,7 +131,7 @@ func (fs *FS) Vacate(ctx context.Context, release func(Withdrawn)) (busy []BusyE
 // BusyExports returns the paths of the withdrawn exports that Vacate has given up on, while they hold anything.
 func (fs *FS) BusyExports() (paths []string) {
 	for _, w := range fs.withdrawals.pending() {
-		if w.uses.Load() > 0 && time.Now().After(w.deadline) {
+		if w.uses.Load() > 0 && w.overdue.Load() {
 			paths = append(paths, w.Path)
 		}
 	}
