@@ -55,6 +55,10 @@ func (c *securityContext) Accept(token []byte) ([]byte, *oncrpc.Principal, error
 	if c.copies != nil {
 		return nil, nil, &oncrpc.GSSError{Major: C.GSS_S_FAILURE, Reason: "the context is already established"}
 	}
+	enctypes, err := acceptedEnctypes()
+	if err != nil {
+		return nil, nil, &oncrpc.GSSError{Major: C.GSS_S_FAILURE, Reason: err.Error()}
+	}
 	keytab, service := optionalString(c.mechanism.keytab), C.CString(Service)
 	defer C.free(unsafe.Pointer(keytab))
 	defer C.free(unsafe.Pointer(service))
@@ -62,14 +66,13 @@ func (c *securityContext) Accept(token []byte) ([]byte, *oncrpc.Principal, error
 	var accepted C.struct_shim_accepted
 	var failure C.struct_shim_failure
 	defer C.shim_release(&accepted)
-	if C.shim_accept(keytab, service, pointer(token), C.size_t(len(token)), &accepted, &failure) == 0 {
+	if C.shim_accept(keytab, service, &enctypes[0], C.size_t(len(enctypes)), pointer(token), C.size_t(len(token)), &accepted, &failure) == 0 {
 		return nil, nil, refusal(&failure)
 	}
 	who := &oncrpc.Principal{
 		Name:    string(bytesOf(accepted.name)),
 		Expires: time.Now().Add(time.Duration(accepted.seconds) * time.Second),
 	}
-	var err error
 	if who.User, err = userOf(who.Name, c.mechanism.lookup); err != nil {
 		return nil, nil, &oncrpc.GSSError{Major: C.GSS_S_FAILURE, Reason: fmt.Sprintf("cannot tell which user %s is: %v", who.Name, err)}
 	}

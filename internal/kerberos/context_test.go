@@ -69,6 +69,13 @@ func TestServerPrefersTheLongestChecksum(t *testing.T) {
 	if got := p.Overhead().MIC; got != 40 {
 		t.Errorf("a checksum has %d bytes", got)
 	}
+
+	// The host's policy comes first.
+	_, token := initiate(t, s.alice, server, offering(kerberostest.AES256SHA2, kerberostest.AES128SHA1))
+	s.Configure(t, "permitted_enctypes = aes256-sha2", "")
+	refuses(t, s.mechanism, token, "encryption type")
+	s.Configure(t, "permitted_enctypes = camellia", "")
+	refuses(t, s.mechanism, token, "permitted_enctypes")
 }
 
 func TestOnlyTheCallersOwnTokensPass(t *testing.T) {

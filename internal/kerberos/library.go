@@ -6,7 +6,10 @@ package kerberos
 // #include <krb5.h>
 import "C"
 
-import "unsafe"
+import (
+	"fmt"
+	"unsafe"
+)
 
 // A library is MIT's Kerberos below GSS-API, with krb5.conf as it was at openLibrary.
 // It serves one goroutine.
@@ -14,8 +17,10 @@ type library struct{ context C.krb5_context }
 
 func openLibrary() (library, error) {
 	var context C.krb5_context
-	code := C.krb5_init_context(&context)
-	return library{context}, library{}.check(code)
+	if err := (library{}).check(C.krb5_init_context(&context)); err != nil {
+		return library{}, fmt.Errorf("cannot read krb5.conf: %w", err)
+	}
+	return library{context}, nil
 }
 
 func (l library) close() { C.krb5_free_context(l.context) }

@@ -5,15 +5,6 @@
 #include <stdio.h>
 #include <string.h>
 
-// The acceptor's subkey gets the first of these that the caller knows. Linux learns the length
-// of a checksum once for each mount, and cannot read longer ones, so the longest comes first.
-static krb5_enctype enctypes[] = {
-	ENCTYPE_AES256_CTS_HMAC_SHA384_192,
-	ENCTYPE_AES128_CTS_HMAC_SHA256_128,
-	ENCTYPE_AES256_CTS_HMAC_SHA1_96,
-	ENCTYPE_AES128_CTS_HMAC_SHA1_96,
-};
-
 // succeeded puts the status into words if it is a failure. The call has set f->minor.
 static int succeeded(struct shim_failure *f, OM_uint32 major)
 {
@@ -33,7 +24,8 @@ static int succeeded(struct shim_failure *f, OM_uint32 major)
 }
 
 // acquire gets the keys of the service, for any host and realm, and for plain Kerberos only.
-static int acquire(const char *keytab, const char *service, gss_cred_id_t *cred, struct shim_failure *f)
+static int acquire(const char *keytab, const char *service, krb5_enctype *enctypes, size_t count, gss_cred_id_t *cred,
+		   struct shim_failure *f)
 {
 	OM_uint32 ignored;
 	gss_buffer_desc text = {strlen(service), (void *)service};
@@ -45,7 +37,7 @@ static int acquire(const char *keytab, const char *service, gss_cred_id_t *cred,
 	int ok = succeeded(f, gss_import_name(&f->minor, &text, GSS_C_NT_HOSTBASED_SERVICE, &name)) &&
 		 succeeded(f, gss_acquire_cred_from(&f->minor, name, GSS_C_INDEFINITE, &mechanisms, GSS_C_ACCEPT,
 						    keytab ? &store : GSS_C_NO_CRED_STORE, cred, NULL, NULL)) &&
-		 succeeded(f, gss_krb5_set_allowable_enctypes(&f->minor, *cred, sizeof enctypes / sizeof *enctypes, enctypes));
+		 succeeded(f, gss_krb5_set_allowable_enctypes(&f->minor, *cred, count, enctypes));
 	gss_release_name(&ignored, &name);
 	return ok;
 }
@@ -64,8 +56,8 @@ static int measure(gss_ctx_id_t context, struct shim_accepted *out, struct shim_
 	return 1;
 }
 
-int shim_accept(const char *keytab, const char *service, void *token, size_t len, struct shim_accepted *out,
-		struct shim_failure *f)
+int shim_accept(const char *keytab, const char *service, krb5_enctype *enctypes, size_t count, void *token, size_t len,
+		struct shim_accepted *out, struct shim_failure *f)
 {
 	OM_uint32 ignored;
 	gss_buffer_desc input = {len, token};
@@ -73,7 +65,7 @@ int shim_accept(const char *keytab, const char *service, void *token, size_t len
 	gss_ctx_id_t context = GSS_C_NO_CONTEXT;
 	gss_name_t caller = GSS_C_NO_NAME;
 
-	int ok = acquire(keytab, service, &cred, f) &&
+	int ok = acquire(keytab, service, enctypes, count, &cred, f) &&
 		 succeeded(f, gss_accept_sec_context(&f->minor, &context, cred, &input, GSS_C_NO_CHANNEL_BINDINGS, &caller,
 						     NULL, &out->reply, NULL, &out->seconds, NULL)) &&
 		 succeeded(f, gss_display_name(&f->minor, caller, &out->name, NULL)) && measure(context, out, f) &&

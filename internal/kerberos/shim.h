@@ -22,8 +22,8 @@ struct shim_accepted {
 };
 
 // shim_accept establishes a context in one round, or returns 0. keytab may be NULL.
-int shim_accept(const char *keytab, const char *service, void *token, size_t len, struct shim_accepted *out,
-		struct shim_failure *failure);
+int shim_accept(const char *keytab, const char *service, krb5_enctype *enctypes, size_t count, void *token, size_t len,
+		struct shim_accepted *out, struct shim_failure *failure);
 void shim_release(struct shim_accepted *accepted);
 
 // shim_import returns a new copy of an exported context, or NULL.
