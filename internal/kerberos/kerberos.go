@@ -14,3 +14,20 @@ const Service = "nfs"
 // ErrNotBuilt is the error of a build without Kerberos.
 var ErrNotBuilt = errors.New("this build has no Kerberos support: use the deb or rpm package, or install the headers of " +
 	"MIT Kerberos (libkrb5-dev or krb5-devel) and build with CGO_ENABLED=1 and -tags gssapi")
+
+// A Keytab is what a file of keys holds, without the keys.
+type Keytab struct {
+	// Name is the file's path.
+	Name string
+	// Principals lists those that have a key of an accepted type.
+	Principals []string
+}
+
+// What [TryKey] can find. Its errors wrap one of these, unless the cause is another.
+var (
+	ErrNoKDC         = errors.New("no KDC answers")
+	ErrUnknownKey    = errors.New("the KDC does not know the principal")
+	ErrStaleKey      = errors.New("the KDC has another key")
+	ErrSkew          = errors.New("the clocks differ")
+	ErrUnknownServer = errors.New("the KDC does not know the server")
+)

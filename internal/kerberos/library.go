@@ -34,6 +34,15 @@ func (l library) parse(name string) (C.krb5_principal, error) {
 	return principal, l.check(code)
 }
 
+func (l library) unparse(principal C.krb5_principal) (string, error) {
+	var text *C.char
+	if err := l.check(C.krb5_unparse_name(l.context, principal, &text)); err != nil {
+		return "", err
+	}
+	defer C.krb5_free_unparsed_name(l.context, text)
+	return C.GoString(text), nil
+}
+
 type libraryError struct {
 	code C.krb5_error_code
 	text string
