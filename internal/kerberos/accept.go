@@ -90,4 +90,5 @@ func optionalString(s string) *C.char {
 
 func bytesOf(b C.gss_buffer_desc) []byte { return C.GoBytes(b.value, C.int(b.length)) }
 
-func pointer(b []byte) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(b)) }
+// pointer is typed, since cgo refuses an untyped one into a struct that has pointers of its own.
+func pointer(b []byte) *C.uint8_t { return (*C.uint8_t)(unsafe.SliceData(b)) }

@@ -199,3 +199,21 @@ func BenchmarkTokens(b *testing.B) {
 		}
 	}
 }
+
+// The server keeps short messages in the structs of its calls.
+func TestTokensMayLieBesidePointers(t *testing.T) {
+	s := newSite(t)
+	call := &struct {
+		next   *int
+		inline [2048]byte
+	}{next: new(int)}
+	inline := func(b []byte) []byte { return append(call.inline[:0], b...) }
+	must(accept(s.mechanism, inline(firstToken(t, s.alice, server))))(t)
+
+	p := establish(t, s.mechanism, s.alice, plain)
+	message := inline(random(100))
+	succeeds(t, p.VerifyMIC(message, must(p.caller.MIC(message))(t)))
+	must(p.AppendMIC(message, message))(t)
+	must(p.Unseal(inline(must(p.caller.Wrap(message, true))(t))))(t)
+	succeeds(t, p.Seal(call.inline[:200]))
+}

@@ -56,7 +56,7 @@ static int measure(gss_ctx_id_t context, struct shim_accepted *out, struct shim_
 	return 1;
 }
 
-int shim_accept(const char *keytab, const char *service, krb5_enctype *enctypes, size_t count, void *token, size_t len,
+int shim_accept(const char *keytab, const char *service, krb5_enctype *enctypes, size_t count, uint8_t *token, size_t len,
 		struct shim_accepted *out, struct shim_failure *f)
 {
 	OM_uint32 ignored;
@@ -87,7 +87,7 @@ void shim_release(struct shim_accepted *a)
 	gss_release_buffer(&ignored, &a->reply);
 }
 
-gss_ctx_id_t shim_import(void *exported, size_t len)
+gss_ctx_id_t shim_import(uint8_t *exported, size_t len)
 {
 	OM_uint32 minor;
 	gss_buffer_desc token = {len, exported};
@@ -104,7 +104,7 @@ void shim_delete(gss_ctx_id_t context)
 		gss_delete_sec_context(&minor, &context, GSS_C_NO_BUFFER);
 }
 
-OM_uint32 shim_get_mic(gss_ctx_id_t context, void *message, size_t len, void *mic, size_t mic_len)
+OM_uint32 shim_get_mic(gss_ctx_id_t context, uint8_t *message, size_t len, uint8_t *mic, size_t mic_len)
 {
 	OM_uint32 minor;
 	gss_iov_buffer_desc iov[] = {{GSS_IOV_BUFFER_TYPE_DATA, {len, message}}, {GSS_IOV_BUFFER_TYPE_MIC_TOKEN, {mic_len, mic}}};
@@ -112,7 +112,7 @@ OM_uint32 shim_get_mic(gss_ctx_id_t context, void *message, size_t len, void *mi
 	return GSS_ERROR(gss_get_mic_iov(&minor, context, GSS_C_QOP_DEFAULT, iov, 2));
 }
 
-OM_uint32 shim_verify_mic(gss_ctx_id_t context, void *message, size_t len, void *mic, size_t mic_len)
+OM_uint32 shim_verify_mic(gss_ctx_id_t context, uint8_t *message, size_t len, uint8_t *mic, size_t mic_len)
 {
 	OM_uint32 minor;
 	gss_iov_buffer_desc iov[] = {{GSS_IOV_BUFFER_TYPE_DATA, {len, message}}, {GSS_IOV_BUFFER_TYPE_MIC_TOKEN, {mic_len, mic}}};
@@ -120,14 +120,14 @@ OM_uint32 shim_verify_mic(gss_ctx_id_t context, void *message, size_t len, void 
 	return GSS_ERROR(gss_verify_mic_iov(&minor, context, NULL, iov, 2));
 }
 
-static void split(gss_iov_buffer_desc iov[3], char *token, size_t len, size_t header, size_t trailer)
+static void split(gss_iov_buffer_desc iov[3], uint8_t *token, size_t len, size_t header, size_t trailer)
 {
 	iov[0] = (gss_iov_buffer_desc){GSS_IOV_BUFFER_TYPE_HEADER, {header, token}};
 	iov[1] = (gss_iov_buffer_desc){GSS_IOV_BUFFER_TYPE_DATA, {len - header - trailer, token + header}};
 	iov[2] = (gss_iov_buffer_desc){GSS_IOV_BUFFER_TYPE_TRAILER, {trailer, token + len - trailer}};
 }
 
-OM_uint32 shim_seal(gss_ctx_id_t context, void *token, size_t len, size_t header, size_t trailer)
+OM_uint32 shim_seal(gss_ctx_id_t context, uint8_t *token, size_t len, size_t header, size_t trailer)
 {
 	OM_uint32 minor;
 	gss_iov_buffer_desc iov[3];
@@ -138,7 +138,7 @@ OM_uint32 shim_seal(gss_ctx_id_t context, void *token, size_t len, size_t header
 	return major == GSS_S_COMPLETE && !sealed ? GSS_S_BAD_QOP : major;
 }
 
-OM_uint32 shim_unseal(gss_ctx_id_t context, void *token, size_t len, size_t header, size_t trailer)
+OM_uint32 shim_unseal(gss_ctx_id_t context, uint8_t *token, size_t len, size_t header, size_t trailer)
 {
 	OM_uint32 minor;
 	gss_iov_buffer_desc iov[3];
