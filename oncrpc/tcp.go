@@ -55,6 +55,7 @@ type tcpConn struct {
 	out            []byte // replies not yet sent
 	poller         poller
 	lowWater       lowWater
+	backlog        backlog
 	receivedAtRead uint64
 }
 
@@ -87,6 +88,7 @@ func (c *tcpConn) Open() error {
 	c.sender.init(c.socket, s.cfg.StallTimeout, c.fail)
 	c.poller.init(c.sender.splicer.socket)
 	c.lowWater.init(c.sender.splicer.socket)
+	c.backlog.init(c.sender.splicer.socket)
 	c.in, c.out, c.admitted = bufio.NewReaderSize(c, batchSize), make([]byte, 0, batchSize), make(chan *tcpCall, 1)
 	return nil
 }

@@ -80,6 +80,7 @@ func (t *tcpCall) receive(f fragment) (started bool, err error) {
 	}
 	rest, err := readRecord(c.in, f, buf[head:size])
 	if err == nil {
+		c.backlog.afterLargeCall()
 		err = t.start(buf, head+len(rest), 0)
 	}
 	return err == nil, err
@@ -88,7 +89,7 @@ func (t *tcpCall) receive(f fragment) (started bool, err error) {
 // start starts the call whose first n bytes are in buf.
 func (t *tcpCall) start(buf []byte, n, unread int) error {
 	t.msg, t.spare, t.unread = buf[:n:n], buf[n:], unread
-	return t.exchange.Start(rpc.Message{Bytes: t.msg, Unread: unread, Window: maxAside, Behind: t.conn.in.Buffered() / (markSize + n + unread)})
+	return t.exchange.Start(rpc.Message{Bytes: t.msg, Unread: unread, Window: maxAside, Behind: t.conn.backlog.behind(n+unread, t.conn.in.Buffered())})
 }
 
 // borrow runs on the reader.
@@ -116,6 +117,7 @@ func (c *tcpConn) receiveRest(unread int) (err error) {
 	if err = t.borrow(t.size); err == nil {
 		argument := t.loan.Buffer[:len(t.argument)+unread]
 		if _, err = io.ReadFull(c.in, argument[copy(argument, t.argument):]); err == nil {
+			c.backlog.afterLargeCall()
 			t.run(argument, rpc.Receiver)
 			return nil
 		}

@@ -70,10 +70,12 @@ func New() *Scheduler { return &Scheduler{closed: make(chan struct{}), known: ma
 // Paused returns for how long heavy users have been kept from starting calls.
 func (s *Scheduler) Paused() time.Duration { return time.Duration(s.paused.Load()) }
 
-// Close lets all calls run from now on, and waits for the scheduler's goroutine. Call it once.
+// Close lets all calls run from now on, and waits for the scheduler's goroutine.
 func (s *Scheduler) Close() {
 	s.mu.Lock()
-	close(s.closed)
+	if !s.isClosed() {
+		close(s.closed)
+	}
 	done := s.done
 	s.mu.Unlock()
 	if done != nil {
