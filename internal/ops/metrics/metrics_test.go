@@ -40,6 +40,7 @@ func snapshot() metrics.Snapshot {
 		RDMA:       svcrdma.Stats{Open: 2, CompletionErrors: 9},
 		RDMAConns:  []svcrdma.ConnStats{{Credits: 64, Running: 1}, {Credits: 2, Running: 2}},
 		TCP:        oncrpc.ServerStats{Open: 5},
+		Conditions: []metrics.ExportCondition{{Path: "/srv"}},
 		Shares: metrics.Shares{Usage: activity.UsageTotals{
 			Exports: map[string]activity.Counts{"/srv": {Calls: 8}}, Clients: map[string]activity.Counts{"192.0.2.7": {ReadBytes: 6}},
 			Users: map[string]activity.Counts{"4002": {WrittenBytes: 5}},
