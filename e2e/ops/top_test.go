@@ -85,7 +85,7 @@ func TestTop(t *testing.T) {
 			width-len("CLIENT"), bridge, figures, loopback, figures, height-5)
 	}
 	t.Log("\n" + term.await(overview(80, 24), agreeWith(busy, quiet)))
-	term.await(`USER.*\n4002 .*\n4001 .*\nEXPORT.*\n` + s.dir + ` .*\nPROCEDURE.*\nREAD +nfs3 .* [um]s +0\nFILE.*\n` + s.dir + `/busy .*\n.*q\\x1b\[2J" `)
+	term.await(`USER.*\n4002 .*\n4001 .*\nEXPORT.*\n` + s.dir + ` .*\nPROCEDURE.*\nREAD +nfs3 .* [um]s +0\nDIRECTORY.*\n` + s.dir + ` .*\nFILE.*\n` + s.dir + `/busy .*\n.*q\\x1b\[2J" `)
 
 	for _, size := range [][2]int{{120, 40}, {58, 16}} {
 		term.tmux("resize-window", "-x", strconv.Itoa(size[0]), "-y", strconv.Itoa(size[1]))
@@ -98,6 +98,8 @@ func TestTop(t *testing.T) {
 
 	term.tmux("send-keys", "f")
 	term.await(`\A.*\nFILE.*\n.*/busy .*\n.*\n\n`)
+	term.tmux("send-keys", "d")
+	term.await(`\A.*\nDIRECTORY.*\n/.*\n\n`)
 	term.tmux("send-keys", "c")
 	s.stop()
 	term.await(`\Awaiting: `)

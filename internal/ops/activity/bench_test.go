@@ -25,9 +25,10 @@ import (
 const pipelineDepth = 64
 
 // BenchmarkOverhead runs the real NFS program on loopback TCP. Rounds without the
-// meter, with it, and with a watch take turns on one connection, and it reports
+// meter, with it, with the usage behind the metrics, and with a watch take turns on one connection, and it reports
 // the median excess of each over the bare round beside it. "control" is a second
-// bare round, which shows the noise.
+// bare round, which shows the noise. "unshared" is a bare round that skips caps and fair
+// shares, which shows what those cost while nobody is held back.
 func BenchmarkOverhead(b *testing.B) {
 	site := exporttest.NewSite(b, "$D/a 127.0.0.1(rw,insecure,no_root_squash)", export.Config{})
 	exporttest.Must(b, os.WriteFile(site.Path("a/f"), make([]byte, 64<<10), 0o644))
@@ -39,9 +40,11 @@ func BenchmarkOverhead(b *testing.B) {
 	w, err := watched.Watch(names)
 	exporttest.Must(b, err)
 	defer w.Close()
+	withUsage := NewMeter()
+	withUsage.Usage(names.Export)
 	// Each way is a version of the program.
-	ways := []string{"bare", "control", "counted", "watched"}
-	programs := []oncrpc.Program{program, program, NewMeter().Wrap(program)[0], watched.Wrap(program)[0]}
+	ways := []string{"bare", "control", "counted", "watched", "usage", "unshared"}
+	programs := []oncrpc.Program{program, program, NewMeter().Wrap(program)[0], watched.Wrap(program)[0], withUsage.Wrap(program)[0], unshared(program)}
 	for i := range programs {
 		programs[i].Version = oncrpc.Version(i)
 	}
@@ -81,6 +84,23 @@ func BenchmarkOverhead(b *testing.B) {
 			b.ReportMetric(median(took[0])/pipelineDepth, "ns/op")
 		})
 	}
+}
+
+type unsharedTask struct{ oncrpc.Task }
+
+func (t unsharedTask) Plan(call *oncrpc.Call) (oncrpc.Plan, error) {
+	plan, err := t.Task.Plan(call)
+	plan.Share.Counted = false
+	return plan, err
+}
+
+func unshared(p oncrpc.Program) oncrpc.Program {
+	p.Procedures = slices.Clone(p.Procedures)
+	for i, proc := range p.Procedures {
+		newTask := proc.Tasks()
+		p.Procedures[i].NewTask = func() oncrpc.Task { return unsharedTask{newTask()} }
+	}
+	return p
 }
 
 func median(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }
