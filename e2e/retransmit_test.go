@@ -110,6 +110,8 @@ type relay struct {
 	// cutIf is asked before the server's bytes go on. When it says yes, they
 	// are dropped, the connection ends, and cutIf becomes nil.
 	cutIf atomic.Pointer[func() bool]
+	// alter, if set, may change the client's bytes before they go on.
+	alter atomic.Pointer[func([]byte)]
 
 	stop    context.CancelFunc
 	running sync.WaitGroup
@@ -145,7 +147,7 @@ func (r *relay) pass(ctx context.Context, client net.Conn, addr netip.AddrPort) 
 	defer server.Close()
 	defer context.AfterFunc(ctx, func() { server.Close() })()
 	r.running.Go(func() {
-		_, _ = io.Copy(server, client)
+		_, _ = io.Copy(server, alteredReader{client, r})
 		server.Close()
 	})
 	buffer := make([]byte, 64*kib)
@@ -162,6 +164,19 @@ func (r *relay) pass(ctx context.Context, client net.Conn, addr netip.AddrPort) 
 			return
 		}
 	}
+}
+
+type alteredReader struct {
+	client io.Reader
+	relay  *relay
+}
+
+func (a alteredReader) Read(b []byte) (int, error) {
+	n, err := a.client.Read(b)
+	if alter := a.relay.alter.Load(); alter != nil {
+		(*alter)(b[:n])
+	}
+	return n, err
 }
 
 func (r *relay) close() {

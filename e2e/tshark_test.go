@@ -60,7 +60,7 @@ func (j *workloadRun) tshark(ctx context.Context) error {
 func (j *workloadRun) capture(ctx context.Context, pcap string, traffic func() error) error {
 	tcpdump, err := j.Host.Start(ctx, agent.Command{Args: []string{
 		"tcpdump", "-Z", "root", "-i", sandbox.Bridge, "-B", "131072", "-U", "-w", pcap,
-		fmt.Sprintf("tcp port %d or udp port 9", rig.RDMAPort),
+		fmt.Sprintf("tcp port %d or udp port 4791 or udp port 9", rig.RDMAPort), // iWARP, RoCE and the marker
 	}})
 	if err != nil {
 		return err

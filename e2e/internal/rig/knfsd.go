@@ -1,8 +1,10 @@
 package rig
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"net/netip"
 )
 
 const mountdPort = 20048
@@ -15,6 +17,8 @@ type KernelServer struct {
 	RDMAPort, TCPPort int
 	// V4 also serves NFSv4, which needs an export with fsid=0 since the guest's root cannot be exported.
 	V4 bool
+	// Addr, if set, is a second address of the node, and the only one at which TCP is served.
+	Addr netip.Addr
 }
 
 // KernelBeside returns a server whose ports leave the usual ones to a Daemon
@@ -25,7 +29,7 @@ func KernelBeside(n *Node, dir string) *KernelServer {
 
 // Export implements Server.
 func (k *KernelServer) Export() Export {
-	return Export{Addr: k.Node.Addr, Dir: k.Dir, RDMAPort: k.RDMAPort, TCPPort: k.TCPPort, MountPort: mountdPort}
+	return Export{Addr: cmp.Or(k.Addr, k.Node.Addr), Dir: k.Dir, RDMAPort: k.RDMAPort, TCPPort: k.TCPPort, MountPort: mountdPort}
 }
 
 // Start implements Server.
@@ -53,7 +57,11 @@ func (k *KernelServer) Start(ctx context.Context) error {
 	if k.V4 {
 		version4 = "-V"
 	}
-	if _, err := k.Node.Run(ctx, "rpc.nfsd", version4, "4", "-p", fmt.Sprint(k.TCPPort), "8"); err != nil {
+	args := []string{"rpc.nfsd", version4, "4", "-p", fmt.Sprint(k.TCPPort)}
+	if k.Addr.IsValid() {
+		args = append(args, "-H", k.Addr.String())
+	}
+	if _, err := k.Node.Run(ctx, append(args, "8")...); err != nil {
 		return err
 	}
 	if k.V4 {

@@ -142,7 +142,7 @@ func thresholds(dir string, _ []int) error {
 		if err = errors.Join(err, readErr, parseErr); err != nil {
 			return 0
 		}
-		return transports[0].ReadChunks + transports[0].WriteChunks
+		return transports[0].ReadChunks + transports[0].WriteChunks + transports[0].ReplyChunks
 	}
 	largestInline := func(transfer func([]byte, int64) (int, error)) int {
 		return sort.Search(limit, func(size int) bool {
