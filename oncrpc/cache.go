@@ -338,10 +338,10 @@ func (p *indexPart) wait(ctx context.Context, e *entry) bool {
 	}
 }
 
-// finish ends a running call. If its results are nil, a duplicate runs anew. latest, if it
-// has a context, replaces what the call's reply is signed with.
-func (r *connReplies) finish(e *entry, results []byte) (latest replyAuth) {
-	p, keep := r.peer.index.lock(&e.key), results != nil
+// finish ends a running call. Unless it has run and has results, a duplicate runs anew.
+// latest, if it has a context, replaces what the call's reply is signed with.
+func (r *connReplies) finish(e *entry, results []byte, ran bool) (latest replyAuth) {
+	p, keep := r.peer.index.lock(&e.key), ran && results != nil
 	if e.latest != nil {
 		latest, e.latest = *e.latest, nil
 	}

@@ -290,10 +290,10 @@ func (x *exchange) serve() rpc.Reply {
 	}
 	reply, err := x.invoke()
 	var results []byte
-	if err == nil && len(reply.Result) == 0 && x.call.TurnedAway == nil {
+	if err == nil && len(reply.Result) == 0 {
 		results = reply.Message[x.auth.headerSize():]
 	}
-	if latest := x.session.replies.finish(running, results); latest.context != nil {
+	if latest := x.session.replies.finish(running, results, x.call.TurnedAway == nil); latest.context != nil {
 		x.auth.release()
 		if x.auth = latest; err != nil {
 			reply, _ = x.buildReply(err)

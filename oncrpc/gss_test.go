@@ -59,7 +59,9 @@ func inRealm(t *testing.T, maxContexts int, test func(*realm)) {
 			oncrpc.Null(),
 			{Cached: true, MaxResults: 16, Handler: oncrpc.HandlerFunc(func(call *oncrpc.Call, reply *oncrpc.Reply) error {
 				r.runs.Add(1)
-				<-r.release
+				if <-r.release; string(call.Args) == "away" {
+					call.TurnedAway = io.ErrNoProgress
+				}
 				reply.Results = append(reply.Results, call.Args...)
 				return nil
 			})},
@@ -228,18 +230,23 @@ func TestSettingUpIsLimitedByAddress(t *testing.T) {
 }
 
 func TestRunningCallAnswersItsLatestCopy(t *testing.T) {
+	answersLatestCopy(t, "args")
+	answersLatestCopy(t, "away") // which is not cached
+}
+
+func answersLatestCopy(t *testing.T, args string) {
 	inRealm(t, 0, func(r *realm) {
 		first, renewed, l := r.login(1, "ada@LAB"), r.login(1, "ada@LAB"), r.dial(1)
 		renewed.Sequence = 100
 		for _, c := range []*gsstest.Caller{first, first, renewed} {
-			l.send(c.Call(held, []byte("args")))
+			l.send(c.Call(held, []byte(args)))
 			synctest.Wait()
 		}
 		l.send(renewed.Header(null, gsstest.Destroy)) // the call still has its context
 		l.receive()
 		renewed.Sequence--
 		close(r.release)
-		if results, err := renewed.Results(l.receive()); err != nil || string(results) != "args" || r.runs.Load() != 1 {
+		if results, err := renewed.Results(l.receive()); err != nil || string(results) != args || r.runs.Load() != 1 {
 			r.Errorf("got %q, %v, from %d runs", results, err, r.runs.Load())
 		}
 		if err := l.ping(first); err != nil {

@@ -96,7 +96,7 @@ func (t *contextTable) find(handle []byte) *gssContext {
 
 func (c *gssContext) release() {
 	if c.refs.Add(-1) == 0 {
-		c.Close()
+		go c.Close() // the last call may finish on the goroutine that receives
 	}
 }
 

@@ -68,7 +68,7 @@ $R  NFSv4 path $R
     typo  ro,sync,secure,root_squash
 `, ""},
 		"check fails on an error": {"\n$R *(rww)", "check $F", "$F:2: error: unknown option \"rww\"\n    did you mean rw?\n\n$R\n    *  left out\n", "cannot be served"},
-		"check fails on a refusal": {"$R *(sec=krb5)", "check $F", `$F:1: not exported: this server cannot honour sec=krb5, so each entry that has it is left out
+		"check fails on a refusal": {"$R *(xprtsec=tls)", "check $F", `$F:1: not exported: this server cannot honour xprtsec=tls, so each entry that has it is left out
     serve it with the kernel's server, or remove that if plain AUTH_SYS access is acceptable
 
 $R

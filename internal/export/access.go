@@ -113,7 +113,7 @@ func (a *Access) match(wait bool) (err error) {
 // grant fails unless the entry accepts the call's flavor, and the caller is believed.
 func (a *Access) grant(wait bool) (err error) {
 	o := &a.Options
-	if *o, err = optionsFor(a.entry, a.rpc, a.anyFlavor); err == nil {
+	if *o, err = optionsFor(a.entry, a.rpc, a.anyFlavor); err == nil && !a.proven() {
 		err = a.policy.believe(a.export, o, a.rpc, wait)
 	}
 	if err == nil {

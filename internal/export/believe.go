@@ -34,9 +34,6 @@ func notBelieved(why string) error { return fmt.Errorf("%w: %s", ErrNotBelieved,
 
 // believe decides whether call, which e admits with some options, is taken at its word.
 func (p *Policy) believe(e *exports.Export, options *exports.Options, call *oncrpc.Call, wait bool) error {
-	if call.Cred.Principal != nil {
-		return nil // it has proved who it is
-	}
 	if e.Local != exports.AsAnyHost {
 		switch who, err := p.peerOf(call, wait); {
 		case err != nil:

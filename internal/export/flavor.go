@@ -78,6 +78,15 @@ func (p *Policy) Pass(call *oncrpc.Call, dir *localfs.Handle, name []byte, refus
 	return Place{}, refusal
 }
 
+// proven reports whether the caller has shown who it is, in a way that the entry accepts. Its port then does not matter.
+func (a *Access) proven() bool {
+	if a.rpc.Cred.Principal == nil {
+		return false
+	}
+	_, accepted := a.entry.Under(a.rpc.Cred.Flavor)
+	return accepted
+}
+
 // optionsFor returns what an entry gives to the call's flavor.
 func optionsFor(entry *exports.Client, call *oncrpc.Call, anyFlavor bool) (exports.Options, error) {
 	if anyFlavor {

@@ -54,6 +54,9 @@ func TestOnlyTheListedFlavorsAreServed(t *testing.T) {
 	if status, _ := try(t, s, proven(oncrpc.Krb5p, nil), s.Mount(from(home), "b")); status != nfsproto.ErrAccess {
 		t.Errorf("an export without sec= gives Kerberos %v", status)
 	}
+	if _, status := tryMount(s, proven(oncrpc.Krb5p, nil), s.Path("b")); status != nfsproto.ErrAccess {
+		t.Errorf("a ticket makes up for a high port on an export without Kerberos: %v", status)
+	}
 	s.Reload("$D/a 192.0.2.2(sec=krb5p)")
 	if status, _ := try(t, s, proven(oncrpc.Krb5p, nil), a.Bytes()); status != nfsproto.ErrAccess {
 		t.Errorf("a principal on a host that is not listed gets %v", status)

@@ -62,7 +62,7 @@ func TestRightsAreComparedFlavorByFlavor(t *testing.T) {
 
 func TestWayAroundKerberosIsPointedOut(t *testing.T) {
 	s := newSite(t)
-	_, diagnostics := loadWithKerberos(t, s, "$R h\n$R/a h(sec=krb5)")
+	_, diagnostics := loadWithKerberos(t, s, "$R h\n$R/a backup h(sec=krb5)")
 	wantDiagnostics(t, s, diagnostics, "2: warning: the clients of $R … still reach $R/a")
 	_, diagnostics = loadWithKerberos(t, s, "$R h(sec=krb5)\n$R/a h(sec=krb5)\n$R/b h")
 	wantDiagnostics(t, s, diagnostics)

@@ -235,7 +235,7 @@ func firstAround(positions map[netip.Prefix]int, p netip.Prefix) int {
 func (b *builder) checkOuterExports(t *Table, d *pendingExport) {
 	believes := func(c *Client) bool { return c.believesClaims() }
 	unsupported := slices.ContainsFunc(d.entries, func(c *Client) bool { return c.unsupported })
-	if !unsupported && (len(d.Clients) == 0 || slices.ContainsFunc(d.Clients, believes)) {
+	if !unsupported && !slices.ContainsFunc(d.Clients, func(c *Client) bool { return !believes(c) }) {
 		return
 	}
 	for _, e := range t.above(d.RealPath) {

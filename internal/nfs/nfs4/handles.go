@@ -26,7 +26,10 @@ func planPutHandle(c *compound, arg *nfs4proto.Handle) {
 		return
 	}
 	d := c.decide(*arg, handle.Export())
-	if c.plan.Volume, c.plan.Share = d.Volume(), d.Share(); len(c.steps) == 2 && !export.WrongFlavor(d.refusal) {
+	if d.refusal == nil {
+		c.plan.Share = d.Share()
+	}
+	if c.plan.Volume = d.Volume(); len(c.steps) == 2 && !export.WrongFlavor(d.refusal) {
 		c.plan.TurnAway = d.refusal
 	}
 	if d.refusal == nil && d.Ready() {
@@ -100,6 +103,7 @@ func restoreHandle(c *compound, _ *nfs4proto.Void) error {
 		return nfs4proto.ErrNoFileHandle // RFC 5661, 15.1.16.4 retires ErrRestoreFH
 	}
 	c.current.copyOf(&c.saved)
+	c.barrier = nil
 	return nil
 }
 

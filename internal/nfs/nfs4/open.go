@@ -255,13 +255,8 @@ func onlyReaches(code nfs4proto.Opcode) bool {
 // out of reach. The client forgets them all the same, so nothing else would.
 func (c *compound) abandon(skipped []decoded) {
 	for _, d := range skipped {
-		switch s := d.step.(type) {
-		case *stepOf[nfs4proto.CloseArgs, *nfs4proto.CloseArgs]:
-			c.client().Abandon(s.args.Stateid)
-		case *stepOf[nfs4proto.Stateid, *nfs4proto.Stateid]:
-			if d.code == nfs4proto.OpDelegReturn {
-				c.client().Abandon(s.args)
-			}
+		if d.code == nfs4proto.OpClose || d.code == nfs4proto.OpDelegReturn {
+			c.client().Abandon(d.givesUp())
 		}
 	}
 }

@@ -33,7 +33,7 @@ func (c *compound) put(handle *localfs.Handle, err error) error {
 		return errWouldWait
 	}
 	rest := c.steps[c.index+1:]
-	if handle != nil && c.cleansUp(rest) {
+	if handle != nil && c.cleansUp(handle, rest) {
 		d := c.decide(handle.Bytes(), handle.Export())
 		d.refusal = c.cfg.Policy.CheckAnyFlavor(c.call, handle.Bytes(), &d.Access)
 		return c.moveToFile(handle)
@@ -51,21 +51,21 @@ func (c *compound) put(handle *localfs.Handle, err error) error {
 // judgesFlavor reports whether it is for an operation, and not the one before, to say WRONGSEC.
 func judgesFlavor(code nfs4proto.Opcode) bool {
 	switch code {
-	case nfs4proto.OpPutFH, nfs4proto.OpPutRootFH, nfs4proto.OpPutPubFH, nfs4proto.OpLookup, nfs4proto.OpLookupParent,
-		nfs4proto.OpSecinfo, nfs4proto.OpSecinfoNoName, nfs4proto.OpOpen:
+	case nfs4proto.OpPutFH, nfs4proto.OpPutRootFH, nfs4proto.OpPutPubFH, nfs4proto.OpRestoreFH,
+		nfs4proto.OpLookup, nfs4proto.OpLookupParent, nfs4proto.OpSecinfo, nfs4proto.OpSecinfoNoName, nfs4proto.OpOpen:
 		return true
 	}
 	return false
 }
 
-// cleansUp reports whether the client's host is only giving up state, as it may for a user whose
-// ticket has expired. Linux asks for the file's attributes on the way.
-func (c *compound) cleansUp(steps []decoded) (cleans bool) {
+// cleansUp reports whether the client's host is only giving up state that it has of a file, as it
+// may for a user whose ticket has expired. Linux asks for the file's attributes on the way.
+func (c *compound) cleansUp(handle *localfs.Handle, steps []decoded) (cleans bool) {
 	if c.session == nil || c.split != nil {
 		return false
 	}
 	for _, d := range steps {
-		if c.client().MachineMay(c.call, d.code) {
+		if c.client().MachineMay(c.call, d.code) && c.client().Has(d.givesUp(), handle) {
 			cleans = true
 		} else if d.code != nfs4proto.OpGetattr {
 			return false

@@ -95,7 +95,7 @@ func TestWrongFlavorGetsNothingButTheRightOnes(t *testing.T) {
 			equal(t, c.flavors(at(h), ownFlavors()), "[krb5p krb5i]")
 			equal(t, c.flavors(at(h), named(p.OpSecinfo, "missing")), "[krb5p krb5i]")
 			fails(t, c.do(at(h), ownFlavors(), into(new(p.Handle))), p.ErrNoFileHandle)
-			c.must(at(h), at(above), into(new(p.Handle)))
+			c.must(at(h), at(above), op(p.OpSaveFH, nil), at(h), op(p.OpRestoreFH, nil), into(new(p.Handle)))
 		}
 		var parent p.Handle
 		c.must(at(c.dir), op(p.OpLookupParent, nil), into(&parent))
@@ -178,6 +178,8 @@ func TestOnlyTheMachineTouchesAProtectedClient(t *testing.T) {
 	// The machine closes a user's file, under a flavor that the export does not take. It does nothing else.
 	attrs, closing := p.Op{Code: p.OpGetattr, Args: new(p.BitmapOf(p.AttrType)), Result: new(p.Attrs)}, op(p.OpClose, &p.CloseArgs{Stateid: o.Stateid})
 	fails(t, c.do(at(o.file), attrs), p.ErrWrongSec)
+	fails(t, c.do(at(c.dir), attrs, closing), p.ErrWrongSec)
+	fails(t, c.do(at(o.file), attrs, op(p.OpClose, new(p.CloseArgs))), p.ErrWrongSec)
 	fails(t, c.do(at(o.file), op(p.OpRead, &p.ReadArgs{Stateid: o.Stateid, Count: 1}), closing), p.ErrWrongSec)
 	fails(t, c.as(oncrpc.Krb5i, "ada@LAB").do(at(o.file), attrs, closing), p.ErrWrongSec)
 	c.as(oncrpc.Krb5i, machine).must(at(o.file), attrs, closing)
@@ -199,11 +201,21 @@ func TestOnlyItsPrincipalReclaimsForAClient(t *testing.T) {
 	c.dir = c.as(oncrpc.Krb5i, "ada@LAB").walk(s.Path("a"))
 	o := c.open("f", reading)
 	s.crash()
-	c.as(oncrpc.Krb5i, "host/other@LAB").comeBack()
-	c.as(oncrpc.Krb5i, "ada@LAB")
-	fails(t, second(o.reclaim(reading)), p.ErrNoGrace)
-	s.crash()
+	c.dial()
+	fails(t, second(c.as(oncrpc.Krb5i, "host/other@LAB").exchangeID()), p.ErrClientIDInUse)
+	fails(t, second(c.as(oncrpc.AuthSys, "").exchangeID()), p.ErrClientIDInUse)
 	c.as(oncrpc.Krb5i, machine).comeBack()
 	c.as(oncrpc.Krb5i, "ada@LAB")
 	must(t, second(o.reclaim(reading)))
+}
+
+// The user of such a call is only a claim, which must not spend that user's cap.
+func TestCallOfTheWrongFlavorCountsForNobody(t *testing.T) {
+	s := kerberosSite(t, "$D/a *(sec=krb5p)")
+	c := s.join(oncrpc.Krb5p, "ada@LAB")
+	call := *c.from
+	call.Args = p.AppendCompound(nil, 2, c.position(0, 9, false), at(c.walk(s.Path("a"))), op(p.OpCopy, new(p.CopyArgs)))
+	plan, err := newCompound(&Config{Policy: s.Policy, State: s.table, Minors: []p.Minor{2}}).Plan(&call)
+	must(t, err)
+	equal(t, plan.Share.Counted, false)
 }

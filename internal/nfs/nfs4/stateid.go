@@ -54,3 +54,20 @@ func testStateids(c *compound, ids *nfs4proto.Stateids) error {
 func freeStateid(c *compound, id *nfs4proto.Stateid) error {
 	return c.client().Free(c.current.resolve(*id))
 }
+
+// givesUp returns the stateid of an operation that ends or narrows a file's state, and else an invalid one.
+func (d decoded) givesUp() nfs4proto.Stateid {
+	switch s := d.step.(type) {
+	case *stepOf[nfs4proto.CloseArgs, *nfs4proto.CloseArgs]:
+		return s.args.Stateid
+	case *stepOf[nfs4proto.DowngradeArgs, *nfs4proto.DowngradeArgs]:
+		return s.args.Stateid
+	case *stepOf[nfs4proto.UnlockArgs, *nfs4proto.UnlockArgs]:
+		return s.args.Stateid
+	case *stepOf[nfs4proto.Stateid, *nfs4proto.Stateid]:
+		if d.code == nfs4proto.OpDelegReturn {
+			return s.args
+		}
+	}
+	return nfs4proto.Invalid
+}

@@ -132,6 +132,8 @@ func (t *Table) introduce(who identity, from Caller, args *nfs4proto.ExchangeIDA
 		return nil, nfs4proto.ErrDelay
 	case known == nil && update:
 		return nil, nfs4proto.ErrNoEnt
+	case known == nil && t.awaitsOther(who, from.Name):
+		return nil, nfs4proto.ErrClientIDInUse
 	case known == nil:
 	case known.user == from.Principal && known.Guard(from.Call) != nil:
 		return nil, nfs4proto.ErrWrongCred

@@ -46,3 +46,17 @@ func (c *Client) Guard(call *oncrpc.Call) error {
 func (c *Client) MachineMay(call *oncrpc.Call, code nfs4proto.Opcode) bool {
 	return c.protection.Allow.Has(code) && c.Guard(call) == nil
 }
+
+// awaitsOther reports whether a client may yet come back from before a restart, as another
+// principal. Whoever took its name meanwhile would keep it out. The caller holds the table's mutex.
+func (t *Table) awaitsOther(who identity, principal string) bool {
+	if !t.grace.Active() {
+		return false
+	}
+	for key, e := range t.records.entries {
+		if e.awaited && key.identity == who && key.principal != "" && key.principal != principal {
+			return true
+		}
+	}
+	return false
+}

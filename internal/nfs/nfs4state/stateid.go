@@ -102,6 +102,15 @@ func (c *Client) Check(id nfs4proto.Stateid, handle *localfs.Handle, use nfs4pro
 	return err
 }
 
+// Has reports whether id, in any version, is the client's and is of a file.
+func (c *Client) Has(id nfs4proto.Stateid, handle *localfs.Handle) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	id.Version = 0
+	_, err := c.find(id, handle)
+	return err == nil
+}
+
 // Test returns the status of a stateid.
 func (c *Client) Test(id nfs4proto.Stateid) nfs4proto.Status {
 	status, _ := c.Check(id, nil, 0).(nfs4proto.Status) //nolint:errorlint // Check wraps nothing
