@@ -56,6 +56,9 @@ mapper, MOUNT, the exports, the RDMA connection, small and large transfers, and 
 NFSv4 session with the walk to PATH. It says when a mount would fall back to NFSv3.
 It also lists the mounts of HOST that run over TCP.
 
+Where an export asks for Kerberos, it also checks this host's keytab and clock
+against the KDC, and with HOST rpc.gssd and the ticket for that server.
+
 The exit status is 0 without a problem, 2 with one, and 1 if doctor could not run.`,
 		Example: `  nfsrdmad doctor
   nfsrdmad doctor --exports /etc/exports
@@ -77,6 +80,7 @@ The exit status is 0 without a problem, 2 with one, and 1 if doctor could not ru
 		{"rdma-port", "the server's `PORT` for RDMA"},
 		{"tcp-port", "the server's `PORT` for TCP"},
 		{"nfs-versions", "without HOST: the server's `LIST` of versions"},
+		{"keytab", "this host's Kerberos keys are in `FILE`"},
 		{"portmap", "off asks no port mapper, and misses none"},
 	} {
 		flag := ofServe.Flags().Lookup(shared.name)
@@ -166,7 +170,7 @@ func (o *doctorOptions) server(dir string) (doctor.Server, error) {
 	_ = fitted.FitSystem() // the check of limits reports a failure
 	return doctor.Server{
 		StateDir: stateDir, Dir: dir, ExportsFile: serve.ExportsFile, Backend: doctor.Backend(serve.Backend),
-		RDMAPort: serve.RDMAPort, TCPPort: serve.TCPPort, PortmapPort: o.portmapPort, Timeout: o.timeout,
+		RDMAPort: serve.RDMAPort, TCPPort: serve.TCPPort, PortmapPort: o.portmapPort, Timeout: o.timeout, Keytab: serve.Keytab,
 		LeastMemlock: daemon.LeastMemlock, AmpleMemlock: fitted.AmpleMemlock(),
 		Limits:   serve.FitSystem,
 		OnlyNFS4: !serve.Versions.Has(daemon.NFS3), Delegates: serve.Versions.Newest() != daemon.NFS3,
@@ -177,7 +181,7 @@ func (o *doctorOptions) server(dir string) (doctor.Server, error) {
 func (o *doctorOptions) target(subject string) (doctor.Target, error) {
 	t := doctor.Target{
 		RDMAPort: o.serve.RDMAPort, TCPPort: o.serve.TCPPort, PortmapPort: o.portmapPort,
-		Backend: doctor.Backend(o.serve.Backend), Timeout: o.timeout,
+		Backend: doctor.Backend(o.serve.Backend), Timeout: o.timeout, Keytab: o.serve.Keytab,
 	}
 	if client.IsURL(subject) {
 		u, err := client.ParseURL(subject)

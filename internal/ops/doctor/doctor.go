@@ -26,6 +26,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/backend"
 	"github.com/nfsrdma/nfsrdma/backend/verbs"
+	"github.com/nfsrdma/nfsrdma/internal/kerberos"
 	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
 )
 
@@ -49,6 +50,11 @@ type Machine struct {
 	inspectExport func(localfs.Export) (localfs.HandleStrength, error)
 
 	findLongHandles func(spec localfs.Export, crossMounts bool) ([]localfs.LongHandles, error)
+
+	kerberosBuilt bool
+	readKeytab    func(file string) (kerberos.Keytab, error)
+	askKDC        func(keytab, principal, server string) error
+	contextPort   uint16
 }
 
 type deviceProvider interface {
@@ -72,6 +78,11 @@ func ThisMachine() *Machine {
 		inspectExport: localfs.Inspect,
 
 		findLongHandles: localfs.FindLongHandles,
+
+		kerberosBuilt: kerberos.Built,
+		readKeytab:    kerberos.ReadKeytab,
+		askKDC:        kerberos.TryKey,
+		contextPort:   contextPort,
 	}
 }
 

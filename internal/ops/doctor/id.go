@@ -74,3 +74,14 @@ const (
 	filesystemSlow     ID = "filesystem-slow"
 	tcpMount           ID = "tcp-mount"
 )
+
+// Of Kerberos, on a server or on the way to one.
+const (
+	keytabMissing     ID = "keytab-missing"
+	keytabStale       ID = "keytab-stale"
+	serviceName       ID = "service-name"
+	clockSkew         ID = "clock-skew"
+	kdcFailed         ID = "kdc-failed"
+	noGSSD            ID = "no-gssd"
+	contextPortClosed ID = "context-port-closed"
+)

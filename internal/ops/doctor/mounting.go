@@ -126,6 +126,9 @@ func (r *reaching) mount(ctx context.Context, dir string) (nfsproto.Handle, erro
 		return nil, err
 	}
 	root := slices.Clone(res.Root)
+	if r.flavors = res.Flavors; r.needsKerberos() {
+		root = nil // doctor could not use it
+	}
 	if unlisted == nil {
 		ctx := context.WithoutCancel(ctx)
 		if after, err := r.mounter.Dump(ctx); err == nil && r.entered(dir, before, after) {

@@ -33,6 +33,8 @@ func (r *reaching) mountCommand(version, source, dir string, options ...string) 
 // firstMount returns the command for a directory that is not mounted yet, if one is known.
 func (r *reaching) firstMount() string {
 	switch {
+	case r.needsKerberos():
+		return r.kerberosMount()
 	case r.nfs4.works() && (r.Path != "" || r.mounter == nil):
 		return r.mountCommand(r.nfs4.version, r.source(r.nfs4.path), "/mnt")
 	case r.Path == "", r.mounter == nil:

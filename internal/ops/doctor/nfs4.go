@@ -114,6 +114,8 @@ func (r *reaching) checkNFS4(ctx context.Context, s *step) {
 	switch t, name := r.nfs4, client.Printable(r.nfs4.path); {
 	case t.works():
 		s.say("%s reaches %s over %v", t.version, name, t.transport)
+	case t.is(nfs4proto.ErrWrongSec):
+		s.say("%s asks for Kerberos on the way to %s", t.version, name)
 	case errors.Is(t.err, nfs4proto.ErrMinorVersMismatch):
 		s.say("not offered, so a mount without vers falls back to 4.0, or else to NFSv3")
 	case t.absent():

@@ -14,6 +14,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/internal/client"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
+	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
 // A Target is a server to reach.
@@ -27,6 +28,8 @@ type Target struct {
 	// Backend is soft to check the way of nfsrdmad's own client, which needs no
 	// device. Otherwise the way is that of a mount by the kernel.
 	Backend Backend
+	// Keytab is this host's, if it is not the default.
+	Keytab string
 	// Timeout bounds each wait for the server.
 	Timeout time.Duration
 }
@@ -48,7 +51,8 @@ type reaching struct {
 
 	registered registrations
 	mounter    *client.Mounter
-	root       nfsproto.Handle // of Path
+	root       nfsproto.Handle // of Path, unless that needs Kerberos
+	flavors    []oncrpc.Flavor // of Path
 
 	device deviceProvider
 	nfs    *client.Client
@@ -84,6 +88,7 @@ func (h *Machine) CheckReaching(ctx context.Context, target Target) *Report {
 	working = r.checkIf(working, "needs the connection", "NULL call", with(r.checkNull))
 	r.checkTransfers(ctx, working)
 	r.checkIf(reached, unreached, "NFSv4 mount", with(r.checkNFS4))
+	r.checkKerberos(ctx, reached)
 	r.checkIf(len(r.addrs) > 0, "needs the server's address", "mounts", r.checkMounts)
 	if r.mountable() {
 		r.report.Mount = r.firstMount()

@@ -35,6 +35,8 @@ type Server struct {
 	RDMAPort, TCPPort uint16
 	// PortmapPort is zero if the server does without a port mapper.
 	PortmapPort uint16
+	// Keytab is empty for the host's default.
+	Keytab string
 	// OnlyNFS4 says that NFSv3 is not served, and Delegates that clients may get delegations.
 	OnlyNFS4, Delegates bool
 	// A server stops with less locked memory than LeastMemlock, and runs fewer
@@ -56,6 +58,8 @@ type serving struct {
 	status  *admin.Status
 	// device says that libibverbs may be called, and can drive a device.
 	device bool
+	// kerberos says that an export lists one of its flavors.
+	kerberos bool
 }
 
 // CheckServing checks this host as a server. It ends early if ctx does.
@@ -72,6 +76,9 @@ func (h *Machine) CheckServing(ctx context.Context, server Server) *Report {
 		r.check("delegations", r.checkLeases)
 	}
 	r.check("exports", func(s *step) { r.checkExports(ctx, s) })
+	if r.kerberos {
+		r.check("Kerberos", func(s *step) { r.checkKerberos(ctx, s) })
+	}
 	r.check("state directory", r.checkState)
 	return &r.report
 }
@@ -109,6 +116,7 @@ func (r *serving) findServer(ctx context.Context, s *step) {
 func (r *serving) adopt(status *admin.Status) {
 	r.status, r.running = status, process(strconv.Itoa(status.PID))
 	r.OnlyNFS4, r.Delegates = len(status.NFSVersions) > 0 && !slices.Contains(status.NFSVersions, "3"), status.Delegates
+	r.Keytab = cmp.Or(status.Keytab, r.Keytab)
 	for _, l := range status.Listeners {
 		switch l.Transport {
 		case oncrpc.RDMA.String():

@@ -15,7 +15,6 @@ import (
 	"time"
 
 	"github.com/nfsrdma/nfsrdma/internal/export/exports"
-	"github.com/nfsrdma/nfsrdma/internal/kerberos"
 	"github.com/nfsrdma/nfsrdma/internal/ops/activity"
 	"github.com/nfsrdma/nfsrdma/internal/ops/admin"
 	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
@@ -93,18 +92,20 @@ func (r *serving) runningExports() (specs []export) {
 	}
 	for _, e := range r.status.Exports {
 		crossMounts := slices.ContainsFunc(e.Clients, func(g admin.Grant) bool { return strings.Contains(g.Options, "crossmnt") })
+		r.kerberos = r.kerberos || slices.ContainsFunc(e.Clients, func(g admin.Grant) bool { return strings.Contains(g.Options, "krb5") })
 		specs = append(specs, export{localfs.Export{Path: unquote(e.Path), Mountpoint: unquote(e.Mountpoint)}, crossMounts})
 	}
 	return specs
 }
 
 func (r *serving) loadExports(ctx context.Context, s *step) (specs []export) {
-	table, diagnostics, err := exports.Load(r.ExportsFile, exports.Config{Kerberos: kerberos.Built})
+	table, diagnostics, err := exports.Load(r.ExportsFile, exports.Config{Kerberos: r.kerberosBuilt})
 	if table != nil {
 		ctx, cancel := context.WithTimeout(ctx, r.Timeout)
 		defer cancel()
 		diagnostics = append(diagnostics, table.CheckNames(ctx)...)
 		for _, e := range table.Exports() {
+			r.kerberos = r.kerberos || slices.ContainsFunc(e.Clients, func(c *exports.Client) bool { return strings.Contains(c.Options.String(), "krb5") })
 			specs = append(specs, export{localfs.Export{Path: e.Path, Mountpoint: e.Mountpoint}, e.CrossMount})
 		}
 	}

@@ -89,7 +89,7 @@ func (r *reaching) explainDeadLink(s *step, symptom string) {
 
 func (r *reaching) checkTransfers(ctx context.Context, working bool) {
 	lack := "needs the NULL call"
-	if working && r.root == nil && !r.found(mountNeedsRoot) && !r.nfs4.works() {
+	if working && r.root == nil && !r.found(mountNeedsRoot) && !r.nfs4.works() && !r.needsKerberos() {
 		working, lack = false, "needs an export"
 	}
 	if working {
@@ -99,6 +99,8 @@ func (r *reaching) checkTransfers(ctx context.Context, working bool) {
 	sent := r.checkIf(working, lack, "large, to server", func(s *step) { r.checkSending(ctx, s) })
 	if working && !sent && (r.found(mtuFault) || r.found(linkDead)) {
 		working, lack = false, "would be lost too"
+	} else if working && r.needsKerberos() {
+		working, lack = false, "needs an export without Kerberos"
 	} else if working && r.root == nil {
 		working, lack = false, "needs an export by NFSv3"
 	}
