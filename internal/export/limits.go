@@ -35,6 +35,18 @@ func (a *Access) Share() oncrpc.Share {
 	return share
 }
 
+// Share is [Access.Share] for a call that walks into the node's export, if it has one. n may be nil.
+func (n *Node) Share(call *oncrpc.Call) oncrpc.Share {
+	if n == nil || n.export == nil {
+		return oncrpc.Share{}
+	}
+	user := oncrpc.UID(nobody)
+	if call.Cred.HasUser() {
+		user = call.Cred.UID
+	}
+	return oncrpc.Share{Counted: true, VolumeName: n.export.Path, User: user, ActsAs: user}
+}
+
 // MountVolume returns what a mount of path may hang on. It never waits.
 func (p *Policy) MountVolume(path string) oncrpc.Volume {
 	if places := p.Table().Covering(path); len(places) > 0 {

@@ -62,7 +62,7 @@ func planLookup(c *compound, name *nfs4proto.Name) { c.planNode(c.node.Peek(*nam
 // planNode makes a call that walks into an export wait for that export's turn.
 func (c *compound) planNode(n *export.Node) {
 	if c.node = n; c.plan.Volume == 0 {
-		c.plan.Volume = n.Volume()
+		c.plan.Volume, c.plan.Share = n.Volume(), n.Share(c.call)
 	}
 }
 
