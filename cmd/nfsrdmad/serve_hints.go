@@ -29,6 +29,9 @@ func printHints(w io.Writer, r daemon.Reach) {
 	if version == daemon.NFS3 {
 		more, path = forNFS3, r.Path
 	}
+	if r.Kerberos != 0 {
+		more += ",sec=" + r.Kerberos.String()
+	}
 	mount := func(proto string, port uint16) string {
 		return fmt.Sprintf("  mount -t nfs -o vers=%s,proto=%s%s,port=%d%s %s /mnt\n", version, proto, six, port, more, doctor.Quote(host+":"+path))
 	}
@@ -56,7 +59,9 @@ func printHints(w io.Writer, r daemon.Reach) {
 	if hasNFS3 && !r.Locks {
 		b.WriteString("With nolock, a file lock holds only among the programs of one client.\n")
 	}
-	if hasNFS3 { // which is all that ls speaks
+	if r.Kerberos != 0 {
+		b.WriteString("For Kerberos, write this server's name as in its keytab, in place of its address.\n")
+	} else if hasNFS3 { // which is all that ls speaks
 		link := url.URL{Scheme: scheme, Host: netip.AddrPortFrom(r.Host, port).String(), Path: r.Path, RawQuery: query}
 		b.WriteString("To look without mounting, as " + r.Users + ":\n  nfsrdmad ls " + doctor.Quote(link.String()) + "\n")
 	}

@@ -15,6 +15,8 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/backend/verbs"
 	"github.com/nfsrdma/nfsrdma/internal/daemon"
+	"github.com/nfsrdma/nfsrdma/internal/testing/gsstest"
+	"github.com/nfsrdma/nfsrdma/internal/testing/servertest"
 )
 
 func TestServeMovesFilesOverBothTransports(t *testing.T) {
@@ -132,6 +134,21 @@ func TestServeNamesTheCauseAndTheWayOut(t *testing.T) {
 	}
 	for name, test := range tests {
 		t.Run(name, func(t *testing.T) { fails(t, serveArgs(t.TempDir(), test.args...), test.says...) })
+	}
+}
+
+func TestHintsOfAnExportForKerberos(t *testing.T) {
+	dir := openDir(t)
+	cfg := daemon.Defaults()
+	cfg.ExportsFile, cfg.StateDir, cfg.Kerberos = filepath.Join(t.TempDir(), "exports"), t.TempDir(), new(gsstest.Mechanism)
+	cfg.Listen, cfg.TCPPort, cfg.Backend, cfg.Portmap = []netip.Addr{netip.MustParseAddr("127.0.0.1")}, 0, daemon.BackendOff, daemon.PortmapOff
+	writeFile(t, cfg.ExportsFile, dir+" *(sec=krb5i:krb5p)")
+	server, err := daemon.Start(t.Context(), cfg)
+	servertest.Must(t, err)
+	defer func() { servertest.Must(t, server.Shutdown()) }()
+	var hints strings.Builder
+	if printHints(&hints, server.Reach()); !strings.Contains(hints.String(), ",sec=krb5i ") || strings.Contains(hints.String(), "nfsrdmad ls") {
+		t.Errorf("the hints are:\n%s", &hints)
 	}
 }
 

@@ -9,6 +9,8 @@ import (
 	"strings"
 
 	"github.com/nfsrdma/nfsrdma/internal/export"
+	"github.com/nfsrdma/nfsrdma/internal/export/exports"
+	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
 // A Reach tells how clients get to a server.
@@ -18,6 +20,7 @@ type Reach struct {
 	Host      netip.Addr     // the address that admitted clients most likely use
 	Path      string         // the first export that the newest version reaches, if there is one
 	NFS4Path  string         // the same export, as NFSv4 names it
+	Kerberos  oncrpc.Flavor  // one that this export takes, if it serves nobody without; else zero
 	Versions  Versions
 	OnlyLocal bool   // no host was named, so only this one is admitted
 	Locks     bool   // an NFSv3 mount can do without nolock
@@ -36,6 +39,9 @@ func (d *Server) Reach() Reach {
 	for _, e := range table.Exports() {
 		if paths[e] != "" || c.Versions.Newest() == NFS3 {
 			r.Path, r.NFS4Path = e.Path, paths[e]
+			if !slices.ContainsFunc(e.Clients, (*exports.Client).BelievesClaims) {
+				r.Kerberos = e.Clients[0].Flavors()[0]
+			}
 			break
 		}
 	}

@@ -94,8 +94,8 @@ func (o *Options) Regardless(f oncrpc.Flavor) Options {
 	return options
 }
 
-// believesClaims reports whether any caller is served without Kerberos.
-func (o *Options) believesClaims() bool {
+// BelievesClaims reports whether any caller is served without Kerberos.
+func (o *Options) BelievesClaims() bool {
 	_, ok := o.Under(oncrpc.AuthNone)
 	return ok
 }

@@ -233,7 +233,7 @@ func firstAround(positions map[netip.Prefix]int, p netip.Prefix) int {
 
 // checkOuterExports looks for a way around Kerberos, or around a restriction that cannot be honoured.
 func (b *builder) checkOuterExports(t *Table, d *pendingExport) {
-	believes := func(c *Client) bool { return c.believesClaims() }
+	believes := func(c *Client) bool { return c.BelievesClaims() }
 	unsupported := slices.ContainsFunc(d.entries, func(c *Client) bool { return c.unsupported })
 	if !unsupported && !slices.ContainsFunc(d.Clients, func(c *Client) bool { return !believes(c) }) {
 		return

@@ -55,6 +55,8 @@ func (s Snapshot) Collect(out chan<- prometheus.Metric) {
 	m.counter("mounts_refused_total", "Mounts that failed. The log gives the reasons.", s.Policy.RefusedMounts)
 	m.counter("panics_total", "Calls that failed through a bug in the server.", s.Mux.Panics)
 	m.counter("reply_cache_hits_total", "Retransmitted calls that were answered without running again.", s.Mux.CacheHits)
+	m.gauge("security_contexts", "Kerberos contexts that clients have set up.", s.Mux.Contexts)
+	m.counter("security_contexts_refused_total", "Kerberos contexts that could not be set up.", s.Mux.RefusedContexts)
 	m.gauge("reply_cache_entries", "Replies kept for retransmissions.", s.Mux.CacheEntries)
 	m.gauge("locks_held", "Locks that clients hold.", s.Locks.Held)
 	m.gauge("locks_waiting", "Locks that clients wait for.", s.Locks.Waiting)
