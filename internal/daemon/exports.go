@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"log/slog"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -120,7 +121,7 @@ func (d *Server) applyExports(patience time.Duration, set func(*exports.Table) e
 		d.rdma.server.Readmit()
 		d.log.Info("reloaded", "exports", len(table.Exports()))
 		unmatched, _ := d.checkDirectIO(table, false)
-		warnings = append(findings, unmatched...)
+		warnings = slices.Concat(findings, unmatched)
 		return nil
 	}
 	if d.etab != nil {

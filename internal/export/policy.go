@@ -130,6 +130,14 @@ func (p *Policy) Diagnose(e *exports.Export) localfs.Diagnosis {
 	return p.fs.Diagnose(directory(e).ID())
 }
 
+// Explain returns err, unless the condition of the call's export says better why it has failed.
+func (a *Access) Explain(err error) error {
+	if found := a.policy.fs.Diagnose(a.Handle.Export()); found.Condition != localfs.Available {
+		return fmt.Errorf("the export %v", found)
+	}
+	return err
+}
+
 // FS returns the filesystem that an [Access] is for.
 func (p *Policy) FS() *localfs.FS { return p.fs }
 

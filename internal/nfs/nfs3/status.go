@@ -53,7 +53,7 @@ func Report(a *export.Access, err error) nfsproto.Status {
 	case errors.Is(err, oncrpc.ErrHung):
 		a.Log("export hangs: further calls are told to try again", err)
 	case status == nfsproto.ErrJukebox:
-		a.Log("call told to try again", err)
+		a.Log("call told to try again", a.Explain(err))
 	case status == nfsproto.ErrIO:
 		a.Log("call failed with an I/O error", err)
 	}
