@@ -44,12 +44,12 @@ func (s *lockSite) kill() {
 	_ = s.cmd.Wait()
 }
 
-// at returns s as the clients of another of its addresses see it.
-func (s *lockSite) at(addr string) *lockSite {
+// staying returns s as the clients of stayingAddr see it.
+func (s *lockSite) staying() *lockSite {
 	view := *s
 	view.server = &server{stateDir: s.stateDir}
 	for _, l := range s.status(s.t).Listeners {
-		if l.Transport == "tcp" && l.Address.Addr().String() == addr {
+		if l.Transport == "tcp" && l.Address.Addr().String() == stayingAddr {
 			view.tcp = l.Address
 		}
 	}
@@ -164,10 +164,10 @@ func (s *lockSite) opens(name string) *v4Client {
 	return c
 }
 
-// reopens returns a client that has reclaimed its open, and nothing else yet.
-func (s *lockSite) reopens(name string) *v4Client {
+// reopens returns the client "holder" once it has reclaimed its open, and nothing else yet.
+func (s *lockSite) reopens() *v4Client {
 	s.t.Helper()
-	c, err := s.introduce(name)
+	c, err := s.introduce("holder")
 	servertest.Must(s.t, err)
 	c.openBy(nfs4proto.ClaimReclaim)
 	return c

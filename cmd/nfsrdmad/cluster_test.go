@@ -33,7 +33,7 @@ func (s *lockSite) clusterDir() string { return s.flags[len(s.flags)-1] }
 
 func TestClusterKeepsTheLocksOfADeadMember(t *testing.T) {
 	a, b := newCluster(t, "--grace-period", "2s")
-	other := b.at(stayingAddr)
+	other := b.staying()
 	a.lock(0, 7, false, lockGranted)
 	other.lock(1, 8, false, lockBlocked)
 	fails(t, b.cluster("take", movingAddr), "still has clients of "+movingAddr)
@@ -60,7 +60,7 @@ func TestClusterMovesAnAddressThereAndBack(t *testing.T) {
 	_, err := b.introduce("holder")
 	wantStatus(t, err, nfs4proto.ErrDelay) // it has come before its record
 	// One on each member, and neither may notice more than a wait.
-	rivals := []*v4Client{a.at(stayingAddr).opens("rival0"), b.at(stayingAddr).opens("rival1")}
+	rivals := []*v4Client{a.staying().opens("rival0"), b.staying().opens("rival1")}
 	for _, move := range [][2]*lockSite{{a, b}, {b, a}} {
 		from, to := move[0], move[1]
 		succeeds(t, from.cluster("release", movingAddr)...)
@@ -73,7 +73,7 @@ func TestClusterMovesAnAddressThereAndBack(t *testing.T) {
 		to.says(to.cluster("take", movingAddr), "Clients adopted: 1.")
 		to.says(to.cluster("serves", movingAddr), "yes")
 		before := holder.server
-		holder = to.reopens("holder")
+		holder = to.reopens()
 		if !bytes.Equal(before.Scope, holder.server.Scope) {
 			t.Errorf("the scope changes from %s to %s", before.Scope, holder.server.Scope)
 		}
@@ -90,7 +90,7 @@ func TestClusterMovesAnAddressThereAndBack(t *testing.T) {
 
 func TestClusterReleasesOnlyOneAddress(t *testing.T) {
 	a, b := newCluster(t)
-	other := a.at(stayingAddr)
+	other := a.staying()
 	a.lock(0, 7, false, lockGranted)
 	other.lock(1, 8, false, lockBlocked)
 	succeeds(t, a.cluster("release", movingAddr)...)
@@ -120,11 +120,11 @@ func TestClusterOutlastsADeathInTheGracePeriod(t *testing.T) {
 	a, b := newCluster(t)
 	c := a.member(t.TempDir())
 	servertest.Must(t, a.opens("holder").lock(false))
-	rival := c.at(stayingAddr).opens("rival")
+	rival := c.staying().opens("rival")
 	a.kill()
 	wantStatus(t, rival.lock(false), nfs4proto.ErrGrace)
 	b.says(b.cluster("take", movingAddr), "Clients adopted: 1.")
-	servertest.Must(t, b.reopens("holder").lock(true))
+	servertest.Must(t, b.reopens().lock(true))
 	b.kill()
 	wantStatus(t, rival.lock(false), nfs4proto.ErrGrace)
 
@@ -133,7 +133,7 @@ func TestClusterOutlastsADeathInTheGracePeriod(t *testing.T) {
 	_, err := a.introduce("holder")
 	wantStatus(t, err, nfs4proto.ErrDelay)
 	a.says(a.cluster("take", movingAddr), "Clients adopted: 1.")
-	holder := a.reopens("holder")
+	holder := a.reopens()
 	servertest.Must(t, holder.lock(true))
 	holder.complete()
 	rival.isDenied()
@@ -142,12 +142,12 @@ func TestClusterOutlastsADeathInTheGracePeriod(t *testing.T) {
 func TestClusterWaitsForARestart(t *testing.T) {
 	a, b := newCluster(t)
 	servertest.Must(t, a.opens("holder").lock(false))
-	rival := b.at(stayingAddr).opens("rival")
+	rival := b.staying().opens("rival")
 	for _, end := range []func(*lockSite){(*lockSite).kill, func(s *lockSite) { s.stop() }} {
 		end(a)
 		wantStatus(t, rival.lock(false), nfs4proto.ErrGrace)
 		a = a.member(a.stateDir)
-		holder := a.reopens("holder")
+		holder := a.reopens()
 
 		// A lock that is not yet dropped, or not yet given back, only puts the reclaim off.
 		f, err := os.OpenFile(a.dir+"/db", os.O_RDWR, 0)
@@ -163,7 +163,7 @@ func TestClusterWaitsForARestart(t *testing.T) {
 }
 
 func TestClusterDirectoryOnAnotherFilesystem(t *testing.T) {
-	elsewhere, err := os.MkdirTemp("/dev/shm", "")
+	elsewhere, err := os.MkdirTemp("/dev/shm", "") //nolint:usetesting // it must be on another filesystem
 	servertest.Must(t, err)
 	t.Cleanup(func() { os.RemoveAll(elsewhere) })
 	startServer(t, openDir(t), "--cluster-dir", elsewhere).log.Await(t, "no export seems to be on the filesystem")
@@ -201,18 +201,18 @@ func TestLocksAdoptInACluster(t *testing.T) {
 	dead.lock(0, 7, false, lockGranted)
 	dead.kill()
 	a.says(a.locks("adopt", dead.stateDir), "Clients adopted: 1.")
-	b.at(stayingAddr).lock(1, 8, false, lockInGrace)
+	b.staying().lock(1, 8, false, lockInGrace)
 	a.lock(0, 7, true, lockGranted)
 }
 
 func TestALostClusterDirectoryStopsNewLocks(t *testing.T) {
 	a, b := newCluster(t)
 	a.lock(0, 7, false, lockGranted)
-	b.at(stayingAddr).lock(1, 8, false, lockBlocked)
+	b.staying().lock(1, 8, false, lockBlocked)
 	members := a.clusterDir() + "/members"
 	servertest.Must(t, os.Rename(members, members+".away"))
 	a.kill()
-	b.at(stayingAddr).lock(1, 9, false, lockInGrace)
+	b.staying().lock(1, 9, false, lockInGrace)
 	b.log.Await(t, "the cluster directory cannot be used")
 	if problems := b.status(t).Problems; len(problems) != 1 {
 		t.Errorf("the problems are %q", problems)

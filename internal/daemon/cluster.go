@@ -233,9 +233,11 @@ func (c *membership) setSettled(settled bool) (err error) {
 func (c *membership) awaited() (note string, err error) {
 	_, err = c.dir.Find(c.self, func(m *cluster.Member) (bool, error) {
 		s, err := m.State()
-		if s == cluster.Recovering {
+		switch s {
+		case cluster.Settled:
+		case cluster.Recovering:
 			note = fmt.Sprintf("new locks wait while the clients of %s reclaim theirs", m.Name)
-		} else if s == cluster.Gone {
+		case cluster.Gone:
 			servers, _ := serversOf(m) // adoptFromGone has reported a failure
 			note = fmt.Sprintf("new locks wait for the clients of %v, which %s has left; run 'nfsrdmad cluster take' for each address, on the server that is to have it", servers, m.Name)
 		}

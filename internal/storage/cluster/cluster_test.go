@@ -35,7 +35,7 @@ func must[T any](value T, err error) T {
 func lockFile(path string) *os.File {
 	f := must(os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600))
 	for {
-		if err := unix.FcntlFlock(f.Fd(), unix.F_OFD_SETLKW, &unix.Flock_t{Type: unix.F_WRLCK}); err != unix.EINTR { //nolint:errorlint // an errno
+		if err := unix.FcntlFlock(f.Fd(), unix.F_OFD_SETLKW, &unix.Flock_t{Type: unix.F_WRLCK}); err != unix.EINTR {
 			return must(f, err)
 		}
 	}
