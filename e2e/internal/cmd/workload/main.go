@@ -52,6 +52,8 @@ var commands = map[string]func(path string, numbers []int) error{
 	"samples-read":   eachSample(readSample),
 	"look":           look,
 	"dice":           dice,
+	"steady-read":    steady(false),
+	"steady-write":   steady(true),
 }
 
 func main() {
