@@ -12,6 +12,7 @@ import (
 var (
 	markdownLink    = regexp.MustCompile(`\]\(([^):]+)\)`) // a URL has a colon
 	markdownHeading = regexp.MustCompile(`(?m)^#+ (.*)`)
+	indentedCode    = regexp.MustCompile(`(?m)^    .*$`)
 	notInAnchor     = regexp.MustCompile(`[^\w -]`)
 )
 
@@ -29,7 +30,7 @@ func TestLinks(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		for _, link := range markdownLink.FindAllStringSubmatch(string(text), -1) {
+		for _, link := range markdownLink.FindAllStringSubmatch(indentedCode.ReplaceAllString(string(text), ""), -1) {
 			name, anchor, _ := strings.Cut(link[1], "#")
 			target := page
 			if name != "" {

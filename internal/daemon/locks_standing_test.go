@@ -7,6 +7,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/nfsrdma/nfsrdma/internal/export"
+	"github.com/nfsrdma/nfsrdma/internal/export/exporttest"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nlm"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nsm"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/portmap"
@@ -26,6 +28,8 @@ func TestLockStanding(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			d := Server{rdma: &rdmaService{choice: BackendOff}, locks: &lockService{log: slog.New(slog.DiscardHandler)}}
+			d.policy = exporttest.NewSite(t, "$D/a *", export.Config{}).Policy
+			d.fs = d.policy.FS()
 			d.locks.update(standingOf(c.status))
 			if got := strings.Join(d.problems(), " "); !regexp.MustCompile(cmp.Or(c.problem, "^$")).MatchString(got) {
 				t.Errorf("the problems are %q, want %q", got, c.problem)
