@@ -97,11 +97,13 @@ func (r *reaching) checkTransfers(ctx context.Context, working bool) {
 	}
 	working = r.checkIf(working, lack, "small transfer", func(s *step) { r.checkSmall(ctx, s) })
 	sent := r.checkIf(working, lack, "large, to server", func(s *step) { r.checkSending(ctx, s) })
-	if working && !sent && (r.found(mtuFault) || r.found(linkDead)) {
+	switch {
+	case !working:
+	case !sent && (r.found(mtuFault) || r.found(linkDead)):
 		working, lack = false, "would be lost too"
-	} else if working && r.needsKerberos() {
+	case r.needsKerberos():
 		working, lack = false, "needs an export without Kerberos"
-	} else if working && r.root == nil {
+	case r.root == nil:
 		working, lack = false, "needs an export by NFSv3"
 	}
 	r.checkIf(working, lack, "large, from server", func(s *step) { r.checkReceiving(ctx, s) })
