@@ -105,7 +105,7 @@ func (r *serving) loadExports(ctx context.Context, s *step) (specs []export) {
 		defer cancel()
 		diagnostics = append(diagnostics, table.CheckNames(ctx)...)
 		for _, e := range table.Exports() {
-			r.kerberos = r.kerberos || slices.ContainsFunc(e.Clients, func(c *exports.Client) bool { return strings.Contains(c.String(), "krb5") })
+			r.kerberos = r.kerberos || slices.ContainsFunc(e.Clients, func(c *exports.Client) bool { return slices.ContainsFunc(c.Flavors(), isKerberos) })
 			specs = append(specs, export{localfs.Export{Path: e.Path, Mountpoint: e.Mountpoint}, e.CrossMount})
 		}
 	}
