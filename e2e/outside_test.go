@@ -218,3 +218,18 @@ func (j *workloadRun) ourClient(ctx context.Context) error {
 	}
 	return server.Kill(ctx)
 }
+
+// hostPath uses the client commands with a server named as for mount.
+func (j *workloadRun) hostPath(ctx context.Context) error {
+	host := j.ServerNode.Addr.String()
+	out, err := j.Client.Nfsrdmad(ctx, "ping", "-c", "1", host)
+	if err := trace.Join(err, expect(strings.Contains(out, "over "+string(j.fabric.Proto)), "ping printed %s", out)); err != nil {
+		return err
+	}
+	const name = "/100% a:b"
+	if _, err := j.Client.Nfsrdmad(ctx, "cp", "/etc/protocols", host+":"+j.stored+name); err != nil {
+		return err
+	}
+	out, err = j.Client.Nfsrdmad(ctx, "ls", host+":"+j.stored)
+	return trace.Join(err, expect(out == name[1:]+"\n", "ls printed %q", out))
+}

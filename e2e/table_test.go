@@ -57,6 +57,11 @@ var lastly = []workload{
 	{"paste", (*workloadRun).paste, func(*workloadRun) bool { return ours() }},
 	{"strict-registration", (*workloadRun).strictRegistration, func(j *workloadRun) bool { return ours() && j.fabric.Backend == "verbs" && j.series == kernel.Linux612 }},
 	{"our-client", (*workloadRun).ourClient, func(j *workloadRun) bool { return j.fabric == rig.OverSIW }},
+	{"host-path", (*workloadRun).hostPath, func(j *workloadRun) bool { return j.onRXE() || ours() && j.fabric == rig.OverTCP }},
+	{"selftest", (*workloadRun).selftest, func(j *workloadRun) bool { return ours() && j.fabric.Backend == "verbs" && j.series == kernel.Linux612 }},
+	{"selftest-link", (*workloadRun).selftestLink, (*workloadRun).onRXE},
+	{"selftest-user", (*workloadRun).selftestUser, (*workloadRun).onRXE},
+	{"selftest-faulty", (*workloadRun).selftestFaulty, (*workloadRun).onRXE},
 	// Last, because it takes the server's device away for a moment.
 	{"contract", (*workloadRun).contract, func(j *workloadRun) bool { return j.fabric.Backend == "verbs" && j.series == kernel.Linux612 }},
 }
@@ -119,6 +124,11 @@ type workloadRun struct {
 }
 
 func (j *workloadRun) rdma() bool { return j.fabric.Proto == rig.RDMA }
+
+// onRXE picks one row, for steps that are about nfsrdmad's own commands.
+func (j *workloadRun) onRXE() bool {
+	return ours() && j.fabric == rig.OverRXE && j.series == kernel.Linux612
+}
 
 // A mountSpec describes one mount, from mount to unmount. The mount starts with empty
 // caches and new connections.
