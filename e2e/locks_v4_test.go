@@ -99,7 +99,6 @@ func (c *lockRig) recall(ctx context.Context) error {
 		{`chmod 600 $f`, "600 old"},
 	}
 	oldClient, holder := c.b.by(way{rig.V3, rig.RDMA}), c.a.mounted()
-	// All at once, since a file is not delegated soon after a recall of its inode number.
 	const prepare = `cd $1; umask 022; for d in recall0 recall1 recall2; do mkdir $d; for f in $(seq 0 $2); do printf old >$d/$f; done; done`
 	if err := trace.Join(shellStep(ctx, c.server.Node, prepare, c.server.dir, fmt.Sprint(len(changes)-1))(), c.mount(ctx, oldClient)); err != nil {
 		return err

@@ -17,6 +17,7 @@ import (
 var onlyV4 = []workload{
 	{"exclusive", (*workloadRun).exclusive, nil},
 	{"epochs", (*workloadRun).epochs, nil},
+	{"new-files", (*workloadRun).newFiles, func(j *workloadRun) bool { return j.full }},
 	{"xattrs", (*workloadRun).xattrs, func(j *workloadRun) bool { return j.version == rig.V42 }},
 	{"space", (*workloadRun).space, func(j *workloadRun) bool { return j.version == rig.V42 }},
 	{"umask", (*workloadRun).umask, func(j *workloadRun) bool { return j.version == rig.V42 && j.full }},
@@ -96,6 +97,19 @@ func (j *workloadRun) epochs(ctx context.Context) error {
 		calls, sum, err := callsDuring(ctx, m, pass)
 		fmt.Fprintf(os.Stderr, "the third pass over %d files sent %d calls\n", files, sum)
 		return trace.Join(err, expect(sum < 20, "the third pass sent %v", calls))
+	})
+}
+
+// newFiles reads each file twice as soon as it is written. The first read must get a delegation.
+func (j *workloadRun) newFiles(ctx context.Context) error {
+	const files, script = 10, `cd $1; for f in $(seq $2); do echo $f >$f; read a <$f; read b <$f; test $a$b = $f$f; done`
+	if err := awaitGraceEnd(ctx, j.Daemon); err != nil {
+		return err
+	}
+	return j.mounted(ctx, mountSpec{}, func(dir string) error {
+		m := &rig.Mount{Node: j.Client, Dir: strings.TrimSuffix(dir, "/"+j.name)}
+		calls, _, err := callsDuring(ctx, m, shellStep(ctx, j.Client, script, dir, fmt.Sprint(files)))
+		return trace.Join(err, expect(calls["OPEN"]+calls["OPEN_NOATTR"] == 2*files, "%d files took %v", files, calls))
 	})
 }
 
