@@ -2,6 +2,8 @@ package daemon
 
 import (
 	"context"
+	"errors"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -12,6 +14,11 @@ import (
 
 // etabInterval is how often the table of exportfs is looked at. A mount does not wait for that.
 const etabInterval = 100 * time.Millisecond
+
+// After one of passingErrors, the table is read again in etabRetry although it has not changed.
+const etabRetry = time.Second
+
+var passingErrors = []unix.Errno{unix.EMFILE, unix.ENFILE, unix.ENOMEM, unix.EIO, unix.ESTALE}
 
 // An etabFollower notices when exportfs has replaced its table. It is an [export.Source].
 type etabFollower struct {
@@ -25,6 +32,7 @@ type etabFollower struct {
 type etabOutcome struct {
 	version  fileVersion
 	rejected error
+	retry    time.Time // when to read it again, if the failure was not the file's
 }
 
 // A fileVersion changes with a file. It is zero if there is none.
@@ -49,7 +57,10 @@ func newEtabFollower(file string) *etabFollower {
 	return f
 }
 
-func (f *etabFollower) Changed() bool { return versionOf(f.file) != f.last.Load().version }
+func (f *etabFollower) Changed() bool {
+	last := f.last.Load()
+	return versionOf(f.file) != last.version || !last.retry.IsZero() && time.Now().After(last.retry)
+}
 
 func (f *etabFollower) CatchUp(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, oncrpc.DefaultHungAfter)
@@ -67,10 +78,13 @@ func (f *etabFollower) CatchUp(ctx context.Context) {
 
 // read runs apply, which reads the file, and records its outcome.
 func (f *etabFollower) read(apply func() error) error {
-	version := versionOf(f.file)
-	err := apply()
-	f.last.Store(&etabOutcome{version, err})
-	return err
+	outcome := &etabOutcome{version: versionOf(f.file)}
+	outcome.rejected = apply()
+	if errno, ok := errors.AsType[unix.Errno](outcome.rejected); ok && slices.Contains(passingErrors, errno) {
+		outcome.retry = time.Now().Add(etabRetry)
+	}
+	f.last.Store(outcome)
+	return outcome.rejected
 }
 
 // follow calls changed whenever the file has, until ctx ends.
