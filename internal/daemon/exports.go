@@ -141,7 +141,7 @@ func (d *Server) watchExports(ctx context.Context) {
 	d.serving.Go(func() {
 		d.etab.follow(ctx, func() {
 			// Mounts wait for this, so it waits neither for a name service nor for a disk to be free.
-			if _, err := d.applyExports(0, d.policy.SetExports); err == nil {
+			if _, err := d.applyExports(0, d.policy.ChangeTable); err == nil {
 				d.serving.Go(func() { d.fs.Vacate(ctx, d.endState) })
 			}
 		})

@@ -80,15 +80,20 @@ func New(cfg Config) (*Policy, error) {
 // SetTable replaces the exports, for every call that starts after it returns, and
 // the groups that were looked up, which may take five seconds. On failure nothing has changed.
 func (p *Policy) SetTable(table *exports.Table) error {
-	err := p.SetExports(table)
+	err := p.setExports(table, p.fs.SetExports)
 	if err == nil && p.groups != nil {
 		p.groups.Renew()
 	}
 	return err
 }
 
-// SetExports is SetTable without the groups.
-func (p *Policy) SetExports(table *exports.Table) error {
+// ChangeTable is SetTable for a change that concerns only some exports. It renews neither
+// the groups, nor where the other exports' paths may lead.
+func (p *Policy) ChangeTable(table *exports.Table) error {
+	return p.setExports(table, p.fs.ChangeExports)
+}
+
+func (p *Policy) setExports(table *exports.Table, serve func([]localfs.Export) error) error {
 	p.reload.Lock()
 	defer p.reload.Unlock()
 	next := &view{table: table, byID: make(map[localfs.ExportID]*exports.Export), namespace: newNamespace(table)}
@@ -103,7 +108,7 @@ func (p *Policy) SetExports(table *exports.Table) error {
 		next.byID[id] = e
 		dirs = append(dirs, dir)
 	}
-	if err := p.fs.SetExports(dirs); err != nil {
+	if err := serve(dirs); err != nil {
 		return err
 	}
 	p.current.Store(next)

@@ -58,6 +58,8 @@ func (v *volume) scopeFrom(h *Handle) scope {
 }
 
 func (e *export) rootObject() (Object, error) {
+	e.health.beginResolving()
+	defer e.health.endResolving()
 	v, err := e.root(true)
 	if err != nil {
 		return Object{}, err

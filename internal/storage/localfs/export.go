@@ -65,7 +65,13 @@ type export struct {
 
 // SetExports replaces the exports. A missing directory is no error: its calls get EAGAIN.
 // [FS.Vacate] frees the disks of those that are gone.
-func (fs *FS) SetExports(exports []Export) error {
+func (fs *FS) SetExports(exports []Export) error { return fs.setExports(exports, true) }
+
+// ChangeExports is SetExports, but leaves alone those that stay as they are. If the path of
+// one leads elsewhere by now, or to the bare directory, that is not taken to be meant.
+func (fs *FS) ChangeExports(exports []Export) error { return fs.setExports(exports, false) }
+
+func (fs *FS) setExports(exports []Export, renewAll bool) error {
 	fs.reloading.Lock()
 	defer fs.reloading.Unlock()
 	old, next := *fs.exports.Load(), make(map[ExportID]*export)
@@ -90,7 +96,8 @@ func (fs *FS) SetExports(exports []Export) error {
 		}
 	}
 	_ = fs.secrets.refresh() // one that is gone stays hidden
-	for _, e := range next {
+	renewed := slices.DeleteFunc(slices.Collect(maps.Values(next)), func(e *export) bool { return !renewAll && old[e.id] == e })
+	for _, e := range renewed {
 		e.mu.Lock()
 		e.settled, e.strayed = false, false
 		e.mu.Unlock()
@@ -102,7 +109,7 @@ func (fs *FS) SetExports(exports []Export) error {
 	for id, e := range old {
 		e.removed.Store(next[id] != e)
 	}
-	fs.probe(slices.Collect(maps.Values(next)))
+	fs.probe(renewed)
 	fs.withdrawals.withdraw(old, next)
 	markNested(next)
 	for _, e := range next {

@@ -169,6 +169,7 @@ func (fs *FS) Close() error {
 	fs.threads.close()
 	fs.rings.retire(forever)
 	fs.leases.close()
+	fs.examiner.mounts.close()
 	fs.secrets.close()
 	return unix.Close(int(fs.proc))
 }

@@ -127,6 +127,7 @@ func TestAnExportIsNotRedirectedByALink(t *testing.T) {
 	must(t, third(s.Rename(s.c, s.root, pub, s.root, old)))
 	must(t, third(s.Symlink(s.c, s.root, pub, []byte(s.base), &Change{})))
 	fails(t, second(s.Mount(s.c, s.exports[1].ID(), "")), unix.EAGAIN)
+	s.becomes("is missing")
 	equal(t, s.logged.has("reload"), true)
 
 	must(t, errors.Join(second(s.Remove(s.c, s.root, pub)), third(s.Rename(s.c, s.root, old, s.root, pub))))

@@ -60,8 +60,31 @@ type health struct {
 	root     Diagnosis // what that one found
 	top      status    // of the root, as it was then
 	height   int       // the least of the root above its mount since the last SetExports, or -1
+	movable  bool      // the root is on a local filesystem, and is no mount point, so it may be renamed or removed
+	seen     occasion  // as of the last check that Examine has started
 	stalled  bool      // see stall.go
 	logged   Diagnosis
+}
+
+// An occasion changes when there is a reason to check an export.
+type occasion struct {
+	way   way
+	calls int64
+}
+
+// isDue reports whether the export should be checked. One that is idle and well is left alone if
+// the mount table would tell of its loss, or if a look would reach a network or an automounter.
+// The caller holds the mutex.
+func (h *health) isDue(is occasion, open bool) bool {
+	switch {
+	case h.checking != 0:
+		return false
+	case open, is.calls != h.seen.calls:
+		return true
+	case is.way.automount:
+		return false
+	}
+	return is.way != h.seen.way || h.root.Condition != Available || h.movable
 }
 
 // An examiner checks the exports in the background.
@@ -72,6 +95,7 @@ type examiner struct {
 
 	mu     sync.Mutex
 	stalls stallFinder
+	mounts mountTable
 }
 
 // Examine starts a check of the exports' roots, looks for calls that hang, and logs each
@@ -82,20 +106,30 @@ func (fs *FS) Examine() {
 	defer x.mu.Unlock()
 	type due struct {
 		*export
-		checked instant
+		checked  instant
+		occasion occasion
 	}
 	var exports []due
 	stalled := x.stalls.find(fs, now())
+	x.mounts.refresh()
 	for _, e := range *fs.exports.Load() {
-		e.health.mu.Lock()
-		if e.health.stalled = stalled[e]; e.health.checking == 0 {
-			exports = append(exports, due{e, e.health.checked})
+		h := &e.health
+		is := occasion{x.mounts.wayTo(e.Path, e.place(), e.Mountpoint), h.resolving.Load() + h.resolved.Load()}
+		e.mu.Lock()
+		open := len(e.volumes) > 0
+		e.mu.Unlock()
+		h.mu.Lock()
+		if h.stalled = stalled[e]; h.isDue(is, open) {
+			exports = append(exports, due{e, h.checked, is})
 		}
-		e.health.mu.Unlock()
+		h.mu.Unlock()
 		e.logCondition()
 	}
 	slices.SortFunc(exports, func(a, b due) int { return cmp.Compare(a.checked, b.checked) })
 	for _, e := range exports[:min(len(exports), maxChecks-int(x.running.Load()))] {
+		e.health.mu.Lock()
+		e.health.seen = e.occasion
+		e.health.mu.Unlock()
 		x.running.Add(1)
 		go func() { // Close does not wait for it, so that a hung disk cannot keep an idle server from ending
 			defer x.running.Add(-1)
@@ -163,7 +197,7 @@ func (e *export) examineRoot() Diagnosis {
 	if h.height >= 0 && int(v.scope.height) > h.height {
 		return Diagnosis{Missing, "its filesystem is not mounted, and the path shows the bare directory"}
 	}
-	h.top, h.height = v.top.status, int(v.scope.height)
+	h.top, h.height, h.movable = v.top.status, int(v.scope.height), !v.remote() && v.scope.height > 0
 	h.awaited.Store(0)
 	return Diagnosis{Condition: Available}
 }

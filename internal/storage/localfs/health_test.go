@@ -9,6 +9,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/moby/sys/mountinfo"
+
 	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
 
@@ -29,6 +31,8 @@ func TestMissingDirectoryIsDiagnosed(t *testing.T) {
 	s.becomes("is missing: there is no such directory")
 	must(t, os.Symlink("away", s.path("")))
 	s.becomes("is missing: its path now leads elsewhere")
+	must(t, s.ChangeExports(s.exports))
+	fails(t, second(s.Mount(s.c, s.exports[0].ID(), "")), unix.EAGAIN)
 	must(t, os.Remove(s.path("")))
 	must(t, os.Rename(s.base+"/away", s.path("")))
 	s.becomes("is available")
@@ -40,6 +44,8 @@ func TestMountedDiskThatGoesIsDiagnosed(t *testing.T) {
 	root := s.onItsOwnDisk(Export{})
 	s.unmount("disk")
 	s.becomes("is missing: its filesystem is not mounted")
+	must(t, s.ChangeExports(s.exports))
+	equal(t, s.Diagnose(s.exports[1].ID()).Condition, Missing)
 
 	// A new start knows nothing of that disk, until a client asks for it.
 	s.restart()
@@ -52,6 +58,28 @@ func TestMountedDiskThatGoesIsDiagnosed(t *testing.T) {
 	s.becomes("is missing: " + s.path("disk") + " is not mounted")
 	s.tmpfs("disk")
 	s.becomes("is available")
+}
+
+func TestMountedDiskThatIsIdleIsLeftAlone(t *testing.T) {
+	s := mounter(t)
+	s.onItsOwnDisk(Export{})
+	e, err := s.export(s.exports[1].ID())
+	must(t, err)
+	isChecked := func() bool {
+		before := e.health.checked
+		s.becomes("is available")
+		return e.health.checked != before
+	}
+	equal(t, isChecked(), true)
+	equal(t, isChecked(), false)
+	s.tmpfs("elsewhere")
+	equal(t, isChecked(), false)
+	s.mount(1)
+	equal(t, isChecked(), true)
+
+	// An automount that expires changes the mounts, and a look would bring it back.
+	s.examiner.mounts.byPoint[s.path("")] = []*mountinfo.Info{{FSType: "autofs"}}
+	equal(t, isChecked(), false)
 }
 
 func TestCallHangsSoonerIfItsDiskDoesNothing(t *testing.T) {

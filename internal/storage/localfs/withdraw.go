@@ -97,10 +97,12 @@ type BusyExport struct {
 
 // Vacate returns once the withdrawn exports hold nothing, or else lists those that do.
 // release must give up all pins and private descriptors of their files. It is called
-// repeatedly, since a call that is still running may take another.
+// repeatedly, since a call that is still running may take another. The exports do not change
+// while it runs.
 func (fs *FS) Vacate(ctx context.Context, release func(Withdrawn)) (busy []BusyExport) {
 	least := time.Now().Add(probeTime) // a disk that is past its deadline may just have come back
 	for pause := time.Millisecond; ; pause = min(2*pause, sweepEvery) {
+		fs.reloading.Lock() // an export that came back halfway would keep a part of its state
 		list, idle, waits := fs.withdrawals.pending(), make(map[*export]bool), false
 		busy = nil
 		for _, w := range list {
@@ -115,9 +117,10 @@ func (fs *FS) Vacate(ctx context.Context, release func(Withdrawn)) (busy []BusyE
 			busy, waits = append(busy, BusyExport{w.Path, w.deadline}), waits || !overdue || time.Now().Before(least)
 		}
 		release(fs.withdrawnAmong(list))
+		fs.withdrawals.forget(idle)
+		fs.reloading.Unlock()
 		fs.BreakOutdatedLeases()
-		fs.closeRemoved()
-		if fs.withdrawals.forget(idle); !waits {
+		if fs.closeRemoved(); !waits {
 			return busy
 		}
 		select {

@@ -41,6 +41,7 @@ func TestMountedDiskIsFreeOnceVacated(t *testing.T) {
 	rounds := 0
 	busy := s.Vacate(t.Context(), func(withdrawn Withdrawn) {
 		equal(t, withdrawn(h)+withdrawn(kept), s.path("disk"))
+		equal(t, s.reloading.TryLock(), false) // or the answer could change between a client's opens and its locks
 		switch rounds++; rounds {
 		case 1:
 			pin.Release()
