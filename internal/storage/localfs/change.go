@@ -5,7 +5,7 @@ import "sync/atomic"
 // [Attr.Change] is the ctime in nanoseconds, since programs cannot read the kernel's own
 // count of changes. Before Linux 6.13 the ctime moves only once a tick, so a client that
 // looked between two changes would keep old data for ever. When a change of the server's
-// leaves the ctime at a value that a call has seen, a small number is added to it.
+// leaves the ctime at a value that a call may have seen, a small number is added to it.
 
 // An addend is that number in its low bits, and a hash of the file and the ctime above them.
 // The number rises whichever file takes the place, so none meets an earlier value again.
@@ -35,10 +35,12 @@ func changeOf(key inodeKey, ctime Time) uint64 {
 	return ctime.nanoseconds()
 }
 
-// see notes a ctime that a client may learn.
+// see notes a ctime that a client may learn. A slow call may bring an older one than is noted already.
 func (in *inode) see(ctime Time) {
-	if at := ctime.nanoseconds(); in.seen.Load() != at {
-		in.seen.Store(at)
+	for at := ctime.nanoseconds(); ; {
+		if seen := in.seen.Load(); seen >= at || in.seen.CompareAndSwap(seen, at) {
+			return
+		}
 	}
 }
 
@@ -55,7 +57,7 @@ func (t *inodeTable) see(key inodeKey, ctime Time) {
 func (n *node) statChanged() (Attr, error) {
 	seen := n.inode.seen.Load()
 	attr, err := n.stat()
-	if err != nil || n.covered() || attr.Ctime.nanoseconds() != seen {
+	if err != nil || n.covered() || attr.Ctime.nanoseconds() > seen {
 		return attr, err
 	}
 	place, tag := placeOf(n.inode.key, attr.Ctime)
@@ -63,7 +65,7 @@ func (n *node) statChanged() (Attr, error) {
 		old := place.Load()
 		number := max(addend(old+1).number(), 1)
 		if place.CompareAndSwap(old, uint64(tag)|number) {
-			attr.Change = seen + number
+			attr.Change = attr.Ctime.nanoseconds() + number
 			return attr, nil
 		}
 	}

@@ -20,7 +20,7 @@ type inode struct {
 	// epoch advances after every change that may alter who is allowed what.
 	epoch atomic.Uint64
 
-	// seen is the last ctime that was read, in nanoseconds.
+	// seen is the highest ctime that was read, in nanoseconds.
 	seen atomic.Uint64
 
 	// dirty says that a client still counts on a flush to report on its writes.
