@@ -172,6 +172,22 @@ func (s *Server) Shutdown(ctx context.Context) error {
 	return s.conns.Shutdown(ctx)
 }
 
+// Reset ends the connections for which match holds, at once and with a TCP reset. Unlike an
+// orderly close, that leaves nothing in the kernel even if the peer is out of reach.
+func (s *Server) Reset(match func(Origin) bool) {
+	var open []*tcpConn
+	s.conns.Inspect(func(conns []*tcpConn, _ rpc.Counts) { open = conns })
+	for _, c := range open {
+		if !match(c.origin) {
+			continue
+		}
+		if socket, ok := c.socket.(*net.TCPConn); ok {
+			_ = socket.SetLinger(0) // it fails if the connection has ended anyway
+		}
+		c.fail(net.ErrClosed)
+	}
+}
+
 // Stats returns the current figures.
 func (s *Server) Stats() (stats ServerStats) {
 	pool := s.pool.Stats()

@@ -80,6 +80,17 @@ func (s *lockSite) afterGrace(host int, process uint32, want lockStatus) {
 	}
 }
 
+// unlocks frees what lockArgs asks for.
+func (s *lockSite) unlocks(host int, process uint32) {
+	s.t.Helper()
+	args := s.lockArgs(host, process, false)
+	// UNLOCK lacks the two flags after the cookie, and the two words at the end.
+	results := s.call(host, nlm.ProgramNumber, nlm.Version, 4, slices.Concat(args[:4], args[12:len(args)-8]))
+	if _, got := results.Opaque(0), lockStatus(results.Uint32()); got != lockGranted {
+		s.t.Fatalf("UNLOCK gives %d", got)
+	}
+}
+
 // A v4Client keeps its name from one server to the next, and repeats nothing.
 type v4Client struct {
 	site     *lockSite

@@ -3,13 +3,17 @@ package main
 import (
 	"bytes"
 	"cmp"
+	"errors"
 	"fmt"
 	"io/fs"
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -42,6 +46,7 @@ func TestClusterKeepsTheLocksOfADeadMember(t *testing.T) {
 	a.kill()
 	other.lock(1, 9, false, lockInGrace)
 	b.comesToSay(b.locks(), "new locks wait for the clients of ["+movingAddr+"]")
+	other.unlocks(1, 9)
 	b.says(b.locks(), "waiting exclusive 10-14 127.0.0.3")
 	b.says(b.cluster(), "gone "+movingAddr, "(this server) settled "+stayingAddr)
 
@@ -66,8 +71,9 @@ func TestClusterMovesAnAddressThereAndBack(t *testing.T) {
 		succeeds(t, from.cluster("release", movingAddr)...)
 		from.says(from.cluster("serves", movingAddr), "no")
 		from.says(from.cluster(), "This server has released: "+movingAddr)
-		wantStatus(t, holder.lock(false), nfs4proto.ErrBadSession)
-		wantStatus(t, holder.compound(nfs4proto.Op{Code: nfs4proto.OpExchangeID, Args: &nfs4proto.ExchangeIDArgs{Owner: []byte("new")}}), nfs4proto.ErrDelay)
+		if clients := from.status(t).NFS4Clients; len(clients) != 1 {
+			t.Errorf("want only the rival, and got %+v", clients)
+		}
 		wantStatus(t, rivals[0].lock(false), nfs4proto.ErrGrace)
 
 		to.says(to.cluster("take", movingAddr), "Clients adopted: 1.")
@@ -103,6 +109,21 @@ func TestClusterReleasesOnlyOneAddress(t *testing.T) {
 	other.lock(1, 9, false, lockInGrace)
 	fails(t, b.cluster("take", "192.0.2.250"), "does not listen on 192.0.2.250")
 	fails(t, b.cluster("take", "gpu1"), "not an IP address")
+}
+
+// A socket that outlived its address would be in the way when both the address and the client,
+// from the same port, are back. A reset leaves none.
+func TestReleaseResetsTCPConnections(t *testing.T) {
+	s := &lockSite{t: t, server: startServer(t, openDir(t), "--cluster-dir", t.TempDir())}
+	conn, err := net.Dial("tcp", s.tcp.String())
+	servertest.Must(t, err)
+	defer conn.Close()
+	wait.Eventually(t, "the connection is listed", func() bool { return len(s.status(t).Connections) == 1 })
+	succeeds(t, s.cluster("release", movingAddr)...)
+	servertest.Must(t, conn.SetReadDeadline(time.Now().Add(wait.Patience)))
+	if _, err := conn.Read(make([]byte, 1)); !errors.Is(err, unix.ECONNRESET) {
+		t.Errorf("got %v, want a reset", err)
+	}
 }
 
 func TestReleaseClosesRDMAConnections(t *testing.T) {
@@ -209,6 +230,7 @@ func TestALostClusterDirectoryStopsNewLocks(t *testing.T) {
 	a, b := newCluster(t)
 	a.lock(0, 7, false, lockGranted)
 	b.staying().lock(1, 8, false, lockBlocked)
+	b.says(b.cluster("serves", movingAddr), "yes")
 	members := a.clusterDir() + "/members"
 	servertest.Must(t, os.Rename(members, members+".away"))
 	a.kill()
@@ -217,6 +239,7 @@ func TestALostClusterDirectoryStopsNewLocks(t *testing.T) {
 	if problems := b.status(t).Problems; len(problems) != 1 {
 		t.Errorf("the problems are %q", problems)
 	}
+	b.says(b.cluster("serves", movingAddr), "no")
 	fails(t, b.cluster("release", movingAddr), "no such file")
 	servertest.Must(t, os.Rename(members+".away", members))
 	b.says(b.cluster("take", movingAddr), "Clients adopted: 1.")
@@ -275,7 +298,7 @@ func TestClusterFixture(t *testing.T) {
 // A client repeats a LOCK whose answer was lost in a move. It has not reclaimed that lock.
 func TestAReleaseVoidsAnswers(t *testing.T) {
 	s := newLockSite(t, "--cluster-dir", t.TempDir())
-	conn, err := (&net.Dialer{LocalAddr: &net.TCPAddr{IP: s.hosts[0].Addr.AsSlice()}}).Dial("tcp", s.tcp.String())
+	conn, err := (&net.Dialer{LocalAddr: &net.UDPAddr{IP: s.hosts[0].Addr.AsSlice()}}).Dial("udp", s.tcp.String())
 	servertest.Must(t, err)
 	c := oncrpc.NewClient(conn, oncrpc.ClientConfig{})
 	defer c.Close()
@@ -292,10 +315,52 @@ func TestAReleaseVoidsAnswers(t *testing.T) {
 	repeat(lockGranted)
 	for range 2 { // the second release falls in the grace period
 		succeeds(t, s.cluster("release", movingAddr)...)
-		repeat(lockInGrace)
 		s.says(s.cluster("take", movingAddr), "Clients adopted: 1.")
 		s.hosts[0].Notified(s.tcp.Addr())
 		repeat(lockInGrace)
 	}
 	s.lock(0, 7, true, lockGranted)
+}
+
+// A client repeats a reclaim that a member has died over. Linux takes any refusal as final.
+func TestAnEarlyReclaimWaitsForItsRecord(t *testing.T) {
+	a, b := newCluster(t)
+	a.lock(0, 7, false, lockGranted)
+	a.kill()
+	take := program(t, b.cluster("take", movingAddr)...)
+	var taking sync.WaitGroup
+	defer taking.Wait()
+	taking.Go(func() {
+		b.log.Await(t, "a reclaim waits")
+		if err := take.Run(); err != nil {
+			t.Error(err)
+		}
+	})
+	b.lock(0, 7, true, lockGranted)
+}
+
+func TestAdoptingWithoutNFS3FreesNoLock(t *testing.T) {
+	a, _ := newCluster(t)
+	only4 := *a
+	only4.flags = append(slices.Clone(a.flags), "--nfs-versions", "4")
+	b := only4.member(t.TempDir())
+	servertest.Must(t, b.staying().opens("holder").lock(false))
+	// The same host, by NFSv3.
+	gone := a.clusterDir() + "/members/dead.000000000001"
+	record := t.TempDir()
+	writeFile(t, record+"/holders", "nfsrdmad holders 1\nstate 1\nclient 127.0.0.1 server 127.0.0.1\nend\n")
+	servertest.Must(t, os.Rename(record, gone))
+	succeeds(t, b.cluster("take", movingAddr)...)
+	b.log.Await(t, "loses the locks")
+	b.says(b.locks(), "held exclusive 10-14 127.0.0.1")
+	wait.Eventually(t, "the member is removed", func() bool { _, err := os.Stat(gone); return err != nil })
+}
+
+func TestLoopbackIsTakenBesideItsOtherUsers(t *testing.T) {
+	a, b := newCluster(t)
+	c := a.member(t.TempDir())
+	a.opens("on-a")
+	c.opens("on-c")
+	a.kill()
+	b.says(b.cluster("take", movingAddr), "Clients adopted: 1.")
 }

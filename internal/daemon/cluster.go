@@ -41,9 +41,9 @@ type membership struct {
 	self *cluster.Member
 
 	// start sets these, and then closes started.
-	locks   *lockService
-	readmit func()
-	started chan struct{}
+	locks      *lockService
+	disconnect func()
+	started    chan struct{}
 
 	// orders has, by address, true after a take and false after a release.
 	orders   sync.Map
@@ -55,7 +55,11 @@ type membership struct {
 }
 
 // A clusterStanding is why new locks wait, other than for this server's own clients.
-type clusterStanding struct{ note, problem string }
+type clusterStanding struct {
+	note, problem string
+	// cutOff says that the others may take this server for dead.
+	cutOff bool
+}
 
 // joinCluster changes nothing if the directory, or any record in it, is bad.
 func joinCluster(cfg *Config, key [state.KeySize]byte, store *state.Dir) (_ *membership, err error) {
@@ -136,9 +140,9 @@ func serversOf(m *cluster.Member) ([]netip.Addr, error) {
 }
 
 // start adopts the clients of this server's last run, so those of NFSv3 must be able to find
-// the lock manager. readmit closes the connections to released addresses.
-func (c *membership) start(ctx context.Context, locks *lockService, readmit func()) {
-	c.locks, c.readmit = locks, readmit
+// the lock manager. disconnect ends the connections to released addresses.
+func (c *membership) start(ctx context.Context, locks *lockService, disconnect func()) {
+	c.locks, c.disconnect = locks, disconnect
 	c.look()
 	close(c.started)
 	locks.watching.Go(func() { repeat(ctx, clusterInterval, c.look) })
@@ -168,7 +172,7 @@ func (c *membership) othersMayReclaim() bool {
 	return m != nil || err != nil
 }
 
-// AnyOther implements [nfs4state.Cluster].
+// AnyOther implements [nsm.Cluster] and [nfs4state.Cluster].
 func (c *membership) AnyOther(has func(*state.Dir) (bool, error)) bool {
 	m, err := c.dir.Find(c.self, func(m *cluster.Member) (bool, error) { return has(m.Records()) })
 	return m != nil || err != nil
@@ -184,7 +188,7 @@ func (c *membership) look() {
 func (c *membership) catchUp() {
 	var now clusterStanding
 	err := c.checkSelf()
-	if err == nil {
+	if now.cutOff = err != nil; err == nil {
 		_, err = c.adoptFromGone(c.inherits)
 		var failure error
 		now.note, failure = c.awaited()

@@ -8,6 +8,7 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/internal/ops/admin"
 	"github.com/nfsrdma/nfsrdma/internal/storage/cluster"
+	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
 // This file implements [admin.ClusterActions].
@@ -45,6 +46,9 @@ func (c *membership) Released(addr netip.Addr) bool {
 }
 
 func (c *membership) Serves(addr netip.Addr) bool {
+	if c.standing.Load().cutOff {
+		return false
+	}
 	if taken, ordered := c.orders.Load(addr); ordered {
 		return taken.(bool)
 	}
@@ -70,25 +74,28 @@ func (c *membership) Take(addr netip.Addr) (t admin.Takeover, err error) {
 	if !c.listensAt(addr) {
 		return t, fmt.Errorf("this server does not listen on %v; start it without --listen", addr)
 	}
-	hasClients := func(m *cluster.Member) (bool, error) {
-		servers, err := serversOf(m)
-		return slices.Contains(servers, addr), err
-	}
-	heldBy := func(is func(*cluster.Member) (bool, error)) error {
-		m, err := c.dir.Find(c.self, is)
-		if m != nil {
-			t.HeldBy = m.Name
-		}
-		return err
-	}
-	err = c.change(func() error {
-		if err := heldBy(func(m *cluster.Member) (bool, error) {
-			if s, err := m.State(); s == cluster.Gone || err != nil {
+	// find returns a member, among those that are gone or those that are not, with clients of addr.
+	find := func(gone bool) (*cluster.Member, error) {
+		return c.dir.Find(c.self, func(m *cluster.Member) (bool, error) {
+			if s, err := m.State(); (s == cluster.Gone) != gone || err != nil {
 				return false, err
 			}
-			return hasClients(m)
-		}); err != nil || t.HeldBy != "" {
+			servers, err := serversOf(m)
+			return slices.Contains(servers, addr), err
+		})
+	}
+	var holder *cluster.Member
+	err = c.change(func() error {
+		dead, err := find(true)
+		if err != nil {
 			return err
+		}
+		// Every host has the loopback addresses, so those that live do not speak for a dead one.
+		exclusive := dead == nil || !addr.IsLoopback()
+		if exclusive {
+			if holder, err = find(false); holder != nil || err != nil {
+				return err
+			}
 		}
 		c.orders.Store(addr, true) // before the clients are told to reclaim
 		if t.Clients, err = c.adoptFromGone(func(_ *cluster.Member, a netip.Addr) bool { return a == addr }); err != nil {
@@ -96,9 +103,25 @@ func (c *membership) Take(addr netip.Addr) (t admin.Takeover, err error) {
 		}
 		_, left := c.locks.table.Grace().Progress()
 		t.GraceSeconds = left.Seconds()
-		return heldBy(hasClients) // another server may have claimed a member first, for another address
+		// Another server may have claimed a member first, for another address.
+		holder, err = c.dir.Find(c.self, func(m *cluster.Member) (bool, error) {
+			servers, err := serversOf(m)
+			return slices.Contains(servers, addr) && (exclusive || m.Is(dead)), err
+		})
+		return err
 	})
+	if holder != nil {
+		t.HeldBy = holder.Name
+	}
 	return t, err
+}
+
+// disconnectReleased is needed because connections outlast their address. On InfiniBand one goes on
+// working, so its client would never look elsewhere. On TCP one is in the way when the address comes
+// back: Linux reconnects from the same port, and the two ends then disagree for longer than a grace period.
+func (d *Server) disconnectReleased() {
+	d.rdma.server.Readmit()
+	d.sockets.tcp.Reset(func(o oncrpc.Origin) bool { return d.cluster.Released(o.Local.Addr()) })
 }
 
 func (c *membership) Release(addr netip.Addr) error {
@@ -110,8 +133,7 @@ func (c *membership) Release(addr netip.Addr) error {
 		}
 		defer c.abandon(heir)
 		c.orders.Store(addr, false)
-		// On InfiniBand a connection outlasts its address, so its client would never look elsewhere.
-		c.readmit()
+		c.disconnect()
 		if err = c.locks.clients.HandOver(addr, heir.Records()); err == nil {
 			err = c.locks.monitor.HandOver(addr, heir.Records())
 		}

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net/netip"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -55,16 +54,16 @@ func newLockService(o *LockConfig, g *export.Policy, store *state.Dir, stateDir 
 	// Locks get half of the descriptors, and one client leaves a quarter of that to the others.
 	descriptors := max(g.FS().Stats().MaxDescriptors*3/8, 1)
 	table := locks.Config{Limit: o.Limit, Descriptors: descriptors, Grace: o.Grace, Logger: log}
-	var released func(netip.Addr) bool
+	var others nsm.Cluster
 	if o.member != nil {
-		table.OthersMayReclaim, released = o.member.othersMayReclaim, o.member.Released
+		table.OthersMayReclaim, others = o.member.othersMayReclaim, o.member
 	}
 	s := &lockService{log: log, table: locks.New(table), cluster: o.member}
 	s.lockd, s.statd = lockd.Lockd{PortmapPort: o.PortmapPort}, nsm.NewStatd(o.PortmapPort)
 	dialer := nsm.Dialer{PortmapPort: o.PortmapPort}
 	var err error
 	if s.monitor, err = nsm.Open(nsm.Config{
-		Store: store, Table: s.table, Dialer: dialer, Statd: s.statd, MayNotify: g.MayAnnounceRestart, Released: released, Logger: log,
+		Store: store, Table: s.table, Dialer: dialer, Statd: s.statd, MayNotify: g.MayAnnounceRestart, Cluster: others, Logger: log,
 	}); err != nil {
 		return nil, fmt.Errorf("state directory %s: %w", stateDir, err)
 	}
@@ -92,17 +91,17 @@ func (s *lockService) close() (err error) {
 	return err
 }
 
+func (s *lockService) warnOfLoss(p nsm.Peer) {
+	s.log.Warn("NFSv3 is not served, so a client loses the locks that it held", "peer", p.Client.String())
+}
+
 // doWithoutNLM takes the clients of an earlier run off the record. They cannot reclaim,
 // so none is notified of the restart, and no grace period waits for them.
 func (s *lockService) doWithoutNLM() error {
 	s.withoutNLM = true
-	return s.dropAwaitedNLM()
-}
-
-func (s *lockService) dropAwaitedNLM() error {
 	_, awaited := s.monitor.Grace()
 	for _, p := range awaited {
-		s.log.Warn("NFSv3 is not served, so a client loses the locks that it held", "peer", p.Client.String())
+		s.warnOfLoss(p)
 		if _, _, err := s.monitor.Release(p.Client); err != nil {
 			return err
 		}

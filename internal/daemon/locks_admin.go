@@ -127,8 +127,11 @@ func (s *lockService) adopt(dead *state.Dir, isOwn func(netip.Addr) bool) (admin
 		adopted, left, failure = s.monitor.Adopt(dead, isOwn)
 		err = errors.Join(err, failure)
 	} else if s.cluster != nil { // left on that record, they would keep all new locks waiting
-		_, _, failure := s.monitor.Adopt(dead, isOwn)
-		err = errors.Join(err, failure, s.dropAwaitedNLM())
+		lost, failure := nsm.Forget(dead, isOwn)
+		for _, p := range lost {
+			s.warnOfLoss(p)
+		}
+		err = errors.Join(err, failure)
 	}
 	grace.Start()
 	_, remaining := grace.Progress()

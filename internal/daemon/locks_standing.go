@@ -22,7 +22,7 @@ func (d *Server) announce(ctx context.Context) *portmap.Announcer {
 	context.AfterFunc(ctx, s.manager.Stop)
 	if s.cluster != nil {
 		s.cluster.checkFilesystem(d.policy.Table())
-		defer s.cluster.start(ctx, s, d.rdma.server.Readmit)
+		defer s.cluster.start(ctx, s, d.disconnectReleased)
 	}
 	// Clients are told to reclaim last, when they can find the lock manager.
 	defer s.monitor.Start()

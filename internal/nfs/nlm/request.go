@@ -193,7 +193,7 @@ func (m *Manager) run(r *request) (result, error) {
 	if errors.Is(stalled, errRunning) {
 		return result{}, oncrpc.ErrNoReply // the original may yet succeed
 	}
-	if stalled != nil || r.call.TurnedAway != nil || r.released() {
+	if stalled != nil || r.call.TurnedAway != nil || r.released() || !m.awaitAdoption(r) {
 		return r.putOff()
 	}
 	s, err := m.runWithRetries(r)
@@ -275,7 +275,11 @@ func (m *Manager) try(r *request) (s status, later bool) {
 // runIfAllowed applies the rules of the grace period.
 func (m *Manager) runIfAllowed(r *request) error {
 	reclaim := r.reclaim && !r.op.givesUp
-	allowed := reclaim && m.monitor.MayReclaim(r.wanted.Addr) || !reclaim && !m.table.Grace().Active()
+	inGrace := m.table.Grace().Active()
+	if r.op.givesUp { // which takes nothing from the clients of other servers
+		inGrace = m.table.Grace().Own()
+	}
+	allowed := reclaim && m.monitor.MayReclaim(r.wanted.Addr) || !reclaim && !inGrace
 	switch isCancel := r.procedure() == procCancel; {
 	case !r.inRange && (allowed || isCancel):
 		return errRange

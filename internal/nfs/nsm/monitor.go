@@ -39,8 +39,8 @@ type Config struct {
 	Statd *Statd
 	// MayNotify, if set, says whose word of a restart is taken.
 	MayNotify func(*oncrpc.Call) bool
-	// Released, if set, says which of its addresses this server has given up.
-	Released func(server netip.Addr) bool
+	// Cluster is nil for a server on its own.
+	Cluster Cluster
 	// Linger is how long at least a client without locks stays on record, so that
 	// one that locks now and then does not wait for the disk each time.
 	Linger time.Duration
