@@ -36,6 +36,7 @@ func TestOperation(t *testing.T) {
 	run("lost-reply", (*pairCheck).lostReply)
 	run("kill", (*pairCheck).kill)
 	if ours() {
+		capChecks(t, s)
 		run = versionRunner(t, s, rig.V42)
 		run("namespace", (*pairCheck).namespace)
 		if long() {
