@@ -11,7 +11,7 @@
 // never beyond half of the time. Where a drain takes long, as on a deep disk queue, heavy users
 // also get a window of fewer calls at once, which keeps the rounds short.
 //
-// A call touches only counters of its own connection. One goroutine does the rest, and runs only
+// A call touches only counters of its own connection. A timer does the rest, and runs only
 // while there are calls.
 package fairshare
 
@@ -50,10 +50,11 @@ type Scheduler struct {
 	closed chan struct{}
 
 	mu      sync.Mutex
-	arrived []*flow       // those that the next census adds
-	done    chan struct{} // nil unless the goroutine runs, which closes it
+	arrived []*flow // those that the next census adds
+	due     bool    // run is under way, or its timer is set
 
-	// Only the goroutine uses these.
+	// running is held by run, and guards the rest.
+	running    sync.Mutex
 	known      map[*flow]progress
 	census     census
 	censusAt   time.Time
@@ -70,17 +71,16 @@ func New() *Scheduler { return &Scheduler{closed: make(chan struct{}), known: ma
 // Paused returns for how long heavy users have been kept from starting calls.
 func (s *Scheduler) Paused() time.Duration { return time.Duration(s.paused.Load()) }
 
-// Close lets all calls run from now on, and waits for the scheduler's goroutine.
+// Close lets all calls run from now on, and waits for a round that is under way.
 func (s *Scheduler) Close() {
 	s.mu.Lock()
 	if !s.isClosed() {
 		close(s.closed)
 	}
-	done := s.done
 	s.mu.Unlock()
-	if done != nil {
-		<-done
-	}
+	s.running.Lock()
+	defer s.running.Unlock()
+	clear(s.known)
 }
 
 func (s *Scheduler) isClosed() bool {
@@ -106,37 +106,28 @@ func (s *Scheduler) list(f *flow) {
 	if s.isClosed() {
 		return
 	}
-	if s.arrived = append(s.arrived, f); s.done == nil {
-		s.done = make(chan struct{})
-		go s.run()
+	if s.arrived = append(s.arrived, f); !s.due {
+		s.due = true
+		time.AfterFunc(censusInterval, s.run)
 	}
 }
 
+// run takes a census, and runs rounds for as long as the server is contested.
 func (s *Scheduler) run() {
-	for {
-		s.quietShare, s.window = probeShare, unlimited
-		s.sleep(censusInterval)
-		// The first round's open part is short, so that a light user soon gets its share.
-		for open := censusInterval; s.contested(); {
-			open = s.round(open)
-		}
-		s.hold(party{}, unlimited)
-		if s.finish() {
-			return
-		}
+	s.running.Lock()
+	defer s.running.Unlock()
+	s.quietShare, s.window = probeShare, unlimited
+	// The first round's open part is short, so that a light user soon gets its share.
+	for open := censusInterval; s.contested(); {
+		open = s.round(open)
 	}
-}
+	s.hold(party{}, unlimited)
 
-// finish reports whether the goroutine has nothing left to do.
-func (s *Scheduler) finish() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if len(s.known)+len(s.arrived) > 0 && !s.isClosed() {
-		return false
+	if s.due = len(s.known)+len(s.arrived) > 0 && !s.isClosed(); s.due {
+		time.AfterFunc(censusInterval, s.run)
 	}
-	close(s.done)
-	s.done = nil
-	return true
 }
 
 // contested reports whether both light and heavy users are at work.
@@ -152,7 +143,11 @@ func (s *Scheduler) hold(p party, window int) {
 	stays := make(map[*flow]bool, len(p.flows))
 	for _, f := range p.flows {
 		stays[f] = true
-		f.setWindow(window)
+		if window == 0 || window == unlimited {
+			f.setWindow(window)
+		} else {
+			f.setWindow(window + f.running()) // calls that outlast a round may hang, and must not stop the rest
+		}
 	}
 	for _, f := range s.held.flows {
 		if !stays[f] {
@@ -188,7 +183,6 @@ func (s *Scheduler) round(open time.Duration) time.Duration {
 
 	drain := drained.at.Sub(shut.at)
 	s.adapt(neededShare(opened, drained, end), drain)
-	s.hold(heavy, s.window)
 	return min(max(scale(shortest, (1-s.quietShare)/s.quietShare)-drain, slice), maxOpen)
 }
 

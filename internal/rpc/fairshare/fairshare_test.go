@@ -164,11 +164,40 @@ func TestCallsToAHungDiskAreNotKept(t *testing.T) {
 	})
 }
 
-func TestAnIdleSchedulerHasNoGoroutine(t *testing.T) {
-	synctest.Test(t, func(*testing.T) {
+// Some calls of a flow hang, while others are answered from memory or are turned away.
+func TestHungCallsDoNotShutAWindow(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, d := newServer(), newDisk(1, 1, 2*time.Millisecond)
+		s.load(d, 1, 1, 1, 1)
+		s.load(d, 2, 2, 8, 64)
+		conn := s.Open(netip.MustParseAddr("192.0.2.99"))
+		for range 64 {
+			conn.NewTicket(nil).Enter(Caller{2, 1}, 0)
+		}
+		resumed := make(chan struct{}, 1)
+		ticket := conn.NewTicket(func() { resumed <- struct{}{} })
+		for time.Sleep(length / 4); time.Now().Before(s.end); time.Sleep(10 * time.Millisecond) {
+			if ticket.Enter(Caller{2, 1}, 0) {
+				if <-resumed; ticket.Waited() > time.Second {
+					t.Errorf("a call waited for %v", ticket.Waited())
+				}
+			}
+			ticket.Leave()
+		}
+		s.wait()
+	})
+}
+
+func TestAnIdleSchedulerHasNoTimer(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
 		s := newServer()
 		s.load(newDisk(1, 1, time.Second), 1, 1, 1, 1)
 		s.running.Wait()
-		time.Sleep(time.Second) // the test fails if one outlasts it
+		time.Sleep(time.Second)
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if s.due {
+			t.Error("it still looks for calls")
+		}
 	})
 }
