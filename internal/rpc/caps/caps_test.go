@@ -204,6 +204,17 @@ func TestWaitsEnd(t *testing.T) {
 	}
 }
 
+func TestWaitsAddUp(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := New()
+		l.Set(map[Target]Rates{user(5): {Bytes: mib}, {VolumeName: "/a"}: {Bytes: mib}})
+		_, first := call(l.Open(host), request(5, 20*mib))
+		if _, err := call(l.Open(host), request(5, 1)); first != nil || !errors.Is(err, ErrComeBack) {
+			t.Errorf("got %v, and then %v", first, err)
+		}
+	})
+}
+
 // Or a client could escape its cap by reconnecting.
 func TestAReplyIsPaidForThoughItsClientLeaves(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {

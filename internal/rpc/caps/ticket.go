@@ -150,9 +150,9 @@ func (t *Ticket) Charge() {
 	t.chargeRest(l.now())
 }
 
-// Settle says how much data a call that has passed did move, which for a read may be less.
+// Settle says how much data a call did move, which may be more or less than it was expected to.
 func (t *Ticket) Settle(bytes int) {
-	if bytes >= t.request.Bytes {
+	if bytes == t.request.Bytes {
 		return
 	}
 	l := t.conn.limiter
@@ -163,17 +163,28 @@ func (t *Ticket) Settle(bytes int) {
 			b.schedule(l.now())
 		}
 	}
+	t.request.Bytes = bytes
 }
 
 func (t *Ticket) check(now time.Duration) error {
+	if wait := t.wait(t.buckets, now); wait == 0 || wait <= maxWait && !t.conn.lost && !t.conn.crowded(&t.request, now) {
+		return nil
+	}
 	for _, b := range t.buckets {
-		if wait := b.wait(t.request.User, now); wait > maxWait || wait > 0 && (t.conn.lost || t.conn.crowded(&t.request, now)) {
+		if b.wait(t.request.User, now) > 0 {
 			b.expectReturn(now)
-			t.conn.limiter.stats.SentBack++
-			return ErrComeBack
 		}
 	}
-	return nil
+	t.conn.limiter.stats.SentBack++
+	return ErrComeBack
+}
+
+// wait estimates how long the call would take to pass some buckets.
+func (t *Ticket) wait(buckets []*bucket, now time.Duration) (sum time.Duration) {
+	for _, b := range buckets {
+		sum += max(b.wait(t.request.User, now), 0)
+	}
+	return sum
 }
 
 func (t *Ticket) enter(now time.Duration) (waits bool) {
@@ -209,7 +220,7 @@ func (t *Ticket) restart(tb *table, decided *outcomes) {
 	due := slices.DeleteFunc(tb.appendBuckets(nil, t.conn.addr, &t.request), func(b *bucket) bool { return slices.Contains(paid, b) })
 	t.buckets = slices.Concat(paid, due)
 	switch now := t.conn.limiter.now(); {
-	case slices.ContainsFunc(due, func(b *bucket) bool { return b.wait(t.request.User, now) > maxWait }):
+	case t.wait(due, now) > maxWait:
 		t.sendBack(decided)
 	case t.advance(now):
 		t.stopWaiting(nil, decided)
