@@ -72,6 +72,7 @@ type Mux struct {
 	cache      replyCache
 	limiter    *bulkhead.Limiter
 	caps       *caps.Limiter
+	capped     cappedCalls
 	fairShares *fairshare.Scheduler
 	log        *lograte.Logger
 

@@ -53,6 +53,8 @@ type Task interface {
 	// connection's calls in the order of their arrival, unless they use Kerberos,
 	// and must not block. Its error is the answer.
 	//
+	// A call that has waited for a cap is released, and planned again.
+	//
 	// Args may be only the start of a large call on TCP. Unless a bulk argument begins
 	// there, the task is released, and the call is planned anew once it is complete.
 	Plan(*Call) (Plan, error)

@@ -44,6 +44,7 @@ type sharing struct {
 type sharingState struct {
 	charged    bool // the call has passed its caps, for the data that it may move
 	replyWaits bool // it is yet to pass them
+	listed     bool // in the mux's cappedCalls
 	heldReply  []byte
 	// waitingSince is when it came to them.
 	waitingSince time.Time
@@ -83,6 +84,10 @@ func (x *exchange) passCaps() bool {
 		x.replyWaits = x.plan.TurnAway == nil
 		return true
 	}
+	if x.proc.Cached && !x.session.mux.capped.add(x) {
+		x.refuse(ErrNoReply)
+		return true
+	}
 	x.waitingSince = time.Now()
 	x.stream.setAside(true)
 	waits, err := x.capTicket.Enter()
@@ -101,20 +106,41 @@ func (x *exchange) capsPassed(err error) {
 		return
 	}
 	x.call.Waited += time.Since(x.waitingSince)
-	x.charged, x.plan.TurnAway = err == nil, err
+	if x.charged, x.plan.TurnAway = err == nil, err; err == nil {
+		x.planAgain()
+	}
 	x.takeShare(0, rpc.Foreign)
 }
 
+// planAgain follows a wait, during which the caller may have lost its rights.
+func (x *exchange) planAgain() {
+	x.task.Release()
+	if err := x.guard(func() (err error) {
+		x.plan, err = x.task.Plan(&x.call)
+		return err
+	}); err != nil {
+		x.refuse(err)
+	}
+}
+
+// proceed ends a call's waits.
+func (x *exchange) proceed(on rpc.Goroutine) {
+	if x.listed && !x.session.mux.capped.remove(x) {
+		x.plan.TurnAway = errClientLeft
+	}
+	x.dispatch(on)
+}
+
 func (x *exchange) takeShare(behind int, on rpc.Goroutine) {
-	if x.plan.TurnAway != nil || !x.shareTicket.Enter(fairshare.Caller{User: fairshare.UID(x.plan.Share.User), Volume: bulkhead.Volume(x.plan.Volume)}, behind) {
-		x.dispatch(on)
+	if !x.plan.Share.Counted || x.plan.TurnAway != nil || !x.shareTicket.Enter(fairshare.Caller{User: fairshare.UID(x.plan.Share.User), Volume: bulkhead.Volume(x.plan.Volume)}, behind) {
+		x.proceed(on)
 	}
 }
 
 // shareTaken goes on with a call that has waited for its share.
 func (x *exchange) shareTaken() {
 	x.call.Waited += x.shareTicket.Waited()
-	x.dispatch(rpc.Foreign)
+	x.proceed(rpc.Foreign)
 }
 
 // transmit sends a reply that is complete.
@@ -131,9 +157,11 @@ func (x *exchange) settle(reply *rpc.Reply) bool {
 	if x.pipe != nil {
 		spliced = x.pipe.held
 	}
-	if x.charged {
-		x.capTicket.Settle(len(x.call.Bulk) + len(x.reply.Bulk) + spliced + x.plan.Share.Copied)
+	moved := len(x.call.Bulk) + len(x.reply.Bulk) + spliced + x.plan.Share.Copied
+	if rest := len(x.call.Tail) + len(x.reply.Results) + len(x.reply.Tail); rest > briefReply {
+		moved += rest // a call has only one bulk item each way, and any further data lies here
 	}
+	x.capTicket.Settle(moved)
 	if !x.replyWaits || reply.Message == nil || x.call.TurnedAway != nil {
 		return true
 	}

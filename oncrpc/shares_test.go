@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -113,6 +114,80 @@ func TestCappedCallsLeaveRoomInTheWindow(t *testing.T) {
 		p.writeAs(cappedUser, 10)
 		if _, sentBack := p.answers(); sentBack != 10 || p.server.mux.Caps().Stats().Waiting != maxAside*3/4 {
 			t.Errorf("%d were sent back: %+v", sentBack, p.server.mux.Caps().Stats())
+		}
+	})
+}
+
+// A removal is not idempotent. It counts its runs, unless its caller was shut out when it was planned.
+type removal struct {
+	runs    atomic.Int32
+	shutOut atomic.Bool
+}
+
+func (r *removal) Plan(*Call) (Plan, error) {
+	if r.shutOut.Load() {
+		return Plan{}, AuthTooWeak
+	}
+	return Plan{Room: Room{Results: 4}, Volume: 1, Share: Share{Counted: true, VolumeName: "v"}}, nil
+}
+
+func (r *removal) ServeRPC(call *Call, reply *Reply) error {
+	if reply.Results = words(1); call.TurnedAway == nil {
+		r.runs.Add(1)
+		reply.Results = words(0)
+	}
+	return nil
+}
+
+func (*removal) Release() {}
+
+// behindFullQueue runs test once call 1 has run, and calls 2 to 31 wait for a cap of one a second.
+// The next would be told to try again.
+func behindFullQueue(t *testing.T, test func(r *rig, p peer, task *removal)) {
+	synctest.Test(t, func(t *testing.T) {
+		task := new(removal)
+		mux := NewMux(Program{Number: testProgram, Version: testVersion, Procedures: []Procedure{{Name: "REMOVE", Cached: true, NewTask: func() Task { return task }}}})
+		defer mux.FairShares().Close()
+		mux.Caps().Set(map[caps.Target]caps.Rates{{VolumeName: "v"}: {Calls: 1}})
+		r := &rig{tb: t, server: NewServer(mux, ServerConfig{})}
+		p := r.pipe()
+		p.send(1, 0, nil)
+		p.expect(replyOf(1, words(0)))
+		for xid := XID(2); xid <= 31; xid++ {
+			p.send(xid, 0, nil)
+		}
+		synctest.Wait()
+		test(r, p, task)
+		p.Close()
+		if err := r.server.Shutdown(context.Background()); err != nil || len(mux.capped.waiting) > 0 {
+			t.Errorf("the server ended with %v, and %d calls", err, len(mux.capped.waiting))
+		}
+	})
+}
+
+func TestCappedCallIsNotBothSentBackAndRun(t *testing.T) {
+	t.Run("a copy on its connection", func(t *testing.T) {
+		behindFullQueue(t, func(_ *rig, p peer, _ *removal) {
+			p.send(2, 0, nil)
+			p.expect(replyOf(2, words(0)))
+		})
+	})
+	t.Run("a copy on another", func(t *testing.T) {
+		behindFullQueue(t, func(r *rig, p peer, _ *removal) {
+			again := r.pipe()
+			again.send(2, 0, nil)
+			again.expect(replyOf(2, words(1)))
+			again.Close()
+			p.expect(replyOf(2, words(1)))
+		})
+	})
+}
+
+func TestCappedCallDoesNotOutlastItsRights(t *testing.T) {
+	behindFullQueue(t, func(r *rig, p peer, task *removal) {
+		task.shutOut.Store(true)
+		if p.receive(); task.runs.Load() != 1 {
+			r.tb.Error("a call ran after its caller was shut out")
 		}
 	})
 }

@@ -76,10 +76,17 @@ func (c *compound) Plan(call *oncrpc.Call) (oncrpc.Plan, error) {
 	return c.plan, nil
 }
 
-// onlyReturnsDelegation reports whether the call gives one back, and moves no data.
+// onlyReturnsDelegation reports whether the call gives one back, and does no other work.
 func (p *planning) onlyReturnsDelegation() bool {
-	return p.needsWorker && p.split == nil && p.bulkStep == 0 && p.plan.Share.Copied == 0 &&
-		slices.ContainsFunc(p.steps, func(d decoded) bool { return d.code == nfs4proto.OpDelegReturn })
+	returns := false
+	for _, d := range p.steps {
+		if d.code == nfs4proto.OpDelegReturn {
+			returns = true
+		} else if d.code != nfs4proto.OpSequence && d.code != nfs4proto.OpPutFH && d.code != nfs4proto.OpGetattr {
+			return false
+		}
+	}
+	return returns
 }
 
 // wanted returns how many operations are worth parsing. With more, the first already fails.

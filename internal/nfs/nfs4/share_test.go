@@ -39,4 +39,19 @@ func TestWhatCapsApplyTo(t *testing.T) {
 		fails(t, c.do(at(from.file), giveBack), p.ErrBadStateid)
 	}
 	equal(t, s.mux.Caps().Stats().Delayed, 0)
+	for s.mux.Caps().Stats().Delayed == 0 && c.sequence < 100 {
+		fails(t, c.do(at(c.dir), named(p.OpRemove, "absent"), giveBack), p.ErrNoEnt)
+	}
+	equal(t, s.mux.Caps().Stats().Delayed, 1)
+}
+
+func TestASecondReadIsPaidFor(t *testing.T) {
+	const size = 64 << 10
+	s := plainSite(t)
+	s.put("f", strings.Repeat("x", size))
+	c := s.mount("1")
+	file, first := at(c.handle("f")), op(p.OpRead, &p.ReadArgs{Count: 1})
+	s.mux.Caps().Set(map[caps.Target]caps.Rates{{VolumeName: s.Path("a")}: {Bytes: 10}})
+	c.must(file, first, op(p.OpRead, &p.ReadArgs{Count: size}))
+	fails(t, c.do(file, first), p.ErrDelay)
 }
