@@ -82,7 +82,8 @@ func bootCluster(ctx context.Context, r *rig.Rig) (*cluster, error) {
 }
 
 // startCeph starts a CephFS of one node, in memory and without authentication.
-func startCeph(ctx context.Context, host *rig.Node) error {
+// Each of settings is a name and a value for "ceph fs set".
+func startCeph(ctx context.Context, host *rig.Node, settings ...string) error {
 	const fsid = "6e667372-646d-4164-8000-000000000001"
 	dir, monitor := filepath.Join(host.Dir, "ceph"), fmt.Sprintf("[v2:%s:3300,v1:%[1]s:6789]", host.Addr)
 	config := strings.Join([]string{
@@ -95,14 +96,15 @@ func startCeph(ctx context.Context, host *rig.Node) error {
 	if err := trace.Join(os.MkdirAll(dir+"/osd", 0o755), os.Mkdir(dir+"/mds", 0o755), os.WriteFile(dir+"/conf", []byte(config), 0o644)); err != nil {
 		return err
 	}
-	p, err := host.Start(ctx, agent.Command{Env: []string{"CEPH_CONF=" + dir + "/conf"}, Args: []string{"sh", "-ec", `
+	p, err := host.Start(ctx, agent.Command{Env: []string{"CEPH_CONF=" + dir + "/conf"}, Args: append([]string{"sh", "-ec", `
 		monmaptool --create --fsid $1 --addv a "$2" $0/map
 		ceph-mon --mkfs -i a --monmap $0/map; ceph-mon -f -i a &
 		ceph osd create; ceph-osd --mkfs -i 0; ceph-osd -f -i 0 &
 		ceph osd pool create meta 4; ceph osd pool create data 4; ceph fs new test meta data
+		shift 2; for setting; do ceph fs set test $setting; done
 		ceph-mds -f -i a &
 		until ceph mds stat | grep up:active; do sleep 1; done
-		wait`, dir, fsid, monitor}})
+		wait`, dir, fsid, monitor}, settings...)})
 	if err != nil {
 		return err
 	}
