@@ -128,6 +128,10 @@ func TestPrincipalsBecomeUsers(t *testing.T) {
 		{name: "no account", cache: s.newLogin(t, "no-such-account"), principal: "no-such-account"},
 		{name: "foreign realm", cache: own, principal: account, defaults: "default_realm = OTHER.TEST"},
 		{name: "rule", cache: s.alice, principal: "alice", rules: "auth_to_local = RULE:[1:$1](alice)s/.*/" + account + "/", known: true},
+		{
+			name: "rule for a machine", cache: machine, principal: account + "/client.example.test", known: true,
+			rules: `auth_to_local = RULE:[2:$1/$2@$0](daemon/client\.example\.test@EXAMPLE\.TEST)s/.*/daemon/`,
+		},
 		{name: "no rule applies", cache: own, principal: account, rules: "auth_to_local = RULE:[1:$1](alice)"},
 	} {
 		t.Run(test.name, func(t *testing.T) {
