@@ -53,8 +53,7 @@ func bootRealmRig(ctx context.Context, r *rig.Rig, series kernel.Series) (*realm
 	k := &realmRig{Pair: p, realm: realm}
 	return k, trace.InTurn(
 		func() error { return realm.JoinServer(ctx, p.ServerNode) },
-		// The host has the server's name too, for a relay.
-		func() error { return realm.JoinClient(ctx, p.Client, p.ServerNode.Addr, p.Host.Addr) },
+		func() error { return realm.JoinClient(ctx, p.Client, p.ServerNode.Addr) },
 		func() error { return p.Serve(ctx, k.exports(anyKerberos)) },
 		func() error {
 			if ours() {

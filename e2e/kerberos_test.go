@@ -274,6 +274,11 @@ func (s *realmStep) changedByte(ctx context.Context, v rig.Version) error {
 	}
 	e.Addr, e.TCPPort = s.Host.Addr, r.port()
 
+	hosts, err := s.Client.ReadFile(ctx, "/etc/hosts")
+	if err != nil {
+		return err
+	}
+
 	data := strings.Repeat("a", 100)
 	var changes atomic.Int32 // that are still to be made
 	change := func(b []byte) {
@@ -288,6 +293,8 @@ func (s *realmStep) changedByte(ctx context.Context, v rig.Version) error {
 	}
 	times := func(n int32) func() error { return func() error { changes.Store(n); return nil } }
 	return trace.InTurn(
+		// rpc.gssd asks for a ticket by the name of the mounted address.
+		func() error { return s.Client.AppendFile(ctx, "/etc/hosts", fmt.Sprintln(e.Addr, rig.ServerName)) },
 		func() error {
 			return s.mountedFrom(ctx, e, rig.TCP, krb5, func(_ *rig.Mount, dir string) error {
 				return trace.InTurn(times(1), s.as(ctx, alice.ID, write, dir+"/unsigned", data), stores("unsigned", "b"+data[1:]))
@@ -301,6 +308,7 @@ func (s *realmStep) changedByte(ctx context.Context, v rig.Version) error {
 				)
 			}, options...)
 		},
+		func() error { return s.Client.WriteFile(ctx, "/etc/hosts", hosts) },
 	)
 }
 
@@ -324,17 +332,21 @@ func (s *realmStep) mixedEnctypes(ctx context.Context, v rig.Version) error {
 	sessionKey := func(a rig.Account, enctype string) func() error {
 		return s.as(ctx, a.ID, `klist -e | grep -A1 nfs/ | grep "tkt): $1,"`, enctype)
 	}
+	issue := func(enctype string) func() error {
+		return func() error { return s.realm.Admin("setstr", rig.ServerPrincipal, "session_enctypes", enctype) }
+	}
 	return trace.InTurn(
-		func() error { return s.realm.Admin("setstr", rig.ServerPrincipal, "session_enctypes", "aes256-sha1") },
+		issue("aes256-sha1"),
 		func() error { return s.forgetTickets(ctx) },
 		func() error {
 			return s.mounted(ctx, v, rig.RDMA, krb5p, func(_ *rig.Mount, dir string) error {
-				return s.bothCopy(ctx, dir, func() error { return s.realm.Admin("delstr", rig.ServerPrincipal, "session_enctypes") })
+				return s.bothCopy(ctx, dir, issue("aes256-sha2"))
 			})
 		},
 		sessionKey(alice, "aes256-cts-hmac-sha1-96"),
 		sessionKey(bob, "aes256-cts-hmac-sha384-192"),
 		func() error { return s.expectContexts(aes256SHA2) },
+		func() error { return s.realm.Admin("delstr", rig.ServerPrincipal, "session_enctypes") },
 	)
 }
 

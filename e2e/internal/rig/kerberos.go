@@ -81,7 +81,7 @@ func (r *Realm) JoinClient(ctx context.Context, n *Node, server ...netip.Addr) e
 	return n.AppendFile(ctx, "/etc/hosts", hosts)
 }
 
-// pipeDir is where the kernel talks to rpc.gssd and rpc.idmapd.
+// pipeDir is where the kernel talks to rpc.gssd.
 const pipeDir = "/run/rpc_pipefs"
 
 // join gives the guest an /etc that can be written, so that every program finds its files in the usual place.
@@ -146,7 +146,8 @@ func (n *Node) StartGSSD(ctx context.Context) (*agent.Process, error) {
 
 // StartSvcGSSD lets the kernel's server, which must have been started, accept Kerberos.
 func (n *Node) StartSvcGSSD(ctx context.Context) error {
-	return n.RunAll(ctx, []string{"rpc.svcgssd"}, []string{"rpc.idmapd", "-S", "-p", pipeDir})
+	_, err := n.Run(ctx, "rpc.svcgssd")
+	return err
 }
 
 // Upload copies a file of the host's to the node.
