@@ -53,6 +53,8 @@ func (s *pairCheck) hungDisk(ctx context.Context) error {
 				dd if=/tmp/free of=$1/file bs=1M oflag=direct conv=fsync
 				dd if=$1/file bs=1M iflag=direct | cmp - /tmp/free`, healthy.Dir)()
 		},
+		func() error { return s.saysOfHealth(ctx, "the export "+hungDir+" is hung", true) },
+		func() error { return s.saysOfHealth(ctx, "the export "+healthyDir, false) },
 		func() error { return same("/tmp/free", healthyDir+"/file") },
 		func() error {
 			return trace.Join(
@@ -62,6 +64,7 @@ func (s *pairCheck) hungDisk(ctx context.Context) error {
 		},
 		shellStep(ctx, s.ServerNode, `fsfreeze --unfreeze $1`, hungDir),
 		func() error { return stuck.Wait(ctx) },
+		func() error { return s.saysOfHealth(ctx, "the export", false) },
 		func() error { return same("/tmp/stuck", hungDir+"/file") },
 		func() error {
 			c, err := s.Daemon.Counters(ctx)

@@ -47,6 +47,10 @@ func TestOperation(t *testing.T) {
 		run("rebind", (*pairCheck).rebind)
 		run("reload", (*pairCheck).reload)
 		run("kill", (*pairCheck).kill)
+		run("exportfs", (*pairCheck).followExportfs)
+		run = pairCheckRunner(t, s)
+		run("exportfs", (*pairCheck).followExportfs)
+		run("disk-away", (*pairCheck).takeDiskAway) // last, because it leaves statd running
 	}
 }
 

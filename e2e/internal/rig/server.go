@@ -90,6 +90,7 @@ type Daemon struct {
 	Node      *Node
 	Dir       string
 	Exports   string   // the path of an exports file, to serve instead of Dir
+	Etab      string   // the path of the table of exportfs, likewise
 	Backend   string   // the ready line must confirm it
 	StateDir  string   // default: beneath Node.Dir
 	Flags     []string // further flags of serve
@@ -119,6 +120,9 @@ func (d *Daemon) Start(ctx context.Context) error {
 	}
 	if d.Exports != "" {
 		what = []string{"--exports", d.Exports}
+	}
+	if d.Etab != "" {
+		what = []string{"--etab", d.Etab}
 	}
 	d.StateDir = cmp.Or(d.StateDir, filepath.Join(d.Node.Dir, "state"))
 	args := slices.Concat([]string{cmp.Or(d.Program, binary), "serve", "--backend", d.Backend, "--state-dir", d.StateDir}, what, d.Flags)
