@@ -19,10 +19,12 @@ import (
 )
 
 const (
-	// Forged starts a token that is refused, and Partial one that needs another.
-	Forged, Partial = "forged", "partial"
-	// ForgedMajor and ForgedMinor are the statuses of that refusal.
-	ForgedMajor, ForgedMinor = 9 << 16, 77
+	// Forged starts a token that is refused, with the two statuses.
+	Forged      = "forged"
+	ForgedMajor = 9 << 16
+	ForgedMinor = 77
+	// Partial starts a token that needs another.
+	Partial = "partial"
 
 	micSize = 21
 	header  = "sealed:"
