@@ -50,7 +50,7 @@ func besideHeavyUsers(ctx context.Context, r *rig.Rig, o *options, report func(f
 			p.uncached = filepath.Join(export(dir), "0")
 		}
 		files, _, err := lookUpFiles(ctx, p.url, 1)
-		if err != nil {
+		if err = errors.Join(err, p.dropCache()); err != nil {
 			return err
 		}
 		p.file = files[0]
