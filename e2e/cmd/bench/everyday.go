@@ -20,7 +20,7 @@ var everydayJobs = []mountJob{everydayJob(1), everydayJob(manyThreads)}
 // everydayJob gives a result for each chore. Its turns are a number of files, not a time.
 func everydayJob(threads int) mountJob {
 	name := fmt.Sprint("everyday-", threads)
-	return mountJob{name, func(ctx context.Context, c *contest, dirs [2]string, rounds int) ([]result, error) {
+	return mountJob{name: name, results: len(chores), run: func(ctx context.Context, c *contest, dirs [2]string, rounds int) ([]result, error) {
 		program, err := workload()
 		if err != nil {
 			return nil, err
@@ -51,7 +51,7 @@ func everydayJob(threads int) mountJob {
 			results = append(results, resultByTurn(name+"/"+chore, "files/s", rates[chore][warmUpTurns:]))
 		}
 		return results, nil
-	}, len(chores)}
+	}}
 }
 
 func everydayClaims() (claims []claim) {

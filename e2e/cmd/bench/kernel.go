@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -24,6 +25,8 @@ type mountJob struct {
 	run func(ctx context.Context, c *contest, dirs [2]string, rounds int) ([]result, error)
 	// results is how many it gives. It has the row's time for each.
 	results int
+	// flavor is that of Kerberos, if the mounts use it. A row's jobs all do, or none.
+	flavor string
 }
 
 var fioJobs = []mountJob{
@@ -47,6 +50,7 @@ type contest struct {
 	version        rig.Version
 	client, server *rig.Node
 	knfsd          *rig.KernelServer
+	kerberos       bool
 	report         func(finding)
 }
 
@@ -57,9 +61,14 @@ func againstKernel(f rig.Fabric, v rig.Version, jobs []mountJob, flags ...string
 		if len(jobs) == 0 {
 			return nil
 		}
-		c := &contest{options: o, fabric: f, version: v, report: report}
+		c := &contest{options: o, fabric: f, version: v, kerberos: jobs[0].flavor != "", report: report}
 		if err := c.boot(ctx, r); err != nil {
 			return err
+		}
+		if c.kerberos {
+			if err := c.joinRealm(ctx, r); err != nil {
+				return err
+			}
 		}
 		for _, job := range jobs {
 			results, err := c.measure(ctx, job)
@@ -99,16 +108,26 @@ func (c *contest) boot(ctx context.Context, r *rig.Rig) error {
 			if err != nil {
 				return err
 			}
-			exports += rig.Line(dir, fmt.Sprint("rw,sync,root_squash,fsid=", int(peer)-i)) // the peer's is the root of NFSv4
+			exports += rig.Line(dir, fmt.Sprint(c.exportOptions(), ",fsid=", int(peer)-i)) // the peer's is the root of NFSv4
 		}
 		c.knfsd = rig.KernelBeside(c.server, served[peer])
 		c.knfsd.Exports, c.knfsd.V4 = "/tmp/exports", c.version != rig.V3
 		if err := c.server.WriteFile(ctx, c.knfsd.Exports, exports); err != nil {
 			return err
 		}
+		if c.kerberos {
+			return nil // joinRealm starts it
+		}
 		return c.knfsd.Start(ctx)
 	})
 	return group.Wait()
+}
+
+func (c *contest) exportOptions() string {
+	if c.kerberos {
+		return "sec=krb5:krb5i:krb5p,rw,sync,root_squash"
+	}
+	return "rw,sync,root_squash"
 }
 
 // measure starts nfsrdmad anew, so that a profile is of one job.
@@ -119,6 +138,9 @@ func (c *contest) measure(ctx context.Context, job mountJob) ([]result, error) {
 	const profile = "/tmp/cpu.pprof"
 	d := &rig.Daemon{Node: c.server, Dir: served[ours], Backend: c.fabric.Backend, SquashRoot: true, Flags: []string{"--portmap", "off"}}
 	d.Flags = append(d.Flags, c.serveFlags...)
+	if c.kerberos {
+		d.Exports, d.Flags = ourExports, append(d.Flags, "--listen", c.server.Addr.String())
+	}
 	if c.profiles != "" {
 		d.Flags = append(d.Flags, "--cpu-profile", profile)
 	}
@@ -148,11 +170,12 @@ func (c *contest) takeTurns(ctx context.Context, job mountJob, subject rig.Expor
 	if c.knfsd.V4 {
 		theirs = theirs.At("/")
 	}
+	sec := "sec=" + cmp.Or(job.flavor, "sys")
 	for i, e := range [2]rig.Export{ours: subject, peer: theirs} {
-		if mounts[i], err = c.client.Mount(ctx, e.By(c.version), c.fabric.Proto); err != nil {
+		if mounts[i], err = c.client.Mount(ctx, e.By(c.version), c.fabric.Proto, sec); err != nil {
 			return res, err
 		}
-		if err := mounts[i].Expect(ctx, "proto="+string(c.fabric.Proto), "rsize=1048576", "wsize=1048576"); err != nil {
+		if err := mounts[i].Expect(ctx, sec, "rsize=1048576", "wsize=1048576"); err != nil {
 			return res, err
 		}
 		if mounted[i], err = mounts[i].Transports(ctx); err != nil {

@@ -48,6 +48,7 @@ var rows = []row{
 		run:    againstKernel(rig.OverRXE, rig.V42, slices.Concat(fioJobs, everydayJobs)),
 		claims: slices.Concat(fioClaims(levelWithKernel), everydayClaims()),
 	},
+	{name: "kerberos", pace: pace{turn: 3 * time.Second, limit: 50 * time.Second}, run: againstKernel(rig.OverRXE, rig.V42, kerberosJobs()), claims: kerberosClaims()},
 	{
 		name: "soft", heading: "soft --optional-crc against the kernel's server on siw", pace: guestPace,
 		run: againstKernel(rig.OverSoft, rig.V3, fioJobs, "--optional-crc"), claims: fioClaims(levelWithKernel),
