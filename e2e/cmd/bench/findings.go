@@ -4,14 +4,18 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"slices"
 	"strconv"
+	"strings"
 )
 
 // A finding is what one job of one row measured. It has one of the fields after Rounds.
 type finding struct {
-	Row    string `json:"row"`
-	Job    string `json:"job"`
+	Row string `json:"row"`
+	Job string `json:"job"`
+	// CPU is set if the job has not run on the machine of the others.
+	CPU    string `json:"cpu,omitempty"`
 	Rounds int    `json:"rounds,omitempty"`
 
 	Ratio      *ratio      `json:"ratio,omitempty"`
@@ -33,7 +37,7 @@ func (f figure) MarshalJSON() ([]byte, error) {
 	return json.Marshal(rounded)
 }
 
-// findings are the latest of each job, from one machine.
+// findings are the latest of each job.
 type findings struct {
 	Machine machine   `json:"machine"`
 	Jobs    []finding `json:"jobs"`
@@ -57,6 +61,30 @@ func (all *findings) put(f finding) {
 	} else {
 		all.Jobs = append(all.Jobs, f)
 	}
+}
+
+// save adds what has been measured on m.
+func (all *findings) save(f finding, m machine) {
+	if len(all.Jobs) == 0 || all.Machine.CPU == m.CPU {
+		all.Machine = m
+	} else {
+		f.CPU = m.CPU
+	}
+	all.put(f)
+}
+
+// machines is the table of what the figures were measured on.
+func (all *findings) machines() table {
+	t, elsewhere := all.Machine.table(), map[string][]string{}
+	for _, f := range all.Jobs {
+		if row := "`" + f.Row + "`"; f.CPU != "" && !slices.Contains(elsewhere[f.CPU], row) {
+			elsewhere[f.CPU] = append(elsewhere[f.CPU], row)
+		}
+	}
+	for _, cpu := range slices.Sorted(maps.Keys(elsewhere)) {
+		t.add("CPU for "+strings.Join(elsewhere[cpu], ", "), cpu+", at a later commit")
+	}
+	return t
 }
 
 // encode gives each job one line, so that a diff shows which were run again.

@@ -101,7 +101,7 @@ func run(o *options) error {
 		return err
 	}
 	if o.save {
-		if err := checkSaved(m); err != nil {
+		if err := checkSaved(); err != nil {
 			return err
 		}
 	}
@@ -117,7 +117,7 @@ func run(o *options) error {
 		err := row.measure(*o, func(f finding) {
 			measured.put(f)
 			if o.save {
-				errs = append(errs, publish(docsDir, func(saved *findings) { saved.Machine = m; saved.put(f) }))
+				errs = append(errs, publish(docsDir, func(saved *findings) { saved.save(f, m) }))
 			}
 		})
 		if err != nil {
@@ -136,14 +136,11 @@ func run(o *options) error {
 	return fmt.Errorf("no job matches %q", o.jobs)
 }
 
-// checkSaved fails now if figures from m could not be saved later.
-func checkSaved(m machine) error {
+// checkSaved fails now if figures could not be saved later.
+func checkSaved() error {
 	saved, err := loadFindings(docsDir)
 	if err != nil {
 		return err
-	}
-	if len(saved.Jobs) > 0 && saved.Machine.CPU != m.CPU {
-		return fmt.Errorf("%s/%s is from another machine (%s); remove it to start anew", docsDir, dataFile, saved.Machine.CPU)
 	}
 	_, err = documents(docsDir, saved)
 	return err

@@ -48,7 +48,7 @@ func documents(dir string, all *findings) (map[string]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	page, tables := string(text), []table{all.Machine.table()}
+	page, tables := string(text), []table{all.machines()}
 	for _, r := range rows {
 		tables = append(tables, r.tables(all)...)
 	}

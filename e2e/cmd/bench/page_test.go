@@ -107,3 +107,12 @@ func TestFigures(t *testing.T) {
 		}
 	}
 }
+
+func TestFiguresOfAnotherMachineAreMarked(t *testing.T) {
+	var all findings
+	all.save(finding{Row: "rxe", Job: "a"}, machine{CPU: "first"})
+	all.save(finding{Row: "calls", Job: "b"}, machine{CPU: "second"})
+	if text := all.machines().markdown(); !strings.Contains(text, "| CPU | first |") || !strings.Contains(text, "| CPU for `calls` | second") {
+		t.Errorf("the table is\n%s", text)
+	}
+}
