@@ -54,7 +54,7 @@ type service struct {
 func (p *installRig) lifeOf(ctx context.Context, format packageFormat) error {
 	s := &service{installRig: p, format: format, export: (&rig.Daemon{Node: p.server, Dir: servedDir}).Export()}
 	for _, step := range []func(context.Context) error{
-		s.install, s.start, s.verify, s.reload, s.lateDevice, s.twoUsers, s.altersNothing, s.upgrade, s.watchdog, s.purge,
+		s.install, s.start, s.verify, s.reload, s.lateDevice, s.twoUsers, s.altersNothing, s.upgrade, s.watchdog, s.exportfs, s.purge,
 	} {
 		if err := step(ctx); err != nil {
 			ctx, cancel := context.WithTimeout(p.Context(), time.Minute)
