@@ -163,6 +163,7 @@ func overBothTransports(t *testing.T, test func(t *testing.T, c *contract, w wir
 		}
 		t.Cleanup(func() { file.Close() })
 		c := &contract{file: file, backchannel: make(chan *oncrpc.Backchannel, 1)}
+		c.kerberos.Users = map[string]*oncrpc.User{"ada@LAB": {UID: 1000}}
 		cfg := oncrpc.MuxConfig{Kerberos: &c.kerberos}
 		return c, cfg.NewMux(oncrpc.Program{Number: testProgram, Version: 1, Procedures: []oncrpc.Procedure{
 			procNull: oncrpc.Null(),

@@ -40,8 +40,7 @@ func wantResults(t *testing.T, caller *gsstest.Caller, reply, want []byte) {
 }
 
 func TestHandlerLearnsWhoCalls(t *testing.T) {
-	overBothTransports(t, func(t *testing.T, c *contract, w wire, _ func()) {
-		c.kerberos.Users = map[string]*oncrpc.User{"ada@LAB": {UID: 1000}}
+	overBothTransports(t, func(t *testing.T, _ *contract, w wire, _ func()) {
 		long := string(bytes.Repeat([]byte("x"), 12_000)) // as large as a token of Active Directory
 		for name, uid := range map[string]uint32{"ada@LAB": 1000, "ada@ELSEWHERE": math.MaxUint32} {
 			caller := setUp(t, w, name, oncrpc.Krb5)

@@ -18,14 +18,17 @@ import (
 	"github.com/nfsrdma/nfsrdma/oncrpc"
 )
 
+// Forged starts a token that is refused, with the two statuses.
 const (
-	// Forged starts a token that is refused, with the two statuses.
 	Forged      = "forged"
 	ForgedMajor = 9 << 16
 	ForgedMinor = 77
-	// Partial starts a token that needs another.
-	Partial = "partial"
+)
 
+// Partial starts a token that needs another.
+const Partial = "partial"
+
+const (
 	micSize = 21
 	header  = "sealed:"
 )
