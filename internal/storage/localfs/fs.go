@@ -101,6 +101,7 @@ func New(cfg Config) (*FS, error) {
 	fs.exports.Store(new(map[ExportID]*export))
 	fs.nodes.limit, fs.nodes.full = int64(cmp.Or(cfg.MaxDescriptors, descriptorShare())), make(chan struct{}, 1)
 	fs.leases.init(&fs.nodes)
+	fs.examiner.mounts.refresh() // so that an idle server has all its descriptors from the start
 	fs.self = fs.threads.examineSelf()
 	if fs.self.impersonates {
 		fs.rings.init(&fs.threads, int(fs.nodes.limit/descriptorsPerRing))
