@@ -149,8 +149,9 @@ func (c *lockRig) counter(ctx context.Context) error {
 }
 
 func (c *lockRig) sqlite(ctx context.Context) error {
+	db := fmt.Sprintf("/db-%v-%v", c.a.way.version, c.b.way.version) // the pairs of versions share a directory
 	sql := func(ctx context.Context, m *lockNode, statements string) (string, error) {
-		return m.Run(ctx, "sqlite3", "-bail", "-cmd", ".timeout 300000", m.dir+"/db", statements)
+		return m.Run(ctx, "sqlite3", "-bail", "-cmd", ".timeout 300000", m.dir+db, statements)
 	}
 	if _, err := sql(ctx, c.server, "create table t(who, n, padding); create index i on t(n);"); err != nil {
 		return err
