@@ -29,6 +29,7 @@ func (s *pairCheck) rquotad(ctx context.Context) error {
 		func() error { return s.Server.Start(ctx) },
 		func() error { return s.reportsQuota(ctx, rig.V42) },
 		func() error { return rpcbind.Kill(ctx) },
+		shellStep(ctx, s.ServerNode, "rm /run/rpcbind.sock"), // by which later checks would take it for running
 	)
 }
 
