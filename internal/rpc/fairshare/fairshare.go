@@ -118,7 +118,7 @@ func (s *Scheduler) run() {
 	defer s.running.Unlock()
 	s.quietShare, s.window = probeShare, unlimited
 	// The first round's open part is short, so that a light user soon gets its share.
-	for open := censusInterval; s.contested(); {
+	for open := slice; s.contested(); {
 		open = s.round(open)
 	}
 	s.hold(party{}, unlimited)
@@ -200,12 +200,12 @@ func (s *Scheduler) drain(heavy *party, shut counts) {
 	}
 }
 
-// adapt moves the quiet share towards what the last round has shown to be needed.
+// adapt sets the quiet share by what the last round has shown to be needed. It rises at once, and falls by halves.
 func (s *Scheduler) adapt(needed float64, drain time.Duration) {
 	if needed == 0 && s.quietShare == probeShare {
 		s.everyVolume = !s.everyVolume // the CPU, or a disk, may be shared between volumes
 	}
-	s.quietShare = max((s.quietShare+needed)/2, probeShare)
+	s.quietShare = max(needed, (s.quietShare+needed)/2, probeShare)
 	switch {
 	case needed > wantedShare/2 && drain > slice:
 		s.window = max(scaleWindow(min(s.window, maxWindow), drain), 1)

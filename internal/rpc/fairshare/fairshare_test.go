@@ -104,6 +104,15 @@ func TestALightUserKeepsAThird(t *testing.T) {
 	}
 }
 
+func TestALightUserSoonHasItsShare(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, d := &server{Scheduler: New(), end: time.Now().Add(time.Second)}, newDisk(1, 1, 50*time.Microsecond)
+		light, _ := s.load(d, 1, 1, 1, 1), s.load(d, 2, 2, 4, 64)
+		s.wait()
+		expectPart(t, "of its idle rate in the first second, the light user", light, float64(time.Second/d.takes), 1.0/3)
+	})
+}
+
 func TestNobodyIsHeldBackInVain(t *testing.T) {
 	t.Run("the disk has room for all", func(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
