@@ -119,7 +119,14 @@ func (s *Scheduler) run() {
 	s.quietShare, s.window = probeShare, unlimited
 	// The first round's open part is short, so that a light user soon gets its share.
 	for open := slice; s.contested(); {
-		open = s.round(open)
+		if open > 2*censusInterval {
+			// Users come and go during a long open part, so only its end is measured.
+			s.hold(s.held, s.window)
+			s.sleep(censusInterval)
+			open -= censusInterval
+		} else {
+			open = s.round(open)
+		}
 	}
 	s.hold(party{}, unlimited)
 

@@ -105,12 +105,22 @@ func TestALightUserKeepsAThird(t *testing.T) {
 }
 
 func TestALightUserSoonHasItsShare(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		s, d := &server{Scheduler: New(), end: time.Now().Add(time.Second)}, newDisk(1, 1, 50*time.Microsecond)
-		light, _ := s.load(d, 1, 1, 1, 1), s.load(d, 2, 2, 4, 64)
-		s.wait()
-		expectPart(t, "of its idle rate in the first second, the light user", light, float64(time.Second/d.takes), 1.0/3)
-	})
+	for name, earlier := range map[string]time.Duration{"on an idle server": 0, "after a probe that showed no need": time.Second} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				before, roomy := &server{Scheduler: New(), end: time.Now().Add(earlier)}, newDisk(1, 64, time.Millisecond)
+				before.load(roomy, 3, 9, 1, 1)
+				before.load(roomy, 4, 10, 1, 16)
+				before.running.Wait()
+				time.Sleep(2 * censusInterval)
+
+				s, d := &server{Scheduler: before.Scheduler, end: time.Now().Add(time.Second)}, newDisk(1, 1, 50*time.Microsecond)
+				light, _ := s.load(d, 1, 1, 1, 1), s.load(d, 2, 2, 4, 64)
+				s.wait()
+				expectPart(t, "of its idle rate in the first second, the light user", light, float64(time.Second/d.takes), 1.0/3)
+			})
+		})
+	}
 }
 
 func TestNobodyIsHeldBackInVain(t *testing.T) {
