@@ -136,15 +136,19 @@ func thresholds(dir string, _ []int) error {
 		return err
 	}
 	buffer := alignedBuffer(limit)
-	chunks := func() int64 {
+	counters := func() mountstats.Transport {
 		text, readErr := os.ReadFile(mountstats.Path)
 		transports, parseErr := mountstats.Parse(string(text), dir)
 		if err = errors.Join(err, readErr, parseErr); err != nil {
-			return 0
+			return mountstats.Transport{}
 		}
-		return transports[0].ReadChunks + transports[0].WriteChunks + transports[0].ReplyChunks
+		return transports[0]
 	}
-	largestInline := func(transfer func([]byte, int64) (int, error)) int {
+	// Only chunks in the direction of the data count: with the smallest inline size, every
+	// WRITE of NFSv4 offers a Reply chunk.
+	forCalls := func() int64 { return counters().ReadChunks }
+	forReplies := func() int64 { t := counters(); return t.WriteChunks + t.ReplyChunks }
+	largestInline := func(transfer func([]byte, int64) (int, error), chunks func() int64) int {
 		return sort.Search(limit, func(size int) bool {
 			before := chunks()
 			if err == nil {
@@ -154,7 +158,7 @@ func thresholds(dir string, _ []int) error {
 		})
 	}
 	_, err = f.WriteAt(buffer, 0)
-	write, read := largestInline(f.WriteAt), largestInline(f.ReadAt)
+	write, read := largestInline(f.WriteAt, forCalls), largestInline(f.ReadAt, forReplies)
 	fmt.Println(write, read)
 	return errors.Join(err, f.Close(), os.Remove(f.Name()))
 }
