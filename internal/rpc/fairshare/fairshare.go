@@ -27,13 +27,18 @@ const (
 	// probeShare is the least part of the time that is quiet.
 	probeShare = 0.01
 
-	// slice is the least length of a round's open and quiet parts, and the others their most.
+	// probe is the length of a quiet part that only measures.
+	probe = 20 * time.Millisecond
+	// slice is the least length of other open and quiet parts. It is long beside the few
+	// milliseconds in which the queues of the network and the CPU fill and empty.
+	slice    = 50 * time.Millisecond
 	maxOpen  = 2 * time.Second
-	slice    = 20 * time.Millisecond
 	maxQuiet = 500 * time.Millisecond
 	// enoughCalls tell a light user's rate. A quiet part waits for them for up to maxSample.
 	enoughCalls = 4
 	maxSample   = 100 * time.Millisecond
+	// shortDrain is what windows keep a drain to.
+	shortDrain = 20 * time.Millisecond
 	// drainPatience is how long a drain goes on although no heavy call ends.
 	drainPatience = 150 * time.Millisecond
 	// step is how often the scheduler looks whether a drain or a sample has ended.
@@ -118,7 +123,7 @@ func (s *Scheduler) run() {
 	defer s.running.Unlock()
 	s.quietShare, s.window = probeShare, unlimited
 	// The first round's open part is short, so that a light user soon gets its share.
-	for open := slice; s.contested(); {
+	for open := probe; s.contested(); {
 		if open > 2*censusInterval {
 			// Users come and go during a long open part, so only its end is measured.
 			s.hold(s.held, s.window)
@@ -180,8 +185,8 @@ func (s *Scheduler) round(open time.Duration) time.Duration {
 
 	drained := readCounts(light)
 	busy := drained.at.Sub(opened.at)
-	s.sleep(min(max(scale(busy, s.quietShare/(1-s.quietShare)), slice), maxQuiet))
-	shortest := slice
+	shortest := s.shortestQuiet()
+	s.sleep(min(max(scale(busy, s.quietShare/(1-s.quietShare)), shortest), maxQuiet))
 	for ; time.Since(drained.at) < maxSample && drained.awaitsSample() && !s.isClosed(); shortest = time.Since(drained.at) {
 		s.sleep(step)
 	}
@@ -190,7 +195,15 @@ func (s *Scheduler) round(open time.Duration) time.Duration {
 
 	drain := drained.at.Sub(shut.at)
 	s.adapt(neededShare(opened, drained, end), drain)
+	shortest = max(shortest, s.shortestQuiet())
 	return min(max(scale(shortest, (1-s.quietShare)/s.quietShare)-drain, slice), maxOpen)
+}
+
+func (s *Scheduler) shortestQuiet() time.Duration {
+	if s.quietShare == probeShare {
+		return probe
+	}
+	return slice
 }
 
 func scale(d time.Duration, by float64) time.Duration { return time.Duration(float64(d) * by) }
@@ -214,9 +227,9 @@ func (s *Scheduler) adapt(needed float64, drain time.Duration) {
 	}
 	s.quietShare = max(needed, (s.quietShare+needed)/2, probeShare)
 	switch {
-	case needed > wantedShare/2 && drain > slice:
+	case needed > wantedShare/2 && drain > shortDrain:
 		s.window = max(scaleWindow(min(s.window, maxWindow), drain), 1)
-	case needed > 0 && drain > slice/4:
+	case needed > 0 && drain > shortDrain/4:
 	case s.window < maxWindow:
 		s.window *= 2
 	default:
@@ -224,9 +237,9 @@ func (s *Scheduler) adapt(needed float64, drain time.Duration) {
 	}
 }
 
-// scaleWindow returns the window that would have drained within a slice.
+// scaleWindow returns the window that would have drained within shortDrain.
 func scaleWindow(window int, drain time.Duration) int {
-	return int(time.Duration(window) * slice / drain)
+	return int(time.Duration(window) * shortDrain / drain)
 }
 
 // counts are the calls that some parties had finished at one moment.

@@ -137,9 +137,11 @@ func TestNobodyIsHeldBackInVain(t *testing.T) {
 			s, d := newServer(), newDisk(1, 1, 4*time.Millisecond)
 			s.load(d, 1, 1, 1, 8)
 			s.load(d, 2, 2, 1, 64)
-			if s.wait(); s.Paused() > 0 {
+			time.Sleep(length) // after that, a user's last calls are those of a light one
+			if s.Paused() > 0 {
 				t.Errorf("they were paused for %v", s.Paused())
 			}
+			s.wait()
 		})
 	})
 	t.Run("a heavy user is on another disk", func(t *testing.T) {
