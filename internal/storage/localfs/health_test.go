@@ -39,6 +39,17 @@ func TestMissingDirectoryIsDiagnosed(t *testing.T) {
 	equal(t, s.logged.has("export is missing, and its clients wait") && s.logged.has("export is available again"), true)
 }
 
+func TestUnexpectedErrorIsDiagnosedInItsOwnWords(t *testing.T) {
+	s := newSite(t)
+	s.becomes("is available")
+	must(t, os.Rename(s.path(""), s.base+"/away"))
+	must(t, os.Symlink(s.path(""), s.path("")))
+	s.becomes(fmt.Sprintf("is failing: its filesystem answers %q", unix.ELOOP.Error()))
+	must(t, os.Remove(s.path("")))
+	must(t, os.Rename(s.base+"/away", s.path("")))
+	s.becomes("is available")
+}
+
 func TestMountedDiskThatGoesIsDiagnosed(t *testing.T) {
 	s := mounter(t)
 	root := s.onItsOwnDisk(Export{})
