@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
+	"os/signal"
 	"regexp"
 	"runtime"
 	"slices"
@@ -46,6 +47,10 @@ func TestMain(m *testing.M) {
 		}
 		main()
 		return
+	}
+	if signal.Ignored(syscall.SIGHUP) {
+		// Under nohup the programs would inherit that. A signal that is caught has its default action in them.
+		signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP)
 	}
 	os.Exit(m.Run())
 }
