@@ -165,6 +165,9 @@ var frameFields = []string{
 	"nfs.opcode", "nfs.cb.operation",
 }
 
+// isSend reports whether an RDMAP opcode is Send, or Send with Invalidate.
+func isSend(opcode string) bool { return opcode == "0x03" || opcode == "0x04" }
+
 // judgeFrames checks tshark's table of frameFields. A field lists one value for
 // each of the frame's messages.
 func judgeFrames(table string, version rig.Version) error {
@@ -172,6 +175,7 @@ func judgeFrames(table string, version rig.Version) error {
 	wanted := wantedReplies(version)
 	var errs []error
 	opcodes, answered := map[string]bool{}, map[string]bool{}
+	leftOver := false // the server's last frame with a Send went on after it
 	for line := range strings.Lines(table) {
 		frame := map[string][]string{}
 		for i, values := range strings.Split(strings.TrimSuffix(line, "\n"), "\t") {
@@ -199,7 +203,14 @@ func judgeFrames(table string, version rig.Version) error {
 				n, _ := strconv.Atoi(length)
 				return n == 0 || n%4 != 0
 			})
-		if len(frame["_ws.malformed"]) > 0 && !unpaddedRead {
+		// It also follows only one message in a TCP segment, and takes the next one's
+		// Writes for a part of that message, or of the one in the segment after it.
+		mixedUp := false
+		if first := slices.IndexFunc(frame["iwarp_rdma.opcode"], isSend); reply && first >= 0 {
+			goesOn := first < len(frame["iwarp_rdma.opcode"])-1
+			mixedUp, leftOver = read && (goesOn || leftOver), goesOn
+		}
+		if len(frame["_ws.malformed"]) > 0 && !unpaddedRead && !mixedUp {
 			errs = append(errs, fmt.Errorf("malformed frame: %v", frame))
 		}
 	}
