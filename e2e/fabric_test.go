@@ -39,9 +39,12 @@ func TestFabric(t *testing.T) {
 	run("late-device", (*pairCheck).lateDevice)
 	run("device-removed", copyThrough((*watchedServer).deviceRemoved))
 	run("packet-loss", copyThrough((*watchedServer).packetLoss))
-	run("link-down", copyThrough((*watchedServer).carrierLost, (*watchedServer).interfaceDown))
 	run("power-cut", copyThrough((*watchedServer).powerCut))
 	run("upgrade", (*pairCheck).upgrade)
+	if !long() {
+		return
+	}
+	run("link-down", copyThrough((*watchedServer).carrierLost, (*watchedServer).interfaceDown))
 	// Last, because it takes rdma_rxe away for good.
 	s.siw = true
 	run("link-down-soft", func(s *pairCheck, ctx context.Context) error {

@@ -30,17 +30,23 @@ func TestLocksBesideLockd(t *testing.T) {
 	}
 	for _, order := range []startOrder{serverFirst, mountFirst} {
 		run(order, "both-lock", (*sharingRig).bothLock)
-		run(order, "nas-restarts", (*sharingRig).nasRestarts)
-		run(order, "client-restarts", (*sharingRig).clientRestarts)
-		run(order, "server-killed", (*sharingRig).serverIsKilled)
-		run(order, "lockd-comes-and-goes", (*sharingRig).lockdComesAndGoes)
+		if long() {
+			run(order, "nas-restarts", (*sharingRig).nasRestarts)
+			run(order, "client-restarts", (*sharingRig).clientRestarts)
+			run(order, "lockd-comes-and-goes", (*sharingRig).lockdComesAndGoes)
+		}
+		if long() || order == mountFirst {
+			run(order, "server-killed", (*sharingRig).serverIsKilled)
+		}
 	}
-	run(mountFirst, "server-restarts", (*sharingRig).serverRestarts)
 	run(mountFirst, "client-finds-lockd", (*sharingRig).clientFindsLockd)
 	run(mountFirst, "mount-of-nfsrdmad", (*sharingRig).mountOfNfsrdmad)
-	run(mountFirst, "listening-elsewhere", (*sharingRig).listeningElsewhere)
-	run(mountFirst, "without-root", (*sharingRig).withoutRoot)
-	run(mountFirst, "without-capability", (*sharingRig).withoutCapability)
+	if long() {
+		run(mountFirst, "server-restarts", (*sharingRig).serverRestarts)
+		run(mountFirst, "listening-elsewhere", (*sharingRig).listeningElsewhere)
+		run(mountFirst, "without-root", (*sharingRig).withoutRoot)
+		run(mountFirst, "without-capability", (*sharingRig).withoutCapability)
+	}
 }
 
 func (c *sharingRig) bothLock(ctx context.Context) error {

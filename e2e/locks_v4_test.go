@@ -50,10 +50,10 @@ func locksByV4(t *testing.T, s *session[*lockRig]) {
 	run("hand-over", v4, v4TCP, longLease, (*lockRig).handOver)
 	run("sqlite", v4, v3, longLease, (*lockRig).sqlite)
 	run("client-killed", v4, v4, longLease, (*lockRig).clientRestarts)
-	run("delegated-lock", v4, v3, shortLease, (*lockRig).delegatedLock)
 	run("lost-lease", v4TCP, v4, shortLease, (*lockRig).lostLease)
 	run("missing-client", v4TCP, v4TCP, shortLease, (*lockRig).missingClient)
 	if long() {
+		run("delegated-lock", v4, v3, shortLease, (*lockRig).delegatedLock)
 		run("exclusion", v4, v4, shortLease, (*lockRig).exclusion)
 		run("counter", v4, v3, shortLease, (*lockRig).counter)
 		run("server-killed", v4, v3, shortLease, (*lockRig).serverKilled)

@@ -68,13 +68,13 @@ func TestStorage(t *testing.T) {
 		run("handles-user", func(s *pairCheck, ctx context.Context) error { return s.handles(ctx, 1000) })
 		run("late-mount", (*pairCheck).lateMount)
 		run("nesting", (*pairCheck).nesting)
-		run("automounts", (*pairCheck).automounts)
 		run("reexport", (*pairCheck).reexport)
 		run("hung-disk", (*pairCheck).hungDisk)
 		run42("hung-disk", (*pairCheck).hungDisk)
 		run42("xfs", (*pairCheck).xfs)
 	}
 	if ours() && long() {
+		run("automounts", (*pairCheck).automounts)
 		run42("full-disk", (*pairCheck).fullDisk)
 		run42("local-users", (*pairCheck).localUsers)
 		run42("crossmnt", (*pairCheck).crossmnt)

@@ -63,7 +63,9 @@ var lastly = []workload{
 	{"selftest-user", (*workloadRun).selftestUser, (*workloadRun).onRXE},
 	{"selftest-faulty", (*workloadRun).selftestFaulty, (*workloadRun).onRXE},
 	// Last, because it takes the server's device away for a moment.
-	{"contract", (*workloadRun).contract, func(j *workloadRun) bool { return j.fabric.Backend == "verbs" && j.series == kernel.Linux612 }},
+	{"contract", (*workloadRun).contract, func(j *workloadRun) bool {
+		return j.series == kernel.Linux612 && (j.fabric == rig.OverRXE || j.fabric == rig.OverSIW && long())
+	}},
 }
 
 // TestLinuxClient runs the workloads through Linux's own client, with one boot

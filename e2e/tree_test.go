@@ -18,10 +18,10 @@ import (
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
 )
 
-// directory lists 5,000 entries. Where that does not take minutes, the client
+// directory lists more entries than a reply holds. Where that does not take minutes, the client
 // also creates them, and removes them while it lists by plain READDIR.
 func (j *workloadRun) directory(ctx context.Context) error {
-	const entries = 5000
+	entries := scale(1500, 5000)
 	client := func(command string) func(string) error {
 		return func(dir string) error { return work(ctx, j.Client, command, dir, entries) }
 	}
