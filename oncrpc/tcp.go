@@ -88,6 +88,7 @@ func (c *tcpConn) Open() error {
 	c.sender.init(c.socket, s.cfg.StallTimeout, c.fail)
 	c.poller.init(c.sender.splicer.socket)
 	c.lowWater.init(c.sender.splicer.socket)
+	c.drain.socket = c.sender.splicer.socket
 	c.backlog.init(c.sender.splicer.socket)
 	c.in, c.out, c.admitted = bufio.NewReaderSize(c, batchSize), make([]byte, 0, batchSize), make(chan *tcpCall, 1)
 	return nil

@@ -3,7 +3,10 @@ package oncrpc
 import (
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/nfsrdma/nfsrdma/internal/rpc/bufpool"
 )
@@ -19,14 +22,20 @@ const (
 	fastPeriod = time.Second
 	// slowShare divides the bulk memory. The result is half of what one address may have of a volume.
 	slowShare = 8
+	// maxUnsent is what a slow connection may queue in its socket, beyond what the peer has room for.
+	// Linux would take megabytes, and throttles all of the host's TCP when it holds too much.
+	maxUnsent = 128 << 10
 )
 
 // A drainMeter tells whether a connection's peer has lately read fast.
 type drainMeter struct {
+	socket syscall.RawConn // nil if the connection has none
+
 	mu        sync.Mutex
 	began     time.Time // of the period in which bytes were sent
 	bytes     int
 	fastUntil time.Time
+	limited   bool // the socket takes only maxUnsent
 }
 
 func (m *drainMeter) sent(bytes int) {
@@ -41,10 +50,24 @@ func (m *drainMeter) sent(bytes int) {
 	}
 }
 
+// fast also sets the socket's limit to suit its answer.
 func (m *drainMeter) fast() bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return time.Now().Before(m.fastUntil)
+	fast := time.Now().Before(m.fastUntil)
+	if m.limited == fast && m.socket != nil {
+		m.limited = !fast
+		_ = m.socket.Control(m.applyLimit) // fails only on a closed socket
+	}
+	return fast
+}
+
+func (m *drainMeter) applyLimit(fd uintptr) {
+	bytes := 0 // the host's default
+	if m.limited {
+		bytes = maxUnsent
+	}
+	_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, bytes) // a socket of another kind has no such limit
 }
 
 // A budget is a number of bytes, for which nobody waits.

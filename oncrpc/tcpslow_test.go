@@ -4,6 +4,8 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 const slowTestMemory = 32 << 20
@@ -65,6 +67,40 @@ func TestUnreadRepliesAreBounded(t *testing.T) {
 		if unread := r.server.slow.unread.used.Load(); unread > slowTestMemory || unread < slowTestMemory/2 {
 			t.Errorf("unread replies hold %d bytes", unread)
 		}
+	})
+}
+
+func TestOnlyAFastPeerFillsItsSocket(t *testing.T) {
+	r := newRig(t, ServerConfig{})
+	p := r.dial()
+	p.send(1, procWorker, words(maxTestBulk, 2))
+	p.expect(replyOf(1, filled(maxTestBulk, 2)))
+	socket, err := (<-r.accepted).SyscallConn()
+	if err != nil {
+		t.Fatal(err)
+	}
+	expectLimit := func(want int) {
+		t.Helper()
+		err := socket.Control(func(fd uintptr) {
+			if got, err := unix.GetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT); err != nil || got != want {
+				t.Errorf("the limit of unsent bytes is %d, want %d; error %v", got, want, err)
+			}
+		})
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	expectLimit(maxUnsent)
+
+	synctest.Test(t, func(*testing.T) {
+		m := drainMeter{socket: socket}
+		m.fast()
+		m.sent(fastBytes)
+		m.fast()
+		expectLimit(0)
+		time.Sleep(2 * fastPeriod)
+		m.fast()
+		expectLimit(maxUnsent)
 	})
 }
 
