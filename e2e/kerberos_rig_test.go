@@ -161,7 +161,7 @@ func (k *realmRig) refused(ctx context.Context, uid uint32, why, script string, 
 
 // startWorkAs is startWork on the client, for an account.
 func (k *realmRig) startWorkAs(ctx context.Context, a rig.Account, command, path string, numbers ...int) (*agent.Process, error) {
-	program, err := workloadProgram()
+	program, err := rig.Workload()
 	if err != nil {
 		return nil, err
 	}

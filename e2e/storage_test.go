@@ -89,7 +89,7 @@ func TestStorage(t *testing.T) {
 
 // fills checks how a buffered and a direct write end, for a user.
 func (s *pairCheck) fills(ctx context.Context, uid uint32, path string, kibibytes int, want string) error {
-	program, err := workloadProgram()
+	program, err := rig.Workload()
 	if err != nil {
 		return err
 	}

@@ -9,7 +9,6 @@ import (
 
 	"github.com/nfsrdma/nfsrdma/e2e/internal/agent"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
-	"github.com/nfsrdma/nfsrdma/e2e/internal/sandbox"
 	"github.com/nfsrdma/nfsrdma/e2e/internal/trace"
 	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
 )
@@ -26,11 +25,9 @@ func expect(ok bool, otherwise string, args ...any) error {
 	return trace.Error(fmt.Errorf(otherwise, args...))
 }
 
-var workloadProgram = sandbox.Build("workload", "build", "-ldflags=-s", sandbox.Module+"/e2e/internal/cmd/workload")
-
 // startWork starts a command of internal/cmd/workload.
 func startWork(ctx context.Context, n *rig.Node, command, path string, numbers ...int) (*agent.Process, error) {
-	program, err := workloadProgram()
+	program, err := rig.Workload()
 	if err != nil {
 		return nil, err
 	}

@@ -5,10 +5,8 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/nfsrdma/nfsrdma/e2e/internal/sandbox"
+	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
 )
-
-var workload = sandbox.Build("workload", "build", sandbox.Module+"/e2e/internal/cmd/workload")
 
 // chores are the phases of "workload everyday".
 var chores = []string{"create", "first-read", "second-read", "list", "remove"}
@@ -21,7 +19,7 @@ var everydayJobs = []mountJob{everydayJob(1), everydayJob(manyThreads)}
 func everydayJob(threads int) mountJob {
 	name := fmt.Sprint("everyday-", threads)
 	return mountJob{name: name, results: len(chores), run: func(ctx context.Context, c *contest, dirs [2]string, rounds int) ([]result, error) {
-		program, err := workload()
+		program, err := rig.Workload()
 		if err != nil {
 			return nil, err
 		}

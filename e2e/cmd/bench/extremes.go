@@ -113,5 +113,7 @@ func extremesTable(get func(job string) finding) table {
 	seconds, connections := get(stopJob).Amount, get(fleetJob).Amount
 	add("Seconds from SIGTERM to the exit, with 4,500 uncommitted files on a disk of 500 IOPS", seconds, fmt.Sprint("≤ ", mostStopSeconds), seconds <= mostStopSeconds)
 	add("TCP connections served at once, of 500 hosts with `nconnect=16`", connections, figure(fleetConnections).String(), connections >= fleetConnections)
+	waited := get(slowReadersWait).Amount
+	add("Seconds that the longest turn beside the slow readers took, with its mount", waited, fmt.Sprint("< ", mostWaitSeconds), waited < mostWaitSeconds)
 	return t
 }

@@ -65,6 +65,7 @@ var rows = []row{
 	{name: "growth", pace: pace{limit: time.Minute}, run: againstATenth, claims: growthClaims},
 	{name: "cliffs", pace: hostPace(20 * time.Second), run: againstEasySides, claims: cliffClaims, more: []tableMaker{extremesTable}},
 	{name: "shares", pace: pace{turn: 4 * time.Second, limit: 3 * time.Minute}, run: besideHeavyUsers, claims: shareClaims},
+	{name: "caps", pace: pace{turn: time.Second, limit: 3 * time.Minute}, run: besideCappedUsers, claims: capClaims()},
 	{name: "calls", run: countCalls, more: []tableMaker{callsTable}},
 	{name: "cost", pace: pace{turn: time.Second, rounds: 2}, run: measureCosts, more: []tableMaker{costTable, contentionTable}},
 }

@@ -88,7 +88,7 @@ func TestVerdicts(t *testing.T) {
 		{levelWithKernel, 1, 1.1, 1.2, holds},
 		{levelWithKernel, 0.8, 0.9, 1, holds},
 		{levelWithKernel, 0.8, 0.9, 0.999, missed},
-		{linear, 2, 3, 4, holds},
+		{unchanged, 2, 3, 4, holds},
 		{atLeast(4), 4.1, 4.2, 4.3, met},
 		{atLeast(4), 3.9, 4.1, 4.3, unproven},
 		{atLeast(4), 3.5, 3.9, 4.3, missed},

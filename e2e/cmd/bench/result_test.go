@@ -25,7 +25,7 @@ func TestResult(t *testing.T) {
 	// The logarithms of the ratios are 1, 2 and 3 times that of 2.
 	r := result{"job", "op/s", [2][]float64{{20, 40, 80}, {10, 10, 10}}}
 	got := r.finding().Ratio
-	if got, want := linear.interval(got)+" "+got.rates(), "4.00 (0.71–22.38) 46.7 : 10.0 op/s"; got != want {
+	if got, want := unchanged.interval(got)+" "+got.rates(), "4.00 (0.71–22.38) 46.7 : 10.0 op/s"; got != want {
 		t.Errorf("got  %s\nwant %s", got, want)
 	}
 }

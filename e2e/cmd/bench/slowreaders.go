@@ -22,7 +22,8 @@ import (
 )
 
 const (
-	slowReadersJob = "slow-readers"
+	slowReadersJob, slowReadersWait = "slow-readers", "slow-readers/wait"
+	mostWaitSeconds                 = 20
 	// Each slow reader asks for slowReads mebibytes at once, and takes slowBytes each second.
 	slowReaders, slowReads, slowBytes = 1000, 16, 48 << 10
 	// connsPerHost is what a client makes with nconnect=16.
@@ -78,7 +79,12 @@ func besideSlowReaders(ctx context.Context, r *rig.Rig, o *options, report func(
 		return nil
 	}
 	return withLoopbackExport(ctx, r, o, noise(slowReads*mebibyte), func(url string, file nfsproto.Handle) error {
-		alone := func() (sample, error) { return readFast(ctx, url, file, o.turn) }
+		var longest time.Duration
+		alone := func() (sample, error) {
+			began := time.Now()
+			defer func() { longest = max(longest, time.Since(began)) }()
+			return readFast(ctx, url, file, o.turn)
+		}
 		samples, err := o.alternate([2]contender{easy: alone, hard: func() (sample, error) {
 			ctx, cancel := context.WithCancel(ctx)
 			var readers sync.WaitGroup
@@ -93,6 +99,7 @@ func besideSlowReaders(ctx context.Context, r *rig.Rig, o *options, report func(
 		}}, sample.perSecond)
 		if err == nil {
 			report(fastReader.speed(slowReadersJob, samples))
+			report(finding{Job: slowReadersWait, Amount: figure(longest.Seconds())})
 		}
 		return err
 	})

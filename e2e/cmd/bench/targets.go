@@ -25,7 +25,7 @@ type target struct {
 var (
 	levelWithKernel = target{1, true, faster}
 	aheadOfKernel   = target{1.1, true, met}
-	linear          = target{1, true, holds}
+	unchanged       = target{1, true, holds}
 )
 
 func atLeast(least figure) target { return target{least, false, met} }
@@ -122,14 +122,14 @@ var scaleClaims = []claim{
 const forSameMemory = "… for the same memory"
 
 var growthClaims = []claim{
-	{"files", "20,000 files, against 2,000", linear},
-	{"files/memory", forSameMemory, linear},
-	{"handles", "20,000 handles, against 2,000", linear},
-	{"handles/memory", forSameMemory, linear},
-	{"tcp-connections", "1,000 TCP connections, against 100", linear},
-	{"tcp-connections/memory", forSameMemory, linear},
-	{"soft-connections", "1,000 soft connections, against 100", linear},
-	{"soft-connections/memory", forSameMemory, linear},
+	{"files", "20,000 files, against 2,000", unchanged},
+	{"files/memory", forSameMemory, unchanged},
+	{"handles", "20,000 handles, against 2,000", unchanged},
+	{"handles/memory", forSameMemory, unchanged},
+	{"tcp-connections", "1,000 TCP connections, against 100", unchanged},
+	{"tcp-connections/memory", forSameMemory, unchanged},
+	{"soft-connections", "1,000 soft connections, against 100", unchanged},
+	{"soft-connections/memory", forSameMemory, unchanged},
 }
 
 // mostWaiting is the target of a [contention], as a part of the CPU time.

@@ -12,8 +12,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// steady reads or writes directly, with numbers[0] calls of numbers[1] bytes outstanding. At each
-// SIGUSR1 it prints the seconds and the calls so far. At SIGTERM it checks the data, and ends.
+// steady reads or writes directly, with numbers[0] calls of numbers[1] bytes outstanding, and at most
+// numbers[2] a second, if given. At each SIGUSR1 it prints the seconds and the calls so far.
+// At SIGTERM it checks the data, and ends.
 func steady(writes bool) func(path string, numbers []int) error {
 	return func(path string, numbers []int) error {
 		depth, size := numbers[0], numbers[1]
@@ -30,13 +31,18 @@ func steady(writes bool) func(path string, numbers []int) error {
 				return err
 			}
 		}
+		pace := func() {}
+		if len(numbers) > 2 {
+			ticks := time.Tick(time.Second / time.Duration(numbers[2]))
+			pace = func() { <-ticks }
+		}
 		var calls atomic.Int64
 		var ending atomic.Bool
 		var group errgroup.Group
 		for at := 0; at < len(want); at += size {
 			group.Go(func() (err error) {
 				for part, got := want[at:at+size], alignedBuffer(size); err == nil && !ending.Load(); calls.Add(1) {
-					if writes {
+					if pace(); writes {
 						_, err = f.WriteAt(part, int64(at))
 					} else if _, err = f.ReadAt(got, int64(at)); err == nil {
 						err = compare(got, part)
