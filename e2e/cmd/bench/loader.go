@@ -4,7 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
+	"os"
+	"path/filepath"
 	"slices"
+	"strconv"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/nfsrdma/nfsrdma/e2e/internal/rig"
 	"github.com/nfsrdma/nfsrdma/internal/client"
@@ -90,6 +96,12 @@ func (l loader) contender(ctx context.Context, files int) contender {
 		}
 		first := next
 		next += share
+		// A host may reclaim idle pages although it has memory to spare, and both servers would then time the disk.
+		for i := range share {
+			if err := cacheFile(filepath.Join(l.dir, strconv.Itoa((first+i)%files))); err != nil {
+				return sample{}, err
+			}
+		}
 		return l.during(func() (float64, error) {
 			err := forEach(share, callsDepth, func(i int) error { return loadFile(ctx, v, nthFile(dir.File.Handle, (first+i)%files)) })
 			if err == nil && l.settle != nil {
@@ -98,6 +110,16 @@ func (l loader) contender(ctx context.Context, files int) contender {
 			return float64(share), err
 		})
 	}
+}
+
+// cacheFile leaves the change of the file's atime to the server.
+func cacheFile(path string) error {
+	f, err := os.OpenFile(path, os.O_RDONLY|unix.O_NOATIME, 0)
+	if err != nil {
+		return err
+	}
+	_, err = io.Copy(io.Discard, f)
+	return errors.Join(err, f.Close())
 }
 
 func loadFile(ctx context.Context, v *client.Volume, name nfsproto.DirOp) error {
