@@ -71,6 +71,9 @@ func (x *exchange) capRequest() caps.Request {
 	if x.plan.BulkAt != 0 {
 		r.Bytes += x.bulkSize()
 	}
+	if x.plan.BulkAt != 0 || x.plan.Room.Tail > briefReply {
+		r.Bytes = max(r.Bytes, 1) // data may follow an empty bulk item, and only a cap that was passed is settled
+	}
 	if x.plan.Window > 0 {
 		r.Window = min(r.Window, x.plan.Window)
 	}

@@ -30,6 +30,9 @@ func TestWhatCapsApplyTo(t *testing.T) {
 	fails(t, to.write(0, "data"), p.ErrDelay)
 	fails(t, c.do(at(from.file), read), p.ErrDelay)
 	fails(t, c.do(at(from.file), read, giveBack), p.ErrDelay)
+	empty, long := op(p.OpRead, new(p.ReadArgs)), op(p.OpRead, &p.ReadArgs{Count: 4096})
+	fails(t, c.do(at(from.file), empty, long), p.ErrDelay)
+	fails(t, c.do(at(to.file), op(p.OpWrite, new(p.WriteArgs)), long), p.ErrDelay)
 	fails(t, c.do(append(walk, read)...), p.ErrDelay)
 	c.must(at(from.file), op(p.OpGetattr, &linuxAttrs))
 
