@@ -40,7 +40,7 @@ var everyVersion = []workload{
 	{"sizes-small-inline", (*workloadRun).sizesSmallInline, func(j *workloadRun) bool { return j.full && j.rdma() }},
 	{"fio", (*workloadRun).fio, func(j *workloadRun) bool { return long() || j.full && j.version == rig.V3 }},
 	{"window", (*workloadRun).window, func(j *workloadRun) bool { return j.rdma() && j.series == kernel.Linux612 }},
-	{"directory", (*workloadRun).directory, nil},
+	{"directory", (*workloadRun).directory, func(j *workloadRun) bool { return long() || j.version == rig.V3 || j.fabric == rig.OverSoft }},
 	{"untar", (*workloadRun).untar, nil},
 	{"git", (*workloadRun).git, func(j *workloadRun) bool { return j.full }},
 	// Linux 6.1 ignores nconnect for NFSv4 over RDMA.
