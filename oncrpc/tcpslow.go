@@ -50,11 +50,11 @@ func (m *drainMeter) sent(bytes int) {
 	}
 }
 
-// fast also sets the socket's limit to suit its answer.
-func (m *drainMeter) fast() bool {
+// limitIfSlow gives the socket of a slow peer the limit of maxUnsent, and lifts it for a fast one.
+func (m *drainMeter) limitIfSlow() (fast bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	fast := time.Now().Before(m.fastUntil)
+	fast = time.Now().Before(m.fastUntil)
 	if m.limited == fast && m.socket != nil {
 		m.limited = !fast
 		_ = m.socket.Control(m.applyLimit) // fails only on a closed socket
@@ -113,7 +113,7 @@ func (r replyClass) maySplice() bool { return r <= splicedReply }
 // classify runs before a call with a large result claims t.size bytes.
 func (t *tcpCall) classify() {
 	switch slow := &t.conn.server.slow; {
-	case t.conn.drain.fast():
+	case t.conn.drain.limitIfSlow():
 	case !slow.shared.take(bufpool.SizeOf(t.size)):
 		t.class = singleReply
 	case slow.splices.take(pipeSize):

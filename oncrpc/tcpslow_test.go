@@ -94,12 +94,12 @@ func TestOnlyAFastPeerFillsItsSocket(t *testing.T) {
 
 	synctest.Test(t, func(*testing.T) {
 		m := drainMeter{socket: socket}
-		m.fast()
+		m.limitIfSlow()
 		m.sent(fastBytes)
-		m.fast()
+		m.limitIfSlow()
 		expectLimit(0)
 		time.Sleep(2 * fastPeriod)
-		m.fast()
+		m.limitIfSlow()
 		expectLimit(maxUnsent)
 	})
 }
@@ -107,14 +107,14 @@ func TestOnlyAFastPeerFillsItsSocket(t *testing.T) {
 func TestAPeerThatSlowsDownIsSlowAgain(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var m drainMeter
-		if m.sent(fastBytes); !m.fast() {
+		if m.sent(fastBytes); !m.limitIfSlow() {
 			t.Error("a fast peer counts as slow")
 		}
 		for range 16 {
 			time.Sleep(fastPeriod / 2)
 			m.sent(fastBytes / 8)
 		}
-		if m.fast() {
+		if m.limitIfSlow() {
 			t.Error("a slow peer counts as fast")
 		}
 	})

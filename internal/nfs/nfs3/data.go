@@ -1,8 +1,6 @@
 package nfs3
 
 import (
-	"encoding/binary"
-
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfsproto"
 	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
@@ -75,7 +73,7 @@ func write(r *Request, args *nfsproto.WriteArgs) {
 	w, err := r.File.Write(&r.Call, args.Offset, r.RPC.Bulk, localfs.Stability(args.Stable))
 	res := nfsproto.WriteResult{
 		Status: r.Status(err), WCC: nfsproto.WCC{After: PostOp(&w.After)},
-		Count: uint32(w.Count), Committed: nfsproto.Stability(w.Committed), Verifier: wireVerifier(w.Verifier),
+		Count: uint32(w.Count), Committed: nfsproto.Stability(w.Committed), Verifier: nfsproto.Verifier(w.Verifier),
 	}
 	res.XDR(&r.Results)
 }
@@ -83,12 +81,8 @@ func write(r *Request, args *nfsproto.WriteArgs) {
 // commit syncs the whole file whatever the range, as RFC 1813, 3.3.21 allows.
 func commit(r *Request, _ *nfsproto.RangeArgs) {
 	verifier, attr, err := r.File.Commit(&r.Call)
-	res := nfsproto.CommitResult{Status: r.Status(err), WCC: nfsproto.WCC{After: PostOp(&attr)}, Verifier: wireVerifier(verifier)}
+	res := nfsproto.CommitResult{Status: r.Status(err), WCC: nfsproto.WCC{After: PostOp(&attr)}, Verifier: nfsproto.Verifier(verifier)}
 	res.XDR(&r.Results)
-}
-
-func wireVerifier(v localfs.Verifier) nfsproto.Verifier {
-	return nfsproto.Verifier(binary.BigEndian.Uint64(v[:]))
 }
 
 func planReadlink(_ *Request, _ *nfsproto.HandleArgs, plan *oncrpc.Plan) {

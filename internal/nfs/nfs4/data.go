@@ -1,8 +1,6 @@
 package nfs4
 
 import (
-	"encoding/binary"
-
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs3"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs4proto"
 	"github.com/nfsrdma/nfsrdma/internal/storage/localfs"
@@ -88,7 +86,7 @@ func write(c *compound, args *nfs4proto.WriteArgs) error {
 	}
 	w, err := f.Write(call, args.Offset, args.Data, localfs.Stability(args.Stable))
 	c.current.attr = w.After
-	res := nfs4proto.WriteResult{Count: uint32(w.Count), Committed: nfs4proto.Stability(w.Committed), Verifier: wireVerifier(w.Verifier)}
+	res := nfs4proto.WriteResult{Count: uint32(w.Count), Committed: nfs4proto.Stability(w.Committed), Verifier: nfs4proto.Verifier(w.Verifier)}
 	res.XDR(&c.out)
 	return err
 }
@@ -103,10 +101,6 @@ func commit(c *compound, args *nfs4proto.CommitArgs) error {
 		return nfs4proto.ErrInval
 	}
 	verifier, _, err := f.Commit(call)
-	c.out.Out = xdr.AppendUint64(c.out.Out, wireVerifier(verifier))
+	c.out.Out = xdr.AppendUint64(c.out.Out, nfs4proto.Verifier(verifier))
 	return err
-}
-
-func wireVerifier(v localfs.Verifier) nfs4proto.Verifier {
-	return nfs4proto.Verifier(binary.BigEndian.Uint64(v[:]))
 }

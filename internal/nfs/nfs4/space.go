@@ -71,7 +71,7 @@ func copyRange(c *compound, args *nfs4proto.CopyArgs) error {
 		return err
 	}
 	w, err := t.to.CopyFrom(t.toCall, args.ToOffset, t.from, t.fromCall, args.FromOffset, args.Count)
-	res := nfs4proto.CopyResult{Count: uint64(w.Count), Committed: nfs4proto.Stability(w.Committed), Verifier: wireVerifier(w.Verifier)}
+	res := nfs4proto.CopyResult{Count: uint64(w.Count), Committed: nfs4proto.Stability(w.Committed), Verifier: nfs4proto.Verifier(w.Verifier)}
 	res.XDR(&c.out)
 	return err
 }

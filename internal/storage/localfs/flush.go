@@ -2,7 +2,6 @@ package localfs
 
 import (
 	"cmp"
-	"encoding/binary"
 	"errors"
 	"math/rand/v2"
 	"sync"
@@ -86,9 +85,8 @@ func (fs *FS) verifierOf(dev uint64) *verifier {
 	return known.(*verifier)
 }
 
-func (n *node) currentVerifier() (v Verifier) {
-	binary.BigEndian.PutUint64(v[:], n.vol.fs.verifierOf(n.inode.key.dev).Load())
-	return v
+func (n *node) currentVerifier() Verifier {
+	return Verifier(n.vol.fs.verifierOf(n.inode.key.dev).Load())
 }
 
 // lostWrites makes clients send again whatever they have not seen committed on n's filesystem.

@@ -180,7 +180,7 @@ const (
 )
 
 // Verifier changes whenever unstable writes may have been lost.
-type Verifier [8]byte
+type Verifier uint64
 
 // Written is the result of Write.
 type Written struct {
