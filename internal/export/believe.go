@@ -27,7 +27,8 @@ var (
 		"run the client as root, or believe them all with --insecure, or with the option insecure in an exports file")
 	errOwnerUnknown = notBelieved("it is on this host, and neither an RDMA device nor a kernel without tcp_diag tells which user it is; " +
 		"use TCP, or believe every user of this host by naming its address in --allow")
-	errSocketClosed = notBelieved("it is on this host, and its socket is closed or hidden, so nothing tells which user it is; keep the socket open until the reply")
+	// ErrSocketClosed concerns only the connection: the same call may pass on a new one.
+	ErrSocketClosed = notBelieved("it is on this host, and its socket is closed or hidden, so nothing tells which user it is; keep the socket open until the reply")
 )
 
 func notBelieved(why string) error { return fmt.Errorf("%w: %s", ErrNotBelieved, why) }
@@ -86,7 +87,7 @@ func (p *Policy) PrincipalOf(call *oncrpc.Call) (Principal, error) {
 	case who == nil:
 		return Principal{call.Transport == oncrpc.RDMA || call.Peer.Port() < firstUnprivilegedPort, claimed, name}, nil
 	case who.closed:
-		return Principal{}, errSocketClosed
+		return Principal{}, ErrSocketClosed
 	case who.uid == 0:
 		return Principal{true, claimed, name}, nil
 	default:
@@ -97,7 +98,7 @@ func (p *Policy) PrincipalOf(call *oncrpc.Call) (Principal, error) {
 func (p *Policy) believeOwner(who *peer, claim *oncrpc.Credential) error {
 	switch owner := who.uid; {
 	case who.closed:
-		return errSocketClosed
+		return ErrSocketClosed
 	case owner == 0:
 		return nil
 	case !p.fs.Impersonates():

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 
+	"github.com/nfsrdma/nfsrdma/internal/export"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs4proto"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs4state"
 	"github.com/nfsrdma/nfsrdma/oncrpc"
@@ -151,6 +152,9 @@ func (c *compound) runStep(d decoded) (nfs4proto.Status, error) {
 	}
 	if _, refused := errors.AsType[oncrpc.AuthStat](err); refused || errors.Is(err, errWouldWait) || errors.Is(err, errReplayed) {
 		return 0, err
+	}
+	if errors.Is(err, export.ErrSocketClosed) && c.turn.Held() && !slices.ContainsFunc(c.steps[:c.index], decoded.changes) {
+		c.turn.Cancel() // nobody reads this reply, and the retransmission is to run
 	}
 	status := c.report(err)
 	c.out.Out = xdr.AppendUint32(c.out.Out[:start-xdr.Unit], status)

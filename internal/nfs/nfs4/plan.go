@@ -49,6 +49,8 @@ type decoded struct {
 	step step
 }
 
+func (d decoded) changes() bool { return operations[d.code].changes }
+
 // Plan parses the operations up to a bulk argument, and checks the export of the first handle.
 func (c *compound) Plan(call *oncrpc.Call) (oncrpc.Plan, error) {
 	c.call = call

@@ -2,6 +2,7 @@ package nfs4
 
 import (
 	"bytes"
+	"net/netip"
 	"os"
 	"slices"
 	"strconv"
@@ -9,6 +10,7 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/nfsrdma/nfsrdma/internal/export/exports"
 	p "github.com/nfsrdma/nfsrdma/internal/nfs/nfs4proto"
 	"github.com/nfsrdma/nfsrdma/internal/nfs/nfs4state"
 	"github.com/nfsrdma/nfsrdma/internal/testing/wait"
@@ -246,4 +248,26 @@ func TestTagIsEchoed(t *testing.T) {
 	results, err := plainSite(t).connect("1:700").send(xdr.Append(nil, &p.CompoundHead{Tag: []byte("odd"), Minor: 1}))
 	must(t, err)
 	equal(t, string(results), string(xdr.Append(nil, &p.ReplyHead{Tag: []byte("odd")})))
+}
+
+// A client on the server's host cannot be identified on a connection that has broken. Its retransmission can.
+func TestRefusalOfAClosedSocketLeavesItsSlotUnused(t *testing.T) {
+	for _, cached := range []bool{true, false} {
+		s := plainSite(t)
+		s.put("f", "")
+		allowed := []netip.Prefix{netip.MustParsePrefix("198.51.100.0/24"), netip.MustParsePrefix("127.0.0.0/8")}
+		table, err := exports.ForDirectory(s.Path("a"), exports.DirectoryOptions{Allow: allowed, NoRootSquash: true})
+		must(t, err)
+		must(t, s.Policy.SetTable(table))
+		c := s.mount("1")
+		remove := []p.Op{c.position(0, c.sequence+1, cached), at(c.dir), named(p.OpRemove, "f")}
+
+		broken := s.connect("1:700")
+		broken.from.Peer, broken.from.Local = netip.MustParseAddrPort("127.0.0.9:1"), netip.MustParseAddrPort("127.0.0.9:2")
+		broken.dial()
+		fails(t, broken.raw(remove...), p.ErrPerm)
+		equal(t, s.exists("f"), true)
+		must(t, c.raw(remove...))
+		equal(t, s.exists("f"), false)
+	}
 }
