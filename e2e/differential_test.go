@@ -38,10 +38,14 @@ func (s *pairCheck) differential(ctx context.Context) error {
 			return err
 		}
 	}
+	var errs []error
 	for seed := range scale(1, 10) {
 		if err := s.throwDice(ctx, seed, subject.Dir, reference.Dir); err != nil {
-			return fmt.Errorf("seed %d: %w", seed, err)
+			errs = append(errs, fmt.Errorf("seed %d: %w", seed, err))
 		}
+	}
+	if err := trace.Join(errs...); err != nil {
+		return err
 	}
 	if err := trace.Join(s.truncateSetuid(ctx, subject.Dir), subject.Unmount(ctx)); err != nil || !ours() {
 		return err

@@ -200,12 +200,17 @@ func truncate(t throw) error {
 	return unix.Truncate(t.path, int64(t.size))
 }
 
-// access does not ask whether a FIFO may be executed, which neither server grants.
+// access does not ask whether a FIFO may be executed, or a directory be written without
+// being searched. Neither server grants those.
 func access(t throw) error {
 	mode := uint32(t.size % 8)
 	var s unix.Stat_t
-	if unix.Stat(t.path, &s) == nil && s.Mode&unix.S_IFMT == unix.S_IFIFO {
+	_ = unix.Stat(t.path, &s) // what has no type fails below
+	switch kind := s.Mode & unix.S_IFMT; {
+	case kind == unix.S_IFIFO:
 		mode &^= unix.X_OK
+	case kind == unix.S_IFDIR && mode&unix.W_OK != 0:
+		mode |= unix.X_OK
 	}
 	return unix.Faccessat2(unix.AT_FDCWD, t.path, mode, unix.AT_EACCESS)
 }
@@ -234,11 +239,15 @@ func read(t throw) (string, error) {
 	return fmt.Sprint(n, crc32.ChecksumIEEE(buffer[:max(n, 0)])), err
 }
 
+// listNames asks for no types. NFSv3 gives none in a directory that may not be searched,
+// and os.ReadDir then fails in an lstat of its own.
 func listNames(t throw) (string, error) {
-	entries, err := os.ReadDir(t.path)
-	var names []string
-	for _, entry := range entries {
-		names = append(names, entry.Name())
+	dir, err := os.OpenFile(t.path, os.O_RDONLY|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return "", err
 	}
+	defer dir.Close()
+	names, err := dir.Readdirnames(0)
+	slices.Sort(names)
 	return strings.Join(names, ","), err
 }
