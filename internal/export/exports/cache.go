@@ -69,13 +69,17 @@ func (l *lookup) overdue() bool { return errors.Is(l.prompt.Err(), context.Deadl
 
 // get returns the answer, or else a verdict that is pending, overdue or failed.
 func (c *cachedLookup[T]) get() (*answer[T], verdict) {
-	a := c.latest.Load()
+	// In this order, an answer that has just been replaced starts no further look-up.
+	l, a := c.running.Load(), c.latest.Load()
 	age := time.Duration(math.MaxInt64)
 	if a != nil && a.epoch == c.service.epoch.Load() {
 		age = time.Since(a.at)
 	}
 	if a == nil || age >= a.life.refresh {
-		switch l := c.start(a); {
+		if l == nil {
+			l = c.start(a)
+		}
+		switch {
 		case l == nil && a == nil:
 			return nil, verdict{outcome: failed}
 		case l == nil, a != nil && age < a.life.expire:
